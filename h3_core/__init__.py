@@ -1,0 +1,9 @@
+"""MiniMax-H3 on a pool of GPUs or NPUs. This package knows nothing of ComfyUI."""
+
+from .clip import Clip
+from .conditions import Keyframe
+from .errors import H3Error
+from .geometry import Latents
+from .pipeline import H3
+
+__all__ = ["H3", "Clip", "H3Error", "Keyframe", "Latents"]

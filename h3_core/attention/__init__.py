@@ -1,0 +1,1 @@
+"""Attention backends: one file each, behind the signature in `kernel.py`. `choice.py` picks among them."""

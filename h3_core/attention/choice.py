@@ -1,0 +1,114 @@
+"""Which kernel runs: the table of all of them, and the checks that refuse a choice before weights load."""
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from ..devices import Device, Vendor
+from ..errors import H3Error, UnavailableError, one_of
+from . import ascend, flash, laser, sage, sdpa
+from .kernel import Attend, Kernel
+
+log = logging.getLogger("h3_pool")
+
+KERNELS = (  # fastest first, among those that one device can run
+    flash.VERSION_3,
+    flash.VERSION_4,
+    sdpa.CUDNN,
+    flash.VERSION_2,
+    sdpa.FLASH,
+    sdpa.EFFICIENT,
+    ascend.FUSED,
+    sdpa.CPU_FLASH,
+    sdpa.PLAIN,
+    *laser.PROVIDERS,
+    sage.VERSION_2,
+    sage.VERSION_1,
+)
+BACKENDS = ("auto", "sdpa", "fa", "laser", "sage")
+TRIAL_ROWS = 2053  # long enough for Laser, and no multiple of any kernel's tile
+
+
+def candidates(backend: str, vendor: Vendor, dtype: torch.dtype | None, need_lse: bool) -> list[Kernel]:
+    """The installed kernels that could serve, judged by what they declare. Imports none of them."""
+    one_of("attention", backend, BACKENDS)
+    found = [kernel for kernel in KERNELS if (kernel.exact if backend == "auto" else kernel.backend == backend)]
+
+    def narrowed(kept: list[Kernel], problem: str, remedy: str) -> list[Kernel]:
+        if not kept:
+            raise UnavailableError(f"attention={backend} {problem}. {remedy}.")
+        return kept
+
+    found = narrowed(
+        [k for k in found if vendor in k.vendors], f"does not run on {vendor.value} devices", "Use attention=auto"
+    )
+    found = narrowed(
+        [k for k in found if dtype is None or dtype in k.dtypes],
+        f"does not compute in {dtype}",
+        "Use dtype=bfloat16, or attention=auto",
+    )
+    found = narrowed(
+        [k for k in found if k.lse or not need_lse],
+        f"gives no log-sum-exp on {vendor.value} devices, which Ring needs",
+        "Use ring=1, or attention=fa in bfloat16",
+    )
+    packages = " or ".join(dict.fromkeys(kernel.package for kernel in found))
+    return narrowed(
+        [k for k in found if _installed(k)],
+        "is not installed",
+        f"Install {packages} into this Python, or use attention=auto",
+    )
+
+
+def _installed(kernel: Kernel) -> bool:
+    return importlib.util.find_spec(kernel.package) is not None
+
+
+def import_early(vendor: Vendor) -> None:
+    """Import the kernels that cannot be imported once the device has run something."""
+    for kernel in KERNELS:
+        if kernel.import_first and vendor in kernel.vendors and _installed(kernel):
+            try:
+                kernel.load()
+            except Exception as error:  # an optional package; asking for it by name repeats this as an error
+                log.warning("%s is installed but does not load: %s", kernel.label, error)
+
+
+def choose(backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[Kernel, Attend]:
+    """The first candidate that loads and gives the right answer on this device."""
+    failures = []
+    for kernel in candidates(backend, device.vendor, dtype, need_lse):
+        if device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations:
+            failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
+            continue
+        try:
+            attend = kernel.load()
+            _trial(kernel, attend, device.torch, dtype, head_dim)
+        except Exception as error:  # third-party builds fail in every way; the next kernel may serve
+            failures.append(f"{kernel.label}: {error}")
+            log.info("Passing over %s on %s: %s", kernel.label, device.name, error)
+        else:
+            return kernel, attend
+    raise H3Error(
+        f"attention={backend} does not work on {device.name} ({'; '.join(failures)}). Install a build that matches "
+        "this device and your torch, or use attention=sdpa."
+    )
+
+
+def _trial(kernel: Kernel, attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+    """Compare with the formula, on strided views like those that Ulysses hands over."""
+    packed = torch.randn(TRIAL_ROWS, 3, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
+    q, k, v = packed.float().unbind(1)
+    checked = slice(-64, None)
+    scores = torch.einsum("qhd,khd->qhk", q[checked], k) * head_dim**-0.5
+    expected = torch.einsum("qhk,khd->qhd", scores.softmax(-1), v)
+    on_device: Sequence[torch.Tensor] = packed.to(device).unbind(1)
+    for want_lse in {False, kernel.lse}:
+        out, lse = attend(on_device[0], on_device[1], on_device[2], want_lse)
+        error = float((out[checked].float().cpu() - expected).norm() / expected.norm())
+        if want_lse:
+            error += float("inf") if lse is None else float((lse[checked].cpu() - scores.logsumexp(-1)).abs().mean())
+        if not error <= kernel.tolerance:
+            raise ValueError(f"a trial run was off by {error:.1%}")

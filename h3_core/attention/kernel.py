@@ -1,0 +1,42 @@
+"""The signature that every attention kernel has, and what each declares about itself."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..devices import Vendor
+
+# (q [Sq, H, D], k [Sk, H, D], v [Sk, H, D], want_lse) -> (out [Sq, H, D], log-sum-exp [Sq, H] in float32 if wanted).
+# Every query sees every key, scaled by 1/sqrt(D). Inputs may be strided views whose last axis is dense.
+Attend = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+GPUS = (Vendor.NVIDIA, Vendor.AMD)
+HALF = (torch.bfloat16,)
+ANY_PRECISION = (torch.bfloat16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    backend: str  # the name users choose it by
+    label: str
+    load: Callable[[], Attend]  # imports what the kernel needs
+    vendors: Collection[Vendor]
+    dtypes: Collection[torch.dtype] = HALF
+    package: str = "torch"
+    generations: Collection[int] = range(8, 100)  # NVIDIA's major compute capability
+    lse: bool = True  # Ring merges partial results by their log-sum-exp
+    exact: bool = True
+    tolerance: float = 0.02  # relative error allowed in the trial run
+    import_first: bool = False  # must be imported before the device runs anything
+
+
+def heads_first(x: Tensor) -> Tensor:
+    """[S, H, D] -> [1, H, S, D], as a view."""
+    return x.transpose(0, 1)[None]
+
+
+def rows_first(x: Tensor) -> Tensor:
+    """[1, H, S, ...] -> [S, H, ...], as a view."""
+    return x[0].transpose(0, 1)

@@ -1,0 +1,116 @@
+"""The files that make up one H3, all checked from their headers before any worker starts."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from .architecture import AudioVAEConfig, DiTConfig, Part, TextEncoderConfig, VideoVAEConfig
+from .errors import H3Error, one_of
+from .model.inventory import audit
+from .weights import folders
+from .weights.component import QKV_LAYOUTS, Component, open_component
+
+log = logging.getLogger("h3_pool")
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    components: dict[Part, Component]
+    tokenizer: Path | None
+    variant: str
+    video_shift: float
+    audio_shift: float
+
+    @property
+    def dit(self) -> DiTConfig:
+        return cast(DiTConfig, self.components[Part.DIT].config)
+
+    def need(self, part: Part) -> Component:
+        if part not in self.components:
+            raise H3Error(
+                f"This needs H3's {part.title}, and the model comes without one. Set {part.value} to its file."
+            )
+        if part is Part.TEXT_ENCODER and self.tokenizer is None:
+            raise H3Error(
+                f"There is no tokenizer for {self.components[part].path}. Put MiniMax-H3's tokenizer folder beside it, "
+                "or set tokenizer to that folder."
+            )
+        return self.components[part]
+
+
+def as_path(name: str, value: PathLike) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not str(value) or "\0" in str(value):
+        raise H3Error(f"{name} is {value!r}. Give the path of a file or folder.")
+    return Path(os.path.abspath(Path(value).expanduser()))  # links stay: a hub cache links each file to a nameless blob
+
+
+def open_checkpoint(
+    model: PathLike,
+    given: dict[Part, PathLike | None],
+    tokenizer: PathLike | None = None,
+    variant: str = "auto",
+    qkv_layout: str = "auto",
+    spare_tokenizer: Path | None = None,
+) -> Checkpoint:
+    """`given` replaces parts of the model folder, or supplies them for a single file.
+
+    The spare tokenizer is the last resort.
+    """
+    one_of("qkv_layout", qkv_layout, QKV_LAYOUTS)
+    found = folders.find(as_path("model", model), one_of("variant", variant, folders.VARIANTS))
+    paths = found.paths | {part: as_path(part.value, path) for part, path in given.items() if path is not None}
+    components = {}
+    for part, path in paths.items():
+        components[part] = open_component(part, path, qkv_layout if part is Part.DIT else "auto")
+        audit(components[part])
+    _check_fit(components)
+
+    words = None
+    if tokenizer is not None:
+        if not folders.is_tokenizer(words := as_path("tokenizer", tokenizer)):
+            raise H3Error(
+                f"{words} has neither tokenizer.json nor vocab.json and merges.txt. Give MiniMax-H3's tokenizer folder."
+            )
+    elif Part.TEXT_ENCODER in paths:
+        words = folders.find_tokenizer(paths[Part.TEXT_ENCODER], found.roots, spare_tokenizer)
+
+    dit = components[Part.DIT]
+    variant, reason = _variant(variant, dit, found.variant)
+    log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, variant, reason)
+    return Checkpoint(components, words, variant, found.video_shift, found.audio_shift)
+
+
+def _variant(override: str, dit: Component, by_folder: str | None) -> tuple[str, str]:
+    by_name = next((kind for kind in ("ref2va", "fl2va") if kind in dit.path.name.lower()), None)
+    clues = {
+        "from variant": override,
+        "from its metadata": dit.metadata.get("partition", "").lower(),
+        "from the folder": by_folder,
+        "from its file name": by_name,
+        "assumed": "fl2va",
+    }
+    return next((clue, reason) for reason, clue in clues.items() if clue in ("fl2va", "ref2va") and clue)
+
+
+def _check_fit(components: dict[Part, Component]) -> None:
+    transformer = components[Part.DIT]
+    dit = cast(DiTConfig, transformer.config)
+    for component in components.values():
+        match component.config:
+            case TextEncoderConfig(hidden=width):
+                gives, takes = width, dit.text_dim
+            case VideoVAEConfig(mean=mean):
+                gives, takes = len(mean), dit.video_channels
+            case AudioVAEConfig(mean=mean):
+                gives, takes = len(mean), dit.audio_channels
+            case _:
+                continue
+        if gives != takes:
+            raise H3Error(
+                f"The {component.part.title} {component.path} has {gives} channels, but the transformer "
+                f"{transformer.path} takes {takes}. Use files that were published together."
+            )

@@ -1,0 +1,206 @@
+"""`h3-pool`: its flags, which follow the Python names, and the short commands."""
+
+import argparse
+import json
+import logging
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import demo
+from .architecture import Part
+from .attention.choice import BACKENDS
+from .checkpoint import as_path
+from .clip import output_path
+from .commands import doctor, plan
+from .conditions import Keyframe
+from .devices import EXAMPLES, REMOTE, resolve_devices
+from .errors import H3Error
+from .parallel.mesh import TRANSPORTS
+from .pipeline import H3
+from .pool.guest import lend
+from .pool.network import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
+from .sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
+from .sampling.schedule import STEPS
+from .strategy import DTYPES
+from .weights import folders
+from .weights.component import QKV_LAYOUTS
+
+Flags = dict[str, dict[str, Any]]
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def _keyframe(text: str) -> Keyframe:
+    path, _, frame = text.rpartition("@")
+    return Keyframe(path, int(frame)) if path and frame.removeprefix("-").isdecimal() else Keyframe(text)
+
+
+FILES: Flags = {
+    "text_encoder": {"help": "file or folder (default: the model folder's own)"},
+    "video_vae": {"help": "file or folder (default: the model folder's own)"},
+    "audio_vae": {"help": "file or folder (default: the model folder's own)"},
+    "tokenizer": {"help": "folder (default: found beside the text encoder or in ComfyUI)"},
+    "variant": {"choices": folders.VARIANTS, "help": "which of a folder's two transformers to use"},
+    "qkv_layout": {"choices": QKV_LAYOUTS, "help": "row order of a single transformer file"},
+}
+DEVICES: Flags = {
+    "devices": {"help": f"{EXAMPLES}; add '{REMOTE}' for each device that another machine brings"},
+    "listen": {"metavar": "HOST:PORT", "help": f"where remote devices join (default: ${LISTEN_VARIABLE})"},
+}
+PRECISION: Flags = {"dtype": {"choices": DTYPES, "help": "precision of the networks"}}
+LAYOUT: Flags = {
+    "ulysses": {"type": int, "help": "ranks that share the attention heads (default: planned)"},
+    "ring": {"type": int, "help": "ranks that pass keys and values round (default: planned)"},
+    "tensor": {"type": int, "help": "ranks that share the weights (default: planned)"},
+    "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
+    "attention": {"choices": BACKENDS, "help": "auto takes the fastest exact backend"},
+    "transport": {"choices": TRANSPORTS, "help": "how ranks exchange tensors"},
+    **PRECISION,
+}
+SIZE: Flags = {
+    "width": {"type": int, "help": "pixels; give with --height"},
+    "height": {"type": int, "help": "pixels; give with --width"},
+    "aspect_ratio": {"help": "like 16:9, or auto: the first keyframe's, else 16:9"},
+    "short_edge": {"type": int, "help": "pixels (default: 768)"},
+    "frames": {"type": int, "help": "at 24 a second, rounded up to 17k+5"},
+    "seconds": {"type": float, "help": "in place of --frames (default: 5)"},
+}
+SAMPLING: Flags = {
+    "steps": {"type": int, "help": f"default: {STEPS}"},
+    "seed": {"type": int, "help": "default: 0"},
+    "sampler": {"choices": SAMPLERS, "help": f"default: {DEFAULT_SAMPLER}"},
+    "video_shift": {"type": float, "help": "default: the checkpoint's, 12"},
+    "audio_shift": {"type": float, "help": "default: the checkpoint's, 3"},
+    "sigmas": {"type": _numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
+}
+DESCRIBED: Flags = {
+    "cards": {
+        "metavar": "COUNTxGIB@TFLOPS",
+        "help": "describe hardware instead of measuring it, like 2x80@700 or 1x32@209,1x24@165",
+    },
+    "link": {"type": float, "help": f"GB/s that a described card can send (default: {plan.LINK_GB:g}, about PCIe 4)"},
+    "machines": {"type": int, "help": "how many machines the described cards are spread over (default: 1)"},
+    "network": {
+        "type": float,
+        "help": f"GB/s that a described card can send to another machine (default: {plan.NETWORK_GB:g})",
+    },
+}
+DEMO_SHORT_EDGE, DEMO_FRAMES = 192, 39  # at H3's own size, even the demo takes many minutes on a CPU
+
+
+def _given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in flags and value is not None}
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    target, size = output_path(arguments.output), _given(arguments, SIZE)
+    if arguments.model == demo.NAME:
+        if not size.keys() & {"width", "height", "short_edge"}:
+            size["short_edge"] = DEMO_SHORT_EDGE
+        if not size.keys() & {"frames", "seconds"}:
+            size["frames"] = DEMO_FRAMES
+    with H3.load(arguments.model, **_given(arguments, FILES | DEVICES | LAYOUT)) as h3:
+        clip = h3.generate(arguments.prompt, conditions=arguments.keyframe, **size, **_given(arguments, SAMPLING))
+    clip.save(target)
+    print(json.dumps(clip.report))
+    print(f"Saved {target}")
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    groups = (_given(arguments, flags) for flags in (SIZE, LAYOUT, DEVICES, DESCRIBED))
+    print(plan.advise(arguments.model, *groups))
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    return 0 if doctor.examine(print, **_given(arguments, DEVICES | PRECISION)) else 1
+
+
+def _worker(arguments: argparse.Namespace) -> int:
+    rendezvous, devices = Rendezvous.shared(arguments.join, None), resolve_devices(arguments.devices)
+    if REMOTE in devices:
+        raise H3Error(f"A worker lends its own machine's devices. Remove '{REMOTE}' from --devices.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with tempfile.TemporaryDirectory(prefix="h3-pool-") as scratch:
+        library: dict[str, list[str]] = {}
+        for model in (*(as_path("--model", path) for path in arguments.model), demo.build(Path(scratch))):
+            for part, path in folders.every_path(model):
+                library.setdefault(part.value, []).append(str(path))
+        library[Part.VIDEO_VAE.value] += [str(as_path("--video-vae", path)) for path in arguments.video_vae]
+        lend(rendezvous, devices, Path(scratch), library)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="h3-pool", description="MiniMax-H3 on all your GPUs or NPUs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, **groups: Flags
+    ) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(run=run)
+        for title, flags in groups.items():
+            group = own.add_argument_group(title)
+            for flag, options in flags.items():
+                group.add_argument(f"--{flag.replace('_', '-')}", **options)
+        return own
+
+    generate = command(
+        "generate",
+        _generate,
+        "make a clip with sound",
+        files=FILES,
+        size=SIZE,
+        sampling=SAMPLING,
+        pool=DEVICES | LAYOUT,
+    )
+    generate.add_argument(
+        "--model", required=True, help="a MiniMax-H3 folder, a transformer file, or demo, whose clips are noise"
+    )
+    generate.add_argument("--prompt", required=True, help="what to show and what is heard; put speech in <d>...</d>")
+    generate.add_argument("--output", default="clip.mp4", help="default: clip.mp4")
+    generate.add_argument(
+        "--keyframe",
+        type=_keyframe,
+        action="append",
+        metavar="IMAGE[@FRAME]",
+        help="frame 0 by default, -1 for the last; may repeat",
+    )
+    planned = command(
+        "plan",
+        _plan,
+        "show the layout that would be chosen, and its cost",
+        size=SIZE,
+        pool=DEVICES | LAYOUT,
+        described=DESCRIBED,
+    )
+    planned.add_argument("--model", help="default: H3 at its published size")
+    command("doctor", _doctor, "check every layout, transport and backend on these devices", pool=DEVICES | PRECISION)
+    worker = command("worker", _worker, f"lend this machine's devices to a pool elsewhere; needs ${SECRET_VARIABLE}")
+    worker.add_argument("--join", required=True, metavar="HOST:PORT", help="the address that the pool listens on")
+    worker.add_argument("--devices", default="auto", help=EXAMPLES)
+    for flag in ("--model", "--video-vae"):
+        worker.add_argument(
+            flag, action="append", default=[], help="this machine's copy, if its path is not the caller's; may repeat"
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("h3_pool").setLevel(logging.ERROR if arguments.run is _doctor else logging.INFO)
+    try:
+        return int(arguments.run(arguments))
+    except H3Error as error:
+        print(f"h3-pool: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,256 @@
+"""Everything that differs between CPUs, NVIDIA and AMD GPUs, and Ascend NPUs. No other module names a vendor's API."""
+
+import importlib
+import importlib.util
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import H3Error
+
+log = logging.getLogger("h3_pool")
+
+REMOTE = "remote"  # stands for a device that another machine brings
+EXAMPLES = '"auto", "cuda:0,cuda:1", "npu:0,npu:1" or "cpu,cpu"'
+MAX_DEVICES = 64
+
+
+class Vendor(Enum):
+    CPU = "CPU"
+    NVIDIA = "NVIDIA"
+    AMD = "AMD"
+    ASCEND = "Ascend"
+
+
+@dataclass(frozen=True)
+class _Family:
+    library: str  # the torch.distributed backend that moves its tensors
+    masks: str  # what hides some of a machine's devices
+
+
+_FAMILIES = {
+    "cuda": _Family("nccl", "CUDA_VISIBLE_DEVICES (HIP_VISIBLE_DEVICES on AMD)"),
+    "npu": _Family("hccl", "ASCEND_RT_VISIBLE_DEVICES"),
+    "cpu": _Family("gloo", ""),
+}
+LIBRARIES = tuple(family.library for family in _FAMILIES.values())
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    """What a worker reports about its device."""
+
+    device: str
+    model: str
+    memory: int | None  # free bytes; None where weights stay memory-mapped
+    tflops: float
+    bfloat16: bool
+    has_library: bool
+    peers: tuple[str, ...]  # devices of the same machine whose memory it reaches directly
+
+
+def _family_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def _api(family: str) -> Any:
+    if family == "npu":
+        try:
+            importlib.import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise H3Error(
+                f"Ascend devices need torch_npu, which did not load ({error}). Install the release that matches "
+                "your torch, and source CANN's set_env.sh before starting."
+            ) from error
+    return getattr(torch, family)
+
+
+def _count(family: str) -> int:
+    return int(_api(family).device_count())
+
+
+def vendor_of(name: str) -> Vendor:
+    gpu = Vendor.AMD if torch.version.hip else Vendor.NVIDIA
+    return {"cuda": gpu, "npu": Vendor.ASCEND, "cpu": Vendor.CPU}[_family_of(name)]
+
+
+def library_of(name: str) -> str:
+    return _FAMILIES[_family_of(name)].library
+
+
+def resolve_devices(devices: str | Sequence[str]) -> tuple[str, ...]:
+    """One name per rank, this machine's first. Indices count the devices that the visibility masks leave."""
+    entries = devices.split(",") if isinstance(devices, str) else devices
+    if not isinstance(entries, Sequence):
+        raise H3Error(f"devices is {devices!r}. Write it like {EXAMPLES}.")
+    names = [str(entry).strip().lower() for entry in entries]
+    remote = names.count(REMOTE)
+    local = [name for name in names if name != REMOTE]
+    local = _all_devices() if local == ["auto"] else [_checked(name) for name in local]
+    if not local or len(local) + remote > MAX_DEVICES:
+        raise H3Error(f"devices must name 1 to {MAX_DEVICES} devices, one of them on this machine, like {EXAMPLES}.")
+    if len({_family_of(name) for name in local}) > 1:
+        raise H3Error(f"devices mixes kinds ({', '.join(local)}). A pool uses devices of one kind; list only those.")
+    return (*local, *[REMOTE] * remote)
+
+
+def _all_devices() -> list[str]:
+    for family in ("cuda", "npu") if importlib.util.find_spec("torch_npu") else ("cuda",):
+        if count := _count(family):
+            return [f"{family}:{index}" for index in range(count)]
+    log.warning("No GPU or NPU is visible, so H3 runs on the CPU.")
+    return ["cpu"]
+
+
+def _checked(name: str) -> str:
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]{1,4}))?", name)
+    if not match or match[1] not in _FAMILIES:
+        raise H3Error(f"{name!r} is not a device. Write devices like {EXAMPLES}.")
+    family, index = match[1], int(match[2] or 0)
+    if family == "cpu":
+        return family
+    if index >= (count := _count(family)):
+        raise H3Error(
+            f"{name} does not exist: this process sees {count} {family} device(s), numbered from 0. Use devices=auto, "
+            f"or check {_FAMILIES[family].masks}. If ComfyUI hides a card, start it with --cuda-device all."
+        )
+    return f"{family}:{index}"
+
+
+def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
+    """The parent's environment, visibility masks included, made fit for a worker."""
+    environment = dict(parent)
+    # ComfyUI selects cudaMallocAsync for itself. Workers that inherit it run out of memory beside NCCL.
+    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        options = environment.pop(variable, "").split(",")
+        if kept := [option for option in options if option and "cudaMallocAsync" not in option]:
+            environment[variable] = ",".join(kept)
+    environment.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+    environment.setdefault("HCCL_BUFFSIZE", "256")
+    environment.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+    return environment
+
+
+def network_environment(interface: str) -> dict[str, str]:
+    """Variables that keep every collective library's sockets on one network interface."""
+    return {
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # "=" asks for an exact match, not a prefix
+        "HCCL_SOCKET_IFNAME": f"={interface}",
+    }
+
+
+class Device:
+    """A worker's own device. This class is the CPU; `Accelerator` is the rest."""
+
+    _MATMUL_SIDE = 384
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.vendor = vendor_of(name)
+        self.generation = 0  # NVIDIA's major compute capability
+        self.torch = torch.device(name)
+
+    def describe(self) -> DeviceFacts:
+        return DeviceFacts(self.name, "CPU", None, self._measure_tflops(torch.float32), True, True, ())
+
+    def synchronize(self) -> None:
+        """Wait for queued work."""
+
+    def release(self) -> None:
+        """Hand cached memory back to the driver."""
+
+    def pin(self, buffer: Tensor) -> None:
+        """Page-lock host memory for the life of the process, so that copies to and from it use DMA."""
+
+    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        """A context for another thread, whose copies follow the work queued so far and overlap what comes next."""
+        return nullcontext
+
+    def _measure_tflops(self, dtype: torch.dtype) -> float:
+        matrix = torch.randn(self._MATMUL_SIDE, self._MATMUL_SIDE, dtype=dtype, device=self.torch)
+        seconds = []
+        for _ in range(8):
+            self.synchronize()
+            start = time.perf_counter()
+            torch.mm(matrix, matrix)
+            self.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return 2 * self._MATMUL_SIDE**3 / min(seconds) / 1e12
+
+
+class Accelerator(Device):
+    _MATMUL_SIDE = 6144
+
+    def __init__(self, name: str) -> None:
+        self._api = _api(_family_of(name))  # first: torch knows "npu" only once torch_npu is imported
+        super().__init__(name)
+        self._api.set_device(self.torch)
+        self._copies = self._api.Stream()
+        if self.vendor is Vendor.ASCEND:
+            self._api.set_compile_mode(jit_compile=False)
+        else:
+            torch.backends.cudnn.allow_tf32 = False  # the convolutions we run in float32 are meant to be float32
+        if self.vendor is Vendor.NVIDIA:
+            self.generation = self._api.get_device_capability(self.torch)[0]
+
+    def describe(self) -> DeviceFacts:
+        # torch also reports bfloat16 on NVIDIA cards that only emulate it.
+        bfloat16 = self.generation >= 8 if self.vendor is Vendor.NVIDIA else bool(self._api.is_bf16_supported())
+        tflops = self._measure_tflops(torch.bfloat16 if bfloat16 else torch.float32)
+        self.release()
+        others = [index for index in range(self._api.device_count()) if index != self.torch.index]
+        peers = [index for index in others if self._api.can_device_access_peer(self.torch.index, index)]
+        return DeviceFacts(
+            device=self.name,
+            model=self._api.get_device_name(self.torch.index),
+            memory=self._api.mem_get_info(self.torch.index)[0],
+            tflops=tflops,
+            bfloat16=bfloat16,
+            has_library=self.vendor is Vendor.ASCEND or dist.is_nccl_available(),
+            peers=tuple(f"{self.torch.type}:{index}" for index in peers),
+        )
+
+    def synchronize(self) -> None:
+        self._api.synchronize()
+
+    def release(self) -> None:
+        self._api.empty_cache()
+
+    def pin(self, buffer: Tensor) -> None:
+        if self.vendor is Vendor.ASCEND:
+            return  # torch_npu cannot register memory that it did not allocate
+        if status := int(self._api.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+            log.warning(
+                "%s could not page-lock its exchange buffer (error %d); copies will be slower.", self.name, status
+            )
+            try:  # The runtime keeps the error and raises it at the next launch, so spend it on this one.
+                torch.ones(1, device=self.torch)
+            except RuntimeError as error:
+                log.debug("Cleared: %s", error)
+
+    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        queued = self._api.current_stream().record_event()
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            self._api.set_device(self.torch)  # the current device is per thread
+            with self._api.stream(self._copies):
+                self._copies.wait_event(queued)
+                yield
+                self._copies.synchronize()
+
+        return context
+
+
+def open_device(name: str) -> Device:
+    return Device(name) if vendor_of(name) is Vendor.CPU else Accelerator(name)

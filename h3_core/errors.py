@@ -1,0 +1,31 @@
+"""The errors meant for users, and the argument checks that raise them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class H3Error(Exception):
+    """A problem the user can fix. The message names the cause and the remedy."""
+
+
+class UnavailableError(H3Error):
+    """What was asked for does not exist on this machine, as opposed to existing and failing."""
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise H3Error(f"{name} is {value!r}. Give a whole number from {low} to {high}.")
+    return int(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise H3Error(f"{name} is {value!r}. Give a number above 0.")
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise H3Error(f"{name} is {value!r}. Choose one of: {', '.join(choices)}.")
+    return value

@@ -1,0 +1,1 @@
+"""H3's networks and its packed sequence: maths only."""

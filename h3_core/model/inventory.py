@@ -1,0 +1,59 @@
+"""Which tensors each network needs, and whether a file holds exactly those."""
+
+import torch
+
+from ..architecture import AudioVAEConfig, Config, DiTConfig, TextEncoderConfig, VideoVAEConfig
+from ..errors import H3Error
+from ..weights.component import Component
+from ..weights.naming import Rows
+from ..weights.reader import Inventory, Weights
+from . import conditioner
+from .audio_vae import AudioDecoder, AudioEncoder
+from .dit import DiT, Slice, TextRefiner
+from .modulation import ModulationTable
+from .video_vae import VideoDecoder, VideoEncoder
+
+
+def needed_tensors(config: Config, qkv: Rows, gated: Rows) -> dict[str, tuple[int, ...]]:
+    inventory = Inventory(qkv, gated)
+    weights = Weights(inventory, torch.device("meta"), torch.float32)
+    match config:
+        case DiTConfig():
+            DiT(config, weights, Slice.whole(config))
+            TextRefiner(config, weights)
+            table = ModulationTable(config, weights)
+            table.time_embedder()
+            list(table.projections())
+        case VideoVAEConfig():
+            VideoEncoder(config, weights)
+            VideoDecoder(config, weights)
+        case AudioVAEConfig():
+            AudioEncoder(config, weights)
+            AudioDecoder(config, weights)
+        case TextEncoderConfig():
+            conditioner.list_tensors(config, weights)
+    return inventory.shapes
+
+
+def audit(component: Component) -> None:
+    """Raise unless every needed tensor is there at its shape, and nothing else is."""
+    needed = needed_tensors(component.config, component.qkv, component.gated)
+    held = {name: stored.shape for name, stored in component.tensors.items()}
+    for name, shape in needed.items():
+        if held.get(f"{name}_g") == (shape[0], 1, 1) and f"{name}_v" in held:  # weight normalisation
+            del held[f"{name}_g"]
+            held[name] = held.pop(f"{name}_v")
+    problems = {
+        "missing": [name for name in needed if name not in held],
+        "misshapen": [
+            f"{name}, which is {list(held[name])} and not {list(shape)}"
+            for name, shape in needed.items()
+            if held.get(name, shape) != shape
+        ],
+        "unknown": [name for name in held if name not in needed],
+    }
+    if found := [f"{len(names)} {kind}, starting with {names[0]}" for kind, names in problems.items() if names]:
+        raise H3Error(
+            f"The tensors in {component.path} do not make up H3's {component.part.title}: {'; '.join(found)}. "
+            "Download it again, or use an unmodified MiniMax-H3 file."
+        )

@@ -1,0 +1,81 @@
+"""AdaLN. Its weights are 40% of the transformer and see only the time, so they are streamed into a table."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..architecture import DiTConfig
+from ..weights.reader import Linear, Weights
+from .packing import Modality
+
+# Times are always projected this many at once. A matrix product rounds differently at another height, and a row must
+# not depend on which others happened to be missing with it.
+BATCH = 16
+KEPT_TIMES = 128  # beyond the current run's; a row is 10 MB of host memory at true size
+
+
+class Modulation(NamedTuple):
+    """For each level of one step. Scales already include the 1."""
+
+    blocks: Tensor  # [blocks, (attention, feed-forward), levels, modalities, (shift, scale, gate), hidden]
+    final: Tensor  # [levels, (shift, scale), hidden]
+
+
+class ModulationTable:
+    """Rows by time, on the host. Only a step's own rows go to the device."""
+
+    def __init__(self, config: DiTConfig, weights: Weights) -> None:
+        self._config, self._weights = config, weights
+        self._rows: dict[float, Tensor] = {}
+
+    def time_embedder(self) -> tuple[Linear, Linear]:
+        config, weights = self._config, self._weights.at("time_embedder").in_float32()
+        return (
+            weights.linear("proj_in", config.time_features, config.time_hidden, bias=True),
+            weights.linear("proj_out", config.time_hidden, config.time_dim, bias=True),
+        )
+
+    def projections(self) -> Iterator[Linear]:
+        """Each is on the device only until the next is asked for."""
+        config = self._config
+        outputs = {f"blocks.{index}": len(Modality) * 6 * config.hidden for index in range(config.blocks)}
+        for name, width in (outputs | {"final_layer": 2 * config.hidden}).items():
+            yield self._weights.linear(f"{name}.adaln_proj.linear", config.time_dim, width, bias=True)
+
+    def plan(self, times: Iterable[float]) -> None:
+        """Have rows for all these times, in one pass over the weights."""
+        planned = dict.fromkeys(times)
+        for stale in [time for time in self._rows if time not in planned][:-KEPT_TIMES]:
+            del self._rows[stale]
+        self._compute(planned)
+
+    def at(self, times: Sequence[float]) -> Modulation:
+        self._compute(times)
+        hidden = self._config.hidden
+        rows = torch.stack([self._rows[time].to(self._weights.device) for time in times])
+        blocks = rows[:, : -2 * hidden].unflatten(1, (-1, len(Modality), 2, 3, hidden)).permute(1, 3, 0, 2, 4, 5)
+        final = rows[:, -2 * hidden :].unflatten(1, (2, hidden))
+        blocks[..., 1, :] += 1
+        final[:, 1] += 1
+        return Modulation(blocks, final)
+
+    def _compute(self, times: Iterable[float]) -> None:
+        missing = [time for time in dict.fromkeys(times) if time not in self._rows]
+        if not missing:
+            return
+        half = self._config.time_features // 2
+        padded = torch.tensor(missing + [0.0] * (-len(missing) % BATCH))
+        angles = padded[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
+        features = torch.cat((angles.cos(), angles.sin()), dim=1).to(self._weights.device)
+        first, second = self.time_embedder()
+        # The activation stays in float32: every block reads it, so rounding it early would bias all of them alike.
+        batches = [F.silu(second(F.silu(first(batch)))).to(self._weights.dtype) for batch in features.split(BATCH)]
+        columns = [
+            torch.cat([project(batch) for batch in batches])[: len(missing)].cpu() for project in self.projections()
+        ]
+        for index, time in enumerate(missing):
+            self._rows[time] = torch.cat([column[index] for column in columns])

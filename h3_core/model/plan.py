@@ -1,0 +1,34 @@
+"""Planning a run once: everything about this rank's rows that no step changes."""
+
+import torch
+from torch import Tensor
+
+from ..attention.kernel import Attend
+from ..parallel.mesh import Mesh
+from ..parallel.sharded import ShardedAttention
+from ..weights.reader import Weights
+from .dit import DiT, Plan, TextRefiner
+from .layers import Rotary
+from .packing import Modality, Packing, overlap
+
+
+def plan_run(dit: DiT, weights: Weights, text: Tensor, packing: Packing, mesh: Mesh, attend: Attend) -> Plan:
+    """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
+    config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
+    fixed = [torch.empty(0, config.hidden, dtype=dit.dtype, device=dit.device)]
+    if own := overlap(packing.text, rows):
+        fixed.append(TextRefiner(config, weights)(weights.place(text))[own.start : own.stop])
+    for segment, modality, values in packing.anchors:
+        own, embed = overlap(segment, rows), dit.video_in if modality is Modality.VIDEO else dit.audio_in
+        fixed.append(embed(values[own.start : own.stop].to(dit.device)).to(dit.dtype))
+    return Plan(
+        fixed=torch.cat(fixed),
+        audio=overlap(packing.audio, rows),
+        video=overlap(packing.video, rows),
+        runs=packing.runs(rows),
+        rotary=Rotary(
+            packing.positions[rows.start : rows.stop], torch.tensor(config.rope_frequencies), dit.device, dit.dtype
+        ),
+        attention=ShardedAttention(mesh, attend, len(packing), config.heads),
+        sum_slices=mesh.tensor.all_reduce,
+    )

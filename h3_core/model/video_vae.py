@@ -1,0 +1,168 @@
+"""The video VAE's two networks, each over one tile: a causal convolutional encoder and a transformer decoder."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from ..architecture import VideoVAEConfig, rope_frequencies
+from ..attention import sdpa
+from ..geometry import PIXELS_PER_LATENT
+from ..weights.reader import Linear, Weights
+from .layers import RMSNorm, Rotary, swiglu
+
+FRAMES_PER_LATENT = 4
+PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+POSTERIOR_SEED = 42
+
+
+def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return torch.tensor(values, device=like.device).view(-1, 1, 1, 1)
+
+
+class CausalConv:
+    """Pads with zeros before the first frame and by reflection at the edges. Takes [C, T, H, W]."""
+
+    def __init__(
+        self, weights: Weights, inputs: int, outputs: int, kernel: int = 3, time_stride: int = 1, stride: int = 1
+    ) -> None:
+        self.weight = weights.tensor("weight", outputs, inputs, kernel, kernel, kernel)
+        self.bias = weights.tensor("bias", outputs)
+        self.stride, self.history = (time_stride, stride, stride), kernel - 1
+        self.edges = (kernel // 2 if stride == 1 else 0, kernel // 2) * 2
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = F.pad(x, self.edges, mode="reflect")
+        if x.shape[1] == 1:  # a still picture meets only the kernel's last frame
+            return F.conv2d(x[None, :, 0], self.weight[:, :, -1], self.bias, self.stride[1:])[0, :, None]
+        return F.conv3d(F.pad(x, (0, 0, 0, 0, self.history, 0))[None], self.weight, self.bias, self.stride)[0]
+
+
+class FrameNorm:
+    """Group normalisation of each frame alone, then SiLU."""
+
+    def __init__(self, config: VideoVAEConfig, weights: Weights, width: int) -> None:
+        self.config, self.weight, self.bias = config, weights.tensor("weight", width), weights.tensor("bias", width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        frames = F.group_norm(
+            x.transpose(0, 1), self.config.norm_groups, self.weight, self.bias, self.config.encoder_eps
+        )
+        return F.silu(frames, inplace=True).transpose(0, 1)
+
+
+class ResidualBlock:
+    def __init__(self, config: VideoVAEConfig, weights: Weights, inputs: int, width: int) -> None:
+        self.norm1, self.conv1 = (
+            FrameNorm(config, weights.at("norm1"), inputs),
+            CausalConv(weights.at("conv1"), inputs, width),
+        )
+        self.norm2, self.conv2 = (
+            FrameNorm(config, weights.at("norm2"), width),
+            CausalConv(weights.at("conv2"), width, width),
+        )
+        self.shortcut = CausalConv(weights.at("nin_shortcut"), inputs, width, kernel=1) if inputs != width else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.conv2(self.norm2(self.conv1(self.norm1(x)))).add_(x if self.shortcut is None else self.shortcut(x))
+
+
+class VideoEncoder:
+    def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
+        weights = weights.in_float32()
+        encoder, inputs, moments = weights.at("encoder"), config.widths[0], 2 * len(config.mean)
+        self.layers: list[CausalConv | ResidualBlock | FrameNorm] = [CausalConv(encoder.at("conv_in"), 3, inputs)]
+        for level, (width, *strides) in enumerate(
+            zip(config.widths, config.time_strides, config.space_strides, strict=True)
+        ):
+            for index in range(config.blocks_per_level):
+                self.layers.append(ResidualBlock(config, encoder.at(f"down.{level}.block.{index}"), inputs, width))
+                inputs = width
+            if max(strides) > 1:
+                self.layers.append(CausalConv(encoder.at(f"down.{level}.downsample.conv"), width, width, 3, *strides))
+        self.layers += [
+            FrameNorm(config, encoder.at("norm_out"), inputs),
+            CausalConv(encoder.at("conv_out"), inputs, moments),
+            CausalConv(weights.at("quant_conv"), moments, moments, kernel=1),
+        ]
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """uint8 [3, T, H, W] -> the posterior's mean and log-variance, [48, ceil(T / 4), H / 16, W / 16]."""
+        x = (pixels / 255 - _per_channel(PIXEL_MEAN, pixels)) / _per_channel(PIXEL_STD, pixels)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def sample_posterior(config: VideoVAEConfig, moments: Tensor) -> Tensor:
+    """[48, T, h, w] on the host -> normalised latents [1, 24, T, h, w], drawn and rounded the official way."""
+    mean, log_variance = moments.chunk(2)
+    noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(POSTERIOR_SEED))
+    latents = (mean + torch.exp(log_variance.clamp(-30, 20) / 2) * noise).half().float()
+    return ((latents - _per_channel(config.mean, latents)) / _per_channel(config.std, latents))[None]
+
+
+class DecoderBlock:
+    """The residual stream and the norms are float32; only the projections and attention use the lower precision."""
+
+    def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
+        width, exact = config.decoder_width, weights.in_float32()
+        self.eps, self.dtype = config.decoder_eps, weights.dtype
+        self.norm1, self.scale1 = RMSNorm(exact.at("norm1"), width, self.eps), exact.tensor("scale1", width)
+        self.qkv = weights.qkv("attn.to_qkv", width, width // config.head_dim, config.head_dim, bias=True)
+        self.out = weights.linear("attn.to_out", width, width, bias=True)
+        self.norm2, self.scale2 = RMSNorm(exact.at("norm2"), width, self.eps), exact.tensor("scale2", width)
+        self.gate, self.value = weights.gated("ff.w1", width, config.decoder_ffn, bias=True)
+        self.down = weights.linear("ff.w2", config.decoder_ffn, width, bias=True)
+
+    def update_(self, x: Tensor, rotary: Rotary) -> None:
+        q, k, v = self.qkv(self.norm1(x).to(self.dtype))
+        q, k = (rotary.rotate_(F.rms_norm(h.float(), h.shape[-1:], eps=self.eps).to(self.dtype)) for h in (q, k))
+        x += self.out(sdpa.plain(q, k, v, False)[0].flatten(1)) * self.scale1
+        x += swiglu(self.norm2(x).to(self.dtype), self.gate, self.value, self.down) * self.scale2
+
+
+class VideoDecoder:
+    def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
+        self.config, self.dtype = config, weights.dtype
+        channels, width, exact = len(config.mean), config.decoder_width, weights.in_float32()
+        self.mix = Linear(
+            exact.tensor("post_quant_conv.weight", channels, channels, 1, 1, 1).view(channels, channels),
+            exact.tensor("post_quant_conv.bias", channels),
+        )
+        self.embed = exact.linear("decoder.x_embedder", channels, width, bias=True)
+        self.registers = exact.tensor("decoder.register_tokens", 1, config.registers, width)[0]
+        self.blocks = [
+            DecoderBlock(config, weights.at(f"decoder.transformer_blocks.{i}")) for i in range(config.decoder_blocks)
+        ]
+        self.norm = exact.tensor("decoder.norm_out.weight", width), exact.tensor("decoder.norm_out.bias", width)
+        self.out = weights.linear("decoder.proj_out", width, 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2, bias=True)
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        """Normalised [24, T, h, w] -> pixels [3, 4 T, 16 h, 16 w], nominally in 0..1 and not yet clamped."""
+        config, (_, frames, height, width) = self.config, latents.shape
+        latents = latents * _per_channel(config.std, latents) + _per_channel(config.mean, latents)
+        x = self.embed(self.mix(latents.flatten(1).T))
+        patches = len(x)
+        x = torch.cat((x, self.registers, torch.zeros_like(x[:1])))  # the last is a class token, always zero
+
+        # Patch centres span -1..1 along each axis; the extra tokens sit at the origin.
+        centres = torch.cartesian_prod(*((2 * torch.arange(side) + 1) / side - 1 for side in (frames, height, width)))
+        frequencies = torch.tensor(rope_frequencies(int(config.head_dim * config.rope_share) // 6, config.rope_theta))
+        rotary = Rotary(2 * math.pi * F.pad(centres, (0, 0, 0, len(x) - patches)), frequencies, x.device, self.dtype)
+        for block in self.blocks:
+            block.update_(x, rotary)
+
+        x = self.out(F.layer_norm(x[:patches], x.shape[-1:], *self.norm, config.decoder_eps).to(self.dtype))
+        pixels = rearrange(
+            x,
+            "(t h w) (c f p q) -> c (t f) (h p) (w q)",
+            h=height,
+            w=width,
+            c=3,
+            f=FRAMES_PER_LATENT,
+            p=PIXELS_PER_LATENT,
+        )
+        return (pixels * _per_channel(PIXEL_STD, pixels) + _per_channel(PIXEL_MEAN, pixels)).to(self.dtype)

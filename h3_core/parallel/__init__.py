@@ -1,0 +1,1 @@
+"""How one forward is divided among ranks, and how they exchange tensors."""

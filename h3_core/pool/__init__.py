@@ -1,0 +1,1 @@
+"""The worker pool: one process per device, supervised by the caller."""

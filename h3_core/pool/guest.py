@@ -1,0 +1,36 @@
+"""`h3-pool worker`: lending this machine's devices to a pool on another, for as long as the command runs."""
+
+import logging
+import secrets
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ..errors import H3Error
+from .launch import REFUSED, end_workers, start_worker
+from .network import SECRET_VARIABLE, Rendezvous
+
+log = logging.getLogger("h3_pool")
+
+
+def lend(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
+    """A worker leaves with its pool, which frees its device; a fresh one then waits for the pool to start again."""
+    machine = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+    processes: dict[int, subprocess.Popen[bytes]] = {}
+    log.info("Offering %s to the pool at %s. Press Ctrl-C to stop.", ", ".join(devices), rendezvous)
+    try:
+        while True:
+            for index in range(len(devices)):
+                if index in processes and processes[index].poll() == REFUSED:
+                    raise H3Error(
+                        f"The pool at {rendezvous} did not accept this machine. Set the same {SECRET_VARIABLE} and "
+                        "install the same H3 Pool version on both."
+                    )
+                if index not in processes or processes[index].returncode is not None:
+                    processes[index] = start_worker(rendezvous, machine, devices, index, scratch, library)
+            time.sleep(0.5)
+    finally:
+        end_workers(list(processes.values()))

@@ -1,0 +1,175 @@
+"""What a worker can be asked to do. Arguments and results are on the host."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..attention import choice
+from ..attention.kernel import Attend, Kernel
+from ..devices import Device, DeviceFacts, network_environment, open_device, vendor_of
+from ..geometry import PIXELS_PER_LATENT, ClipShape
+from ..model.audio_vae import AudioDecoder, AudioEncoder
+from ..model.conditioner import Conditioner
+from ..model.dit import DiT, Plan, Slice
+from ..model.modulation import ModulationTable
+from ..model.packing import Conditioning, Packing
+from ..model.plan import plan_run
+from ..model.prompt import Tokenizer
+from ..model.tiling import WINDOW_FRAMES, TileGrid, real_frames
+from ..model.video_vae import FRAMES_PER_LATENT, VideoDecoder, VideoEncoder
+from ..parallel.layout import Layout
+from ..parallel.mesh import TIMEOUT, Fabric, Groups, Membership
+from ..parallel.tiles import spread
+from ..weights.component import Address
+from ..weights.reader import Weights
+from .launch import Orders
+from .network import interface_of
+from .shelf import Shelf
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    digest: str
+    dit: DiT
+    table: ModulationTable
+    weights: Weights
+
+
+class Jobs:
+    fabric: Fabric  # from `join` on
+    kernel: tuple[Kernel, Attend]  # from `choose_kernel` on
+
+    def __init__(self, orders: Orders, address: str) -> None:
+        self._orders, self._address = orders, address
+        self._store: dist.Store | None = None
+        self._loaded: _Loaded | None = None
+        self._plan: Plan | None = None
+        jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe, self.choose_kernel]
+        jobs += [self.load, self.begin, self.predict, self.end]
+        jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
+        self.table = {job.__name__: job for job in jobs}
+
+    @cached_property
+    def device(self) -> Device:
+        choice.import_early(vendor_of(self._orders.device))
+        return open_device(self._orders.device)
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        return Shelf(self.device, self._orders.library)
+
+    # Starting up
+
+    def describe(self) -> DeviceFacts:
+        return self.device.describe()
+
+    def open_store(self) -> tuple[str, int]:
+        """For several machines. The socket is ours because TCPStore's own would listen on every interface."""
+        listener = socket.create_server((self._address, 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            self._address,
+            port,
+            is_master=True,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        return self._address, port
+
+    def join(self, member: Membership, store: tuple[str, int] | None) -> None:
+        scratch = Path(self._orders.scratch)
+        os.environ.update(network_environment(interface_of(self._address)))
+        if store is None:
+            self._store = dist.FileStore(str(scratch / member.name), len(member.machines))
+        elif self._store is None:
+            self._store = dist.TCPStore(*store, timeout=TIMEOUT)
+        self.fabric = Fabric(member, self.device, self._store, scratch)
+
+    def probe(self, groups: Groups) -> float | None:
+        return self.fabric.probe(groups)
+
+    def choose_kernel(self, backend: str, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[str, bool]:
+        wanted = backend, self.device, dtype, head_dim, need_lse
+        self.kernel = self.shelf.keep("kernel", wanted, lambda: choice.choose(*wanted))
+        return self.kernel[0].label, self.kernel[0].lse
+
+    # A run
+
+    def load(self, model: Address, dtype: torch.dtype, layout: Layout, times: Sequence[float]) -> None:
+        """The slow part of starting a run. It has no collective, so ranks may take very different times."""
+        self._loaded = self._plan = None
+        config, weights = self.shelf.open(model, dtype)
+        held = Slice(layout.heads(self.fabric.rank, config.heads), layout.ffn(self.fabric.rank, config.ffn))
+        dit = self.shelf.keep("transformer", (model, dtype, held), lambda: DiT(config, weights, held))
+        table = self.shelf.keep("modulation", (model, dtype), lambda: ModulationTable(config, weights))
+        table.plan(times)
+        self._loaded = _Loaded(model.digest, dit, table, weights)
+
+    def begin(self, layout: Layout, conditioning: Conditioning, shape: ClipShape) -> tuple[int, int, int, int]:
+        """Returns which of the clip's video rows and audio rows this rank wants at each step."""
+        assert self._loaded is not None
+        loaded, packing = self._loaded, Packing(conditioning, shape)
+        premises = layout, shape, packing.runs(range(len(packing))), loaded.digest, loaded.dit.dtype
+        self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
+        plan = self._plan = plan_run(
+            loaded.dit, loaded.weights, conditioning.text, packing, self.fabric.mesh(layout), self.kernel[1]
+        )
+        return plan.video.start, plan.video.stop, plan.audio.start, plan.audio.stop
+
+    def predict(self, video: Tensor, audio: Tensor, times: Sequence[float]) -> tuple[Tensor, Tensor]:
+        assert self._loaded is not None and self._plan is not None
+        device = self.device.torch
+        video, audio = self._loaded.dit(video.to(device), audio.to(device), self._loaded.table.at(times), self._plan)
+        return video.cpu(), audio.cpu()
+
+    def end(self) -> None:
+        self._plan = None
+        self.device.release()
+
+    # The other networks
+
+    def encode_text(
+        self, model: Address, tokenizer: str, dtype: torch.dtype, prompt: str, pictures: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        def build() -> Conditioner:
+            return Conditioner(*self.shelf.open(model, dtype), Tokenizer(Path(tokenizer)))
+
+        return self.shelf.keep("text encoder", (model, tokenizer, dtype), build)(prompt, pictures)
+
+    def encode_video(self, model: Address, pixels: Tensor, turn: int) -> Tensor | None:
+        """One chunk, uint8 [3, T, H, W]. All ranks share its tiles, and one returns the posterior's moments."""
+        config, weights = self.shelf.open(model)
+        encoder, pixels = VideoEncoder(config, weights), pixels.to(self.device.torch)
+        grid = TileGrid(config, *(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
+        frames = -(-pixels.shape[1] // FRAMES_PER_LATENT)
+        like = torch.empty(2 * len(config.mean), frames, *grid.tile_size(1), device=pixels.device)
+        tiles = spread(
+            self.fabric.world, turn, len(grid), lambda i: encoder(grid.cut(pixels, i, PIXELS_PER_LATENT)), like
+        )
+        return None if tiles is None else grid.join(tiles, 1).cpu()
+
+    def decode_video(self, model: Address, dtype: torch.dtype, latents: Tensor, turn: int) -> Tensor | None:
+        """One window, [24, 7, h, w]. All ranks share its tiles, and one returns its frames, [22, H, W, 3]."""
+        decoder = self.shelf.keep("video decoder", (model, dtype), lambda: VideoDecoder(*self.shelf.open(model, dtype)))
+        latents, grid = latents.to(self.device.torch), TileGrid(decoder.config, *latents.shape[2:])
+        like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
+        tiles = spread(
+            self.fabric.world, turn, len(grid), lambda i: real_frames(decoder(grid.cut(latents, i, 1))), like
+        )
+        return None if tiles is None else grid.join(tiles, PIXELS_PER_LATENT).permute(1, 2, 3, 0).contiguous().cpu()
+
+    def encode_audio(self, model: Address, waveform: Tensor) -> Tensor:
+        return AudioEncoder(*self.shelf.open(model))(waveform.to(self.device.torch)).cpu()
+
+    def decode_audio(self, model: Address, latents: Tensor) -> Tensor:
+        return AudioDecoder(*self.shelf.open(model))(latents.to(self.device.torch)).cpu()

@@ -1,0 +1,104 @@
+"""What crosses the control channel: a JSON tree followed by raw tensor bytes. Nothing is pickled."""
+
+import dataclasses
+import json
+import socket
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import DeviceFacts
+from ..geometry import ClipShape
+from ..model.packing import Anchor, Conditioning
+from ..parallel.layout import Layout
+from ..parallel.mesh import Membership
+from ..weights.component import Address
+from ..weights.files import DTYPES
+
+RECORDS = {cls.__name__: cls for cls in (Address, Anchor, ClipShape, Conditioning, DeviceFacts, Layout, Membership)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+MAX_TREE_BYTES = 2**24
+
+
+def _flatten(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value.detach().cpu().contiguous())
+        return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape)]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": DTYPE_NAMES[value]}
+    if dataclasses.is_dataclass(value):
+        return {"record": [type(value).__name__, _flatten(vars(value), tensors)]}
+    if isinstance(value, dict):
+        return {"dict": {key: _flatten(item, tensors) for key, item in value.items()}}
+    if isinstance(value, (list, tuple)):
+        return [_flatten(item, tensors) for item in value]
+    return value
+
+
+def _rebuild(value: Any, tensors: list[Tensor]) -> Any:
+    """Tensors come back empty, and are listed in the order their bytes follow. Sequences come back as tuples."""
+    match value:
+        case {"tensor": [dtype, shape]}:
+            tensors.append(torch.empty(shape, dtype=DTYPES[dtype], device="cpu"))
+            return tensors[-1]
+        case {"dtype": dtype}:
+            return DTYPES[dtype]
+        case {"record": [name, fields]}:
+            return RECORDS[name](**_rebuild(fields, tensors))
+        case {"dict": items}:
+            return {key: _rebuild(item, tensors) for key, item in items.items()}
+        case list():
+            return tuple(_rebuild(item, tensors) for item in value)
+    return value
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def fill(connection: socket.socket, buffer: memoryview) -> memoryview:
+    done = 0
+    while done < len(buffer):
+        if not (count := connection.recv_into(buffer[done : done + 2**30])):
+            raise ConnectionError("the other side closed the connection")
+        done += count
+    return buffer
+
+
+class Channel:
+    """Any thread may send, and one receives. A broken connection or a malformed message is an OSError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connection = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: Any) -> None:
+        tensors: list[Tensor] = []
+        tree = json.dumps(_flatten(message, tensors)).encode()
+        with self._sending:
+            self.connection.sendall(len(tree).to_bytes(4, "big") + tree)
+            for tensor in tensors:
+                self.connection.sendall(_bytes_of(tensor))
+
+    def receive(self) -> Any:
+        length = int.from_bytes(fill(self.connection, memoryview(bytearray(4))), "big")
+        if length > MAX_TREE_BYTES:
+            raise ConnectionError(f"a message claims {length} bytes")
+        tensors: list[Tensor] = []
+        try:
+            message = _rebuild(json.loads(bytes(fill(self.connection, memoryview(bytearray(length))))), tensors)
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            raise ConnectionError(f"a message could not be read: {error!r}") from error
+        for tensor in tensors:
+            fill(self.connection, _bytes_of(tensor))
+        return message
+
+    def close(self) -> None:
+        try:
+            self.connection.shutdown(socket.SHUT_RDWR)  # wakes a thread that is blocked on it, which close() would not
+        except OSError:
+            pass  # the other side was first
+        self.connection.close()

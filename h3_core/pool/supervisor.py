@@ -1,0 +1,196 @@
+"""The pool as its user sees it: started on first use, kept warm, restarted after a failure, gone with its owner."""
+
+import logging
+import secrets
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
+from ..errors import H3Error, UnavailableError, one_of
+from ..parallel.mesh import TRANSPORTS, Membership
+from ..parallel.planner import Card, Hardware
+from .crew import Crew
+from .muster import muster
+from .network import Rendezvous
+
+log = logging.getLogger("h3_pool")
+
+DEVICE_SECONDS = 300.0  # for a driver to start
+TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
+DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, reloading is the better bet
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A pool that is up."""
+
+    crew: Crew
+    facts: tuple[DeviceFacts, ...]
+    hardware: Hardware
+    transport: str
+
+    @property
+    def on_cpu(self) -> bool:
+        return vendor_of(self.facts[0].device) is Vendor.CPU
+
+
+class _Belongings:
+    """What must go when the pool does. Kept apart so that the finaliser does not keep the pool alive."""
+
+    def __init__(self) -> None:
+        self.crew: Crew | None = None
+        self.scratch: Path | None = None
+
+    def release(self) -> None:
+        if self.crew is not None:
+            self.crew.stop()
+        if self.scratch is not None:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+        self.crew = self.scratch = None
+
+
+class Pool:
+    """Workers hold no model of their own: each request names its files, so one pool serves any model and layout."""
+
+    def __init__(
+        self,
+        devices: str | Sequence[str] = "auto",
+        transport: str = "auto",
+        listen: str | None = None,
+        secret: str | None = None,
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.devices = resolve_devices(devices)
+        self._transport, self._poll = one_of("transport", transport, TRANSPORTS), poll
+        library = library_of(self.devices[0])
+        if transport not in ("auto", "host", "gloo", library):
+            raise H3Error(f"transport={transport} cannot serve {self.devices[0]}. Use auto, {library} or host.")
+        if REMOTE not in self.devices and (listen or secret):
+            raise H3Error(
+                f"listen and secret are for several machines. Add one '{REMOTE}' to devices for each device that joins."
+            )
+        self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
+        self._workers: Workers | None = None
+        self._turn, self._closed = threading.RLock(), False
+        self._belongings = _Belongings()
+        weakref.finalize(self, self._belongings.release)
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder that goes when the pool does, even if this process is killed while workers run."""
+        if self._belongings.scratch is None:
+            self._belongings.scratch = Path(tempfile.mkdtemp(prefix="h3-pool-"))
+        self._belongings.scratch.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
+        return self._belongings.scratch
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._belongings.release()
+
+    @contextmanager
+    def use(self) -> Iterator[Workers]:
+        """The workers, idle and in step. Threads take turns."""
+        with self._turn:
+            if self._closed:
+                raise H3Error("This H3 has been closed. Load it again.")
+            if self._workers is not None and self._workers.crew.running:
+                try:
+                    self._workers.crew.drain(DRAIN_SECONDS)
+                except H3Error as error:
+                    log.warning("Restarting the pool. %s", error)
+            if self._workers is None or not self._workers.crew.running:
+                self._workers = self._start(self._transport)
+            yield self._workers
+
+    def _start(self, wanted: str) -> Workers:
+        crew = self._belongings.crew = Crew(
+            muster(self.devices, self._rendezvous, self.scratch, self._poll), self._poll
+        )
+        try:
+            facts, machines = _introduce(crew)
+            transport = _transport_for(wanted, facts, machines)
+            try:
+                link, network = _join(crew, machines, transport)
+            except H3Error as error:
+                if wanted != "auto" or transport == "host":
+                    raise
+                log.warning(
+                    "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
+                )
+                crew.stop()  # a library that failed or hung leaves its processes unusable
+                return self._start("host")
+        except BaseException:
+            crew.stop()
+            raise
+        places = [(machine, own.device) for machine, own in zip(machines, facts, strict=True)]
+        cards = tuple(
+            Card(own.model, own.memory and own.memory // places.count(place), own.tflops, place[0])
+            for own, place in zip(facts, places, strict=True)
+        )
+        log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
+        return Workers(crew, facts, Hardware(cards, link, network, overlaps=facts[0].memory is not None), transport)
+
+
+def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
+    for rank, member in enumerate(crew.members):
+        member.label = f"Rank {rank}"
+    facts: tuple[DeviceFacts, ...] = tuple(crew.wait(crew.ask_all("describe"), DEVICE_SECONDS))
+    for member, own in zip(crew.members, facts, strict=True):
+        member.label += f" ({own.device} on {member.machine})" if member.machine else f" ({own.device})"
+        if library_of(own.device) != library_of(facts[0].device):
+            raise H3Error(
+                f"{member.label} is another kind of device than {facts[0].device}. A pool uses devices of one kind."
+            )
+    names = list(dict.fromkeys(member.machine for member in crew.members))
+    return facts, tuple(names.index(member.machine) for member in crew.members)
+
+
+def _transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
+    library = library_of(facts[0].device)
+    if library == "gloo" or len(facts) == 1 or wanted in ("gloo", "host"):
+        return library if wanted == "auto" else wanted
+    placed = list(zip(machines, facts, strict=True))
+    pairs = [
+        (a, b) for i, (here, a) in enumerate(placed) for j, (there, b) in enumerate(placed) if i != j and here == there
+    ]
+    if not all(own.has_library for own in facts):
+        obstacle = f"this torch has no {library}"
+    elif any(a.device == b.device for a, b in pairs):
+        obstacle = f"{library} cannot put two ranks on one device"
+    elif wanted == "auto" and len(set(machines)) == 1 and any(b.device not in a.peers for a, b in pairs):
+        obstacle = "the devices have no peer access"
+    else:
+        return library
+    if wanted != "auto":
+        raise UnavailableError(f"transport={wanted} cannot be used: {obstacle}. Use transport=host.")
+    log.info("Using the host-staged transport: %s.", obstacle)
+    return "host"
+
+
+def _join(crew: Crew, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
+    """Form the process group, and measure its speed within a machine and overall."""
+    ranks, name = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}"
+    store = crew.wait(crew.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
+    orders = {rank: {"member": Membership(rank, machines, transport, name), "store": store} for rank in ranks}
+    crew.wait(crew.ask("join", orders, collective=True), TRANSPORT_SECONDS)
+
+    def speed(groups: Sequence[Sequence[int]]) -> float:
+        speeds = crew.wait(crew.ask_all("probe", groups=groups, collective=True), TRANSPORT_SECONDS)
+        return min((speed for speed in speeds if speed), default=float("inf"))
+
+    overall = speed([tuple(ranks)])
+    if store is None:
+        return overall, overall
+    return speed([[rank for rank in ranks if machines[rank] == machine] for machine in sorted(set(machines))]), overall

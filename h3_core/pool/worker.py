@@ -1,0 +1,99 @@
+"""A worker's life: connect, serve requests in order, and leave when the caller or the parent does."""
+
+import os
+import queue
+import shutil
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import psutil
+import torch
+
+from ..errors import H3Error
+from .jobs import Jobs
+from .launch import CALLERS_MACHINE, REFUSED, Orders
+from .messages import Channel
+from .network import RefusedError, connect
+
+BEAT_SECONDS = 1.0
+
+
+def main() -> None:
+    orders = Orders.parse(sys.stdin.buffer.read())
+    torch.set_num_threads(orders.threads)
+    threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
+    channel = _connect(orders)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(orders, channel, requests), daemon=True).start()
+    jobs = Jobs(orders, address=channel.connection.getsockname()[0])
+    _send(orders, channel, (orders.machine, orders.index, os.getpid()))
+    threading.Thread(target=_beat, args=(orders, channel), daemon=True).start()
+    with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
+        while True:
+            _send(orders, channel, _serve(jobs, *requests.get()))
+
+
+def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tuple[int, str, Any]:
+    try:
+        return number, "done", jobs.table[job](**arguments)
+    except H3Error as error:
+        return number, "refused", str(error)
+    except Exception:
+        return number, "failed", traceback.format_exc()
+
+
+def _leave(orders: Orders, orphaned: bool, code: int = 0) -> NoReturn:
+    if orphaned:
+        shutil.rmtree(orders.scratch, ignore_errors=True)  # every orphan tries
+    os._exit(code)  # the main thread may be inside a kernel or a collective
+
+
+def _hang_up(orders: Orders) -> NoReturn:
+    # A living caller kills its own workers before it closes their sockets, so for them this means that it died.
+    _leave(orders, orphaned=orders.machine == CALLERS_MACHINE)
+
+
+def _watch_parent(orders: Orders) -> None:
+    """The socket alone would not do: a process that the parent forked keeps it open."""
+    try:
+        parent = psutil.Process(orders.parent)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(BEAT_SECONDS)
+    except psutil.NoSuchProcess:
+        pass
+    _leave(orders, orphaned=True)
+
+
+def _connect(orders: Orders) -> Channel:
+    while True:
+        try:
+            return connect(orders.rendezvous)
+        except RefusedError:
+            _leave(orders, orphaned=False, code=REFUSED)
+        except OSError:  # the pool is not listening yet
+            time.sleep(BEAT_SECONDS / 2)
+
+
+def _listen(orders: Orders, channel: Channel, requests: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            requests.put(channel.receive())
+    except OSError:
+        _hang_up(orders)
+
+
+def _send(orders: Orders, channel: Channel, message: Any) -> None:
+    try:
+        channel.send(message)
+    except OSError:
+        _hang_up(orders)
+
+
+def _beat(orders: Orders, channel: Channel) -> None:
+    """A slow worker keeps this up, and a frozen one does not."""
+    while True:
+        _send(orders, channel, None)
+        time.sleep(BEAT_SECONDS)

@@ -1,0 +1,1 @@
+"""The sampling loop, which runs in the caller: schedules, noise and samplers."""

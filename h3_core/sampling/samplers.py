@@ -1,0 +1,64 @@
+"""Samplers. Each is a rule for the clean sample that a step heads for; the step itself is the same for all.
+
+The flow's ODE, `dx/dσ = (x − clean) / σ`, is solved exactly by `x′ = ρ x + (1 − ρ) clean` with `ρ = σ′/σ` as long as
+`clean` stays put.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..geometry import Latents
+from .schedule import Schedule
+
+# (latents, video sigma, audio sigma) -> velocities, `clean − noise`
+Predict = Callable[[Latents, float, float], Latents]
+# (sigmas, index) -> how much of the last change in the clean estimate to add on
+Extrapolation = Callable[[Sequence[float], int], float]
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    total: int
+    latents: Latents  # after the step
+    denoised: Latents  # the model's estimate of the finished clip
+
+
+def euler(sigmas: Sequence[float], index: int) -> float:
+    return 0.0
+
+
+def res_multistep(sigmas: Sequence[float], index: int) -> float:
+    """Second order (arXiv:2308.02157): the estimate is taken to move linearly in log sigma."""
+    if index == 0 or sigmas[index + 1] == 0:
+        return 0.0
+    last, length = (math.log(sigmas[i] / sigmas[i + 1]) for i in (index - 1, index))
+    return (length / -math.expm1(-length) - 1) / last
+
+
+SAMPLERS: dict[str, Extrapolation] = {"euler": euler, "res_multistep": res_multistep}
+DEFAULT_SAMPLER = "euler"
+
+
+def sample(predict: Predict, noise: Latents, schedule: Schedule, sampler: str) -> Iterator[Step]:
+    sigmas, carry = schedule.sigmas, schedule.audio_carry
+    x = Latents(noise.video * sigmas[0], noise.audio * schedule.audio_sigma(sigmas[0]))
+    previous = None
+    for index in range(schedule.steps):
+        sigma, following = sigmas[index : index + 2]
+        audio_sigma = schedule.audio_sigma(sigma)
+        velocity = predict(x, sigma, audio_sigma)
+        denoised = Latents(x.video + sigma * velocity.video, x.audio + audio_sigma * velocity.audio)
+        ahead = SAMPLERS[sampler](sigmas, index)
+        target = [now + ahead * (now - then) for now, then in zip(denoised, previous or denoised, strict=True)]
+        video = _toward(x.video, target[0], following / sigma)
+        audio = _toward(x.audio * carry(sigma), target[1] * carry(0), following / sigma) / carry(following)
+        x, previous = Latents(video, audio), denoised
+        yield Step(index, schedule.steps, x, denoised)
+
+
+def _toward(x: Tensor, clean: Tensor, kept: float) -> Tensor:
+    return kept * x + (1 - kept) * clean

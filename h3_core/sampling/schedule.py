@@ -1,0 +1,61 @@
+"""Noise levels. Sigma runs from 1 (noise) to 0 (clean), and the model's time is `1 − sigma`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ..errors import H3Error, positive_number, whole_number
+
+STEPS = 20
+MAX_STEPS = 1000
+
+
+def shifted(u: float, shift: float) -> float:
+    return shift * u / (1 + (shift - 1) * u)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    sigmas: tuple[float, ...]  # the video's: one more than there are steps
+    video_shift: float
+    audio_shift: float
+
+    @property
+    def steps(self) -> int:
+        return len(self.sigmas) - 1
+
+    def audio_carry(self, sigma: float) -> float:
+        """The video's sigma over the audio's.
+
+        Audio times this follows the video's schedule, so one sampler serves both.
+        """
+        ratio = self.video_shift / self.audio_shift
+        return ratio + (1 - ratio) * sigma
+
+    def audio_sigma(self, sigma: float) -> float:
+        return sigma / self.audio_carry(sigma)
+
+
+def make_schedule(
+    steps: int | None, sigmas: Iterable[float] | None, video_shift: float, audio_shift: float
+) -> Schedule:
+    shifts = positive_number("video_shift", video_shift), positive_number("audio_shift", audio_shift)
+    if sigmas is None:
+        count = STEPS if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
+        levels = (1.0, *(shifted(1 - index / count, shifts[0]) for index in range(1, count + 1)))
+        if not _falls(levels):
+            raise H3Error(f"video_shift={video_shift} leaves no room between {count} steps. Use a value nearer 12.")
+        return Schedule(levels, *shifts)
+    try:
+        levels = tuple(float(sigma) for sigma in sigmas)
+    except (TypeError, ValueError):
+        levels = ()
+    if not 2 <= len(levels) <= MAX_STEPS + 1 or not _falls(levels):
+        raise H3Error(f"sigmas must be 2 to {MAX_STEPS + 1} numbers that fall strictly, from at most 1 to at least 0.")
+    if steps not in (None, len(levels) - 1):
+        raise H3Error(f"steps is {steps}, but {len(levels)} sigmas make {len(levels) - 1} steps. Leave steps unset.")
+    return Schedule(levels, *shifts)
+
+
+def _falls(levels: tuple[float, ...]) -> bool:
+    return all(1 >= high > low >= 0 for high, low in pairwise(levels))

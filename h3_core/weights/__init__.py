@@ -1,0 +1,1 @@
+"""From files on disk to tensors under one internal naming, which is that of the official checkpoint."""

@@ -1,0 +1,145 @@
+"""One network's weights on disk: recognised, translated and sized from headers, with no weight read."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..architecture import Config, Part
+from ..errors import H3Error
+from .files import Header, Stored, parse_json, read_tensors
+from .naming import Naming, Rows, recognise
+from .settings import Settings
+from .sizes import READERS, Evidence
+
+QKV_LAYOUTS = ("auto", Rows.STACKED.value, Rows.INTERLEAVED.value)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_UNQUANTISED = {
+    Part.DIT: "minimax_h3_fl2va_bf16",
+    Part.TEXT_ENCODER: "qwen3vl_32b_minimax_h3_bf16",
+    Part.VIDEO_VAE: "minimax_h3_video_vae_fp16",
+    Part.AUDIO_VAE: "minimax_h3_audio_vae_fp32",
+}
+
+
+@dataclass(frozen=True)
+class Address:
+    """How the caller names a component to a worker, which opens it for itself."""
+
+    part: str
+    path: str
+    qkv_layout: str
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    part: Part
+    path: Path
+    config: Config
+    tensors: dict[str, Stored]  # by internal name
+    metadata: dict[str, str]
+    qkv: Rows
+    gated: Rows
+    provenance: str  # the layout, and what decided the row order
+    digest: str
+
+    @property
+    def address(self) -> Address:
+        return Address(
+            self.part.value, str(self.path), self.qkv.value if self.qkv.value in QKV_LAYOUTS else "auto", self.digest
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest tensor."""
+        return max(self.tensors.values(), key=lambda stored: stored.nbytes).dtype
+
+
+def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Component:
+    """`path` is a safetensors file, or the folder of one network."""
+    folder = path if path.is_dir() else path.parent
+    # The official video VAE keeps its weights in source/ and its latent statistics one level up.
+    header = read_tensors(path / "source" if (path / "source").is_dir() else path)
+    naming = _recognised(part, path, header)
+    tensors = {ours: stored for name, stored in header.tensors.items() if (ours := naming.translate(name))}
+    _refuse_unsupported(part, path, tensors)
+    settings = _settings(part, folder, header)
+    config = READERS[part](Evidence(path, tensors, settings))
+    qkv, reason = _row_order(naming, path, header, settings, qkv_layout)
+
+    digest = hashlib.sha256(repr((config, qkv, naming.gated)).encode())
+    for index, (name, stored) in enumerate(sorted(tensors.items())):
+        digest.update(repr((name, stored.dtype, stored.shape)).encode())
+        if index % 8 == 0:  # a sample of the values tells apart files that share a header, as FL2VA and Ref2VA do
+            digest.update(stored.first_bytes(64))
+    provenance = f"{naming.label} layout" + (f", {qkv.value} QKV ({reason})" if reason else "")
+    return Component(part, path, config, tensors, header.metadata, qkv, naming.gated, provenance, digest.hexdigest())
+
+
+def _recognised(part: Part, path: Path, header: Header) -> Naming:
+    naming = recognise(header.tensors)
+    if naming is not None and naming.part is part:
+        return naming
+    if naming is not None:
+        raise H3Error(
+            f"{path} is H3's {naming.part.title}, not its {part.title}. Give it as {naming.part.value} instead."
+        )
+    what = "a LoRA, not" if any("lora" in name for name in header.tensors) else "not"
+    raise H3Error(
+        f"{path} is {what} MiniMax-H3's {part.title}. Choose a file such as {_UNQUANTISED[part]}.safetensors."
+    )
+
+
+def _refuse_unsupported(part: Part, path: Path, tensors: dict[str, Stored]) -> None:
+    traits = {"pruned": "adaln_t_table" in tensors, "quantised": any(t.dtype not in FLOATS for t in tensors.values())}
+    if found := " and ".join(trait for trait, holds in traits.items() if holds):
+        raise H3Error(
+            f"{path} is {found}, which this version of H3 Pool does not read. Use {_UNQUANTISED[part]}.safetensors."
+        )
+
+
+def _settings(part: Part, folder: Path, header: Header) -> Settings:
+    homes = [folder, folder / "source"] + ([folder.parent] if folder.name == "source" else [])
+    # A shared models folder may hold a stray config.json, so one counts only if it names a class of H3's.
+    settings = Settings.read(*(home / "config.json" for home in homes))
+    classes = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
+    settings.sources = [
+        (source, values)
+        for source, values in settings.sources
+        if any(name in str(values.get("_class_name", values.get("model_type", name))) for name in classes)
+    ]
+    if part is Part.TEXT_ENCODER:
+        names = ("preprocessor_config.json", "processor_config.json")
+        settings.sources += Settings.read(
+            *(home / name for home in (folder.parent / "processor", folder) for name in names)
+        ).sources
+    if part is Part.DIT and "config" in header.metadata:
+        source = f"The config metadata in {folder}"
+        settings.sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
+    return settings
+
+
+def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[Rows, str]:
+    """Official and ComfyUI transformers have the same names and shapes, so only provenance separates them."""
+    if naming.qkv is not None:
+        if override != "auto" and naming.part is Part.DIT:
+            raise H3Error(f"qkv_layout={override} does not apply to {path}, which stores q, k and v apart. Use auto.")
+        return naming.qkv, ""
+    if override != "auto":
+        return Rows(override), "from qkv_layout"
+    if (declared := header.metadata.get("qkv_layout")) is not None:
+        known = {"stacked": Rows.STACKED, "interleaved": Rows.INTERLEAVED, "grouped": Rows.INTERLEAVED}
+        if declared not in known:
+            raise H3Error(
+                f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
+            )
+        return known[declared], "from its metadata"
+    if {"repo_id", "partition"} <= header.metadata.keys():
+        return Rows.INTERLEAVED, "its metadata marks a merge of the official shards"
+    if path.is_dir() or settings.get(str, "", "_class_name") == "MiniMaxH3DiTModel":
+        return Rows.INTERLEAVED, "as in the official folder"
+    if path.name.lower().startswith(("minimax_h3_fl2va", "minimax_h3_ref2va")):
+        return Rows.STACKED, "from its file name, which is ComfyUI's"
+    return Rows.STACKED, "assumed, as in ComfyUI's files; if the clip is noise, set qkv_layout=interleaved"

@@ -1,0 +1,14 @@
+"""Thin ComfyUI adapters over `h3_core`. Saved workflows store widgets by position: only ever append inputs."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .decode import Decode
+from .keyframe import KeyframeCondition
+from .load import Load
+from .sampler import ParallelSampler
+from .text_encode import TextEncode
+
+
+class H3PoolExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [Load, KeyframeCondition, TextEncode, ParallelSampler, Decode]

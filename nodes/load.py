@@ -1,0 +1,141 @@
+"""Load H3."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3_core.architecture import Part
+from ..h3_core.attention.choice import BACKENDS
+from ..h3_core.devices import EXAMPLES, MAX_DEVICES
+from ..h3_core.errors import H3Error
+from ..h3_core.parallel.mesh import TRANSPORTS
+from ..h3_core.parallel.planner import Wishes
+from ..h3_core.strategy import DTYPES, Strategy
+from ..h3_core.weights.component import QKV_LAYOUTS
+from ..h3_core.weights.folders import VARIANTS
+from .handle import Handle, engine
+from .model_files import AUTO, choices, path_of, stamps
+from .sockets import CATEGORY, H3Socket
+
+
+def _file(part: Part, use: str) -> io.Input:
+    tooltip = (
+        f"auto takes the model folder's own. With a single transformer file, choose one; it is loaded only to {use}."
+    )
+    return io.Combo.Input(part.value, choices(part), default=AUTO, optional=True, tooltip=tooltip)
+
+
+def _choice(name: str, options: Any, tooltip: str, advanced: bool = True) -> io.Input:
+    return io.Combo.Input(name, list(options), default=AUTO, optional=True, advanced=advanced, tooltip=tooltip)
+
+
+def _degree(name: str, tooltip: str) -> io.Input:
+    tooltip += " 0 lets the planner choose. tensor x ulysses x ring must equal the number of devices."
+    return io.Int.Input(name, default=0, min=0, max=MAX_DEVICES, optional=True, advanced=True, tooltip=tooltip)
+
+
+class Load(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PoolLoad",
+            display_name="Load H3",
+            category=CATEGORY,
+            description="Chooses MiniMax-H3's files and the devices that share the work. Workers start on first use "
+            "and stay warm.",
+            inputs=[
+                io.Combo.Input(
+                    "model",
+                    choices(Part.DIT),
+                    tooltip="A transformer in models/diffusion_models, or a whole MiniMax-H3 folder in "
+                    "models/diffusers. "
+                    "demo needs no download and no GPU, and its clips are noise.",
+                ),
+                _file(Part.TEXT_ENCODER, "encode a prompt"),
+                _file(Part.VIDEO_VAE, "encode keyframes and to decode"),
+                _file(Part.AUDIO_VAE, "decode"),
+                _choice(
+                    "variant", VARIANTS, "Which of a folder's two transformers to use. Text and keyframes use fl2va."
+                ),
+                io.String.Input(
+                    "devices",
+                    default=AUTO,
+                    optional=True,
+                    tooltip=f"One worker for each: {EXAMPLES}. A device may repeat.",
+                ),
+                _degree("ulysses", "Devices that share the attention heads."),
+                _degree("ring", "Devices that pass keys and values round while they compute; suits slow links."),
+                _degree("tensor", "Devices that share the weights; saves memory."),
+                _choice(
+                    "attention",
+                    BACKENDS,
+                    "auto takes the fastest exact kernel. laser (Ascend) and sage round more.",
+                    advanced=False,
+                ),
+                _choice(
+                    "dtype", DTYPES, "auto is bfloat16 where the devices have it. float32 applies to every network."
+                ),
+                _choice(
+                    "transport",
+                    TRANSPORTS,
+                    "How devices exchange tensors. host goes through shared memory and works anywhere.",
+                ),
+                io.String.Input(
+                    "shares",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="Each device's part of the work, like 3,2. Empty lets the planner choose.",
+                ),
+                _choice(
+                    "qkv_layout",
+                    QKV_LAYOUTS,
+                    "Row order of a single transformer file: ComfyUI's are stacked, the official shards interleaved.",
+                ),
+            ],
+            outputs=[H3Socket.Output("h3", tooltip="The model and its pool, for the other H3 Pool nodes.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> object:
+        try:
+            return stamps(*(path_of(part, inputs[part.value]) for part in Part if part.value in inputs))
+        except H3Error:
+            return None  # running the node reports it
+
+    @classmethod
+    def execute(
+        cls,
+        model: str,
+        text_encoder: str = AUTO,
+        video_vae: str = AUTO,
+        audio_vae: str = AUTO,
+        variant: str = AUTO,
+        devices: str = AUTO,
+        ulysses: int = 0,
+        ring: int = 0,
+        tensor: int = 0,
+        attention: str = AUTO,
+        dtype: str = AUTO,
+        transport: str = AUTO,
+        shares: str = "",
+        qkv_layout: str = AUTO,
+    ) -> io.NodeOutput:
+        transformer = str(path_of(Part.DIT, model))
+        names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
+        parts = {part: path_of(part, name) for part, name in names.items()}
+        strategy = Strategy(
+            Wishes.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None), attention, dtype
+        )
+        handle = Handle(
+            transformer,
+            tuple(parts.items()),
+            stamps(transformer, *parts.values()),
+            variant,
+            qkv_layout,
+            devices,
+            transport,
+            strategy,
+        )
+        engine(handle)  # reads headers only, so that a wrong file is reported on this node
+        return io.NodeOutput(handle)

@@ -1,0 +1,70 @@
+"""What ComfyUI's model folders offer. A name from a workflow counts only if it is on these lists."""
+
+import os
+from pathlib import Path
+
+import comfy.model_management
+import folder_paths
+
+from ..h3_core import demo
+from ..h3_core.architecture import Part
+from ..h3_core.errors import H3Error
+from ..h3_core.weights.folders import is_model_folder
+
+AUTO = "auto"
+FOLDERS = {
+    Part.DIT: "diffusion_models",
+    Part.TEXT_ENCODER: "text_encoders",
+    Part.VIDEO_VAE: "vae",
+    Part.AUDIO_VAE: "vae",
+}
+
+Stamp = tuple[str, int, int]
+
+
+def _files(part: Part) -> list[str]:
+    return [name for name in folder_paths.get_filename_list(FOLDERS[part]) if name.lower().endswith(".safetensors")]
+
+
+def _model_folders() -> dict[str, str]:
+    """Whole MiniMax-H3 folders, up to two levels down. Their names end in a slash."""
+    found: dict[str, str] = {}
+    for root in map(
+        Path, folder_paths.get_folder_paths("diffusers") + folder_paths.get_folder_paths(FOLDERS[Part.DIT])
+    ):
+        for folder in sorted([*root.glob("*/"), *root.glob("*/*/")]):
+            if is_model_folder(folder):
+                found.setdefault(f"{folder.relative_to(root).as_posix()}/", str(folder))
+    return found
+
+
+def choices(part: Part) -> list[str]:
+    return [*_model_folders(), *_files(part), demo.NAME] if part is Part.DIT else [AUTO, *_files(part)]
+
+
+def path_of(part: Part, name: str) -> str | None:
+    """None for `auto`."""
+    if name not in choices(part):
+        raise H3Error(
+            f"{name} is not in ComfyUI's models/{FOLDERS[part]}. Put it there and refresh, or choose another "
+            f"{part.title}."
+        )
+    if name in _files(part):
+        return str(folder_paths.get_full_path_or_raise(FOLDERS[part], name))
+    return None if name == AUTO else _model_folders().get(name, name)
+
+
+def stamps(*paths: str | None) -> tuple[Stamp, ...]:
+    """Change when a file is replaced, so that neither ComfyUI's cache nor the workers keep its old contents."""
+    files: list[str] = []
+    for path in paths:
+        if path is not None and path != demo.NAME:
+            inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+            files += sorted(name for name in inside or [path] if name.endswith((".safetensors", ".json")))
+    found = [(name, os.stat(name)) for name in files if os.path.exists(name)]
+    return tuple((name, status.st_size, status.st_mtime_ns) for name, status in found)
+
+
+def host_tokenizer() -> Path:
+    """Qwen's vocabulary as ComfyUI ships it, for a single-file text encoder."""
+    return Path(comfy.model_management.__file__).parent / "text_encoders" / "qwen25_tokenizer"

@@ -1,0 +1,75 @@
+"""CONDITIONING and LATENT as ComfyUI's own H3 nodes have them. We emit what any host needs, and accept each host's."""
+
+from typing import Any
+
+import comfy.nested_tensor
+import torch
+
+from ..h3_core.errors import H3Error
+from ..h3_core.geometry import ClipShape, Latents
+from ..h3_core.model.packing import Anchor, Conditioning, Modality
+
+# Options that change what a sampler does, and that ours does not apply.
+_UNSUPPORTED = {
+    "minimax_refs": "references",
+    "control": "a ControlNet",
+    "mask": "a mask",
+    "area": "an area",
+    "hooks": "hooks",
+    "start_percent": "a timestep range",
+    "end_percent": "a timestep range",
+}
+
+
+def to_conditioning(conditioning: Conditioning, shape: ClipShape) -> list[Any]:
+    """Copies, because other packs' nodes may write to what they are given."""
+    options: dict[str, Any] = {"pooled_output": None, "minimax_token_tags": conditioning.tags.clone()}
+    if conditioning.anchors:
+        options["minimax_keyframes"] = [
+            {"resolved_frame_index": anchor.frame, "latent": anchor.video.clone()}
+            for anchor in conditioning.anchors
+            if anchor.video is not None
+        ]
+        options["minimax_frame_count"] = shape.frames  # ComfyUI 0.30 finds the last frame by it
+    return [[conditioning.text[None].to(torch.float32, copy=True), options]]
+
+
+def from_conditioning(entries: list[Any]) -> Conditioning:
+    if len(entries) != 1 or entries[0][0].ndim != 3 or len(entries[0][0]) != 1:
+        raise H3Error(
+            "Parallel Sampler takes one prompt, and this conditioning holds several or none. Connect a single text "
+            "encoder."
+        )
+    states, options = entries[0]
+    if found := next((what for key, what in _UNSUPPORTED.items() if options.get(key) is not None), None):
+        raise H3Error(
+            f"The conditioning has {found}, which Parallel Sampler does not apply. Remove that, or use ComfyUI's own "
+            "sampler."
+        )
+
+    def option(key: str, default: Any) -> Any:
+        return default if options.get(key) is None else options[key]
+
+    return Conditioning(
+        text=states[0],
+        tags=option("minimax_token_tags", torch.full(states.shape[1:2], Modality.TEXT)).flatten(),
+        anchors=tuple(
+            Anchor(int(keyframe["resolved_frame_index"]), keyframe.get("latent"), keyframe.get("audio_latent"))
+            for keyframe in option("minimax_keyframes", ())
+        ),
+        video_anchor_time=float(option("minimax_visual_cond_noise_aug", Conditioning.video_anchor_time)),
+        audio_anchor_time=float(option("minimax_audio_cond_noise_aug", Conditioning.audio_anchor_time)),
+    )
+
+
+def to_latent(latents: Latents) -> dict[str, Any]:
+    return {"samples": comfy.nested_tensor.NestedTensor(latents)}
+
+
+def from_latent(latent: dict[str, Any]) -> Latents:
+    samples = latent["samples"]
+    if not samples.is_nested or len(samples.unbind()) != 2:
+        raise H3Error(
+            "This is not an H3 latent, which holds video and audio together. Connect the one from Text Encode Qwen3-VL."
+        )
+    return Latents(*samples.unbind())

@@ -1,0 +1,101 @@
+"""Parallel Sampler."""
+
+from typing import Any
+
+import comfy.latent_formats
+import comfy.utils
+import latent_preview
+import torch
+from comfy_api.latest import io
+
+from ..h3_core.errors import H3Error
+from ..h3_core.geometry import ClipShape
+from ..h3_core.sampling.noise import MAX_SEED
+from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
+from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
+from . import native
+from .handle import Handle, engine
+from .sockets import CATEGORY, h3_input
+
+
+def _shift(stream: str, usual: int) -> io.Input:
+    tooltip = f"Higher spends more of the {stream}'s steps at high noise. 0 is the checkpoint's value, usually {usual}."
+    return io.Float.Input(
+        f"{stream}_shift", default=0.0, min=0.0, max=100.0, step=0.1, optional=True, advanced=True, tooltip=tooltip
+    )
+
+
+class ParallelSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PoolSampler",
+            display_name="Parallel Sampler",
+            category=CATEGORY,
+            description="Makes the clip's video and audio latents, with every step spread over the pool.",
+            inputs=[
+                h3_input(),
+                io.Conditioning.Input(
+                    "conditioning", tooltip="From Text Encode Qwen3-VL, or from ComfyUI's own H3 nodes."
+                ),
+                io.Latent.Input("latent", tooltip="Sets the clip's size and length. Sampling starts from pure noise."),
+                io.Int.Input(
+                    "seed",
+                    default=0,
+                    min=0,
+                    max=MAX_SEED,
+                    control_after_generate=True,
+                    tooltip="The same noise as ComfyUI's, on any devices.",
+                ),
+                io.Int.Input(
+                    "steps",
+                    default=0,
+                    min=0,
+                    max=MAX_STEPS,
+                    optional=True,
+                    tooltip=f"0 is the checkpoint's value, usually {STEPS}.",
+                ),
+                io.Combo.Input(
+                    "sampler",
+                    ["auto", *SAMPLERS],
+                    default="auto",
+                    optional=True,
+                    tooltip=f"auto is the checkpoint's, usually {DEFAULT_SAMPLER}. res_multistep is second order at "
+                    "the same cost.",
+                ),
+                _shift("video", 12),
+                _shift("audio", 3),
+            ],
+            outputs=[io.Latent.Output("latent", tooltip="For Decode Video+Audio, or for ComfyUI's own VAE decoders.")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        h3: Handle,
+        conditioning: list[Any],
+        latent: dict[str, Any],
+        seed: int,
+        steps: int = 0,
+        sampler: str = "auto",
+        video_shift: float = 0.0,
+        audio_shift: float = 0.0,
+    ) -> io.NodeOutput:
+        if latent.get("noise_mask") is not None:
+            raise H3Error(
+                "The latent has a noise mask, which Parallel Sampler does not apply. Remove it, or use ComfyUI's own "
+                "sampler."
+            )
+        model, shape = engine(h3), ClipShape.of(native.from_latent(latent))
+        sampling = model.sampling(
+            seed, steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
+        )
+        bar = comfy.utils.ProgressBar(sampling.schedule.steps)
+        previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
+
+        def show(step: Step) -> None:
+            preview = previewer.decode_latent_to_preview_image("JPEG", step.denoised.video) if previewer else None
+            bar.update_absolute(step.index + 1, step.total, preview)
+
+        latents, _ = model.sample(native.from_conditioning(conditioning), shape, sampling, on_step=show)
+        return io.NodeOutput(native.to_latent(latents))

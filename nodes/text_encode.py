@@ -1,0 +1,92 @@
+"""Text Encode Qwen3-VL."""
+
+import torch
+from comfy_api.latest import io
+
+from ..h3_core.conditions import Keyframe, fit_keyframes, leading_size, load_keyframes
+from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents, resolve_shape
+from ..h3_core.sampling.noise import latent_shapes
+from . import native
+from .handle import Handle, engine
+from .sockets import CATEGORY, ConditionsSocket, h3_input
+
+ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
+
+
+def _pixels(name: str, tooltip: str) -> io.Input:
+    return io.Int.Input(name, default=0, min=0, max=MAX_SIDE, step=SIDE_STEP, optional=True, tooltip=tooltip)
+
+
+class TextEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PoolTextEncode",
+            display_name="Text Encode Qwen3-VL",
+            category=CATEGORY,
+            description="Encodes the prompt and keyframes, and sets the clip's size and length. With nothing set: "
+            "1344x768, 5 seconds.",
+            inputs=[
+                h3_input(),
+                io.String.Input("prompt", multiline=True, tooltip="What is seen and heard. Put speech in <d>...</d>."),
+                _pixels("width", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."),
+                _pixels("height", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."),
+                io.Int.Input(
+                    "frames",
+                    default=0,
+                    min=0,
+                    max=MAX_FRAMES,
+                    optional=True,
+                    tooltip="Rounded up to 17k+5. Leave at 0 to use seconds.",
+                ),
+                io.Combo.Input(
+                    "aspect_ratio",
+                    ASPECT_RATIOS,
+                    default="auto",
+                    optional=True,
+                    tooltip="auto follows the earliest keyframe, else 16:9.",
+                ),
+                _pixels("short_edge", "Goes with aspect_ratio. 0 is 768, the size H3 was trained at."),
+                io.Float.Input(
+                    "seconds",
+                    default=0.0,
+                    min=0.0,
+                    max=MAX_FRAMES // FPS,
+                    step=0.5,
+                    optional=True,
+                    tooltip="H3 was trained on 5 to 15. 0 is 5, unless frames is set.",
+                ),
+                ConditionsSocket.Input("conditions", optional=True, tooltip="From Keyframe Condition."),
+            ],
+            outputs=[
+                io.Conditioning.Output("conditioning", tooltip="In the form of ComfyUI's own H3 nodes."),
+                io.Latent.Output("latent", tooltip="An empty video and audio latent of the clip's size."),
+            ],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        h3: Handle,
+        prompt: str,
+        width: int = 0,
+        height: int = 0,
+        frames: int = 0,
+        aspect_ratio: str = "auto",
+        short_edge: int = 0,
+        seconds: float = 0.0,
+        conditions: tuple[Keyframe, ...] = (),
+    ) -> io.NodeOutput:
+        model, keyframes = engine(h3), load_keyframes(conditions)
+        shape = resolve_shape(
+            width=width or None,
+            height=height or None,
+            frames=frames or None,
+            aspect_ratio=aspect_ratio,
+            short_edge=short_edge or None,
+            seconds=seconds or None,
+            keyframe_size=leading_size(keyframes),
+        )
+        conditioning = model.encode(prompt, fit_keyframes(keyframes, shape))
+        empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
+        return io.NodeOutput(native.to_conditioning(conditioning, shape), native.to_latent(empty))
