@@ -1,6 +1,5 @@
 """What ComfyUI's model folders offer. A name from a workflow counts only if it is on these lists."""
 
-import os
 from pathlib import Path
 
 import comfy.model_management
@@ -9,6 +8,7 @@ import folder_paths
 from ..h3_core import demo
 from ..h3_core.architecture import Part
 from ..h3_core.errors import H3Error
+from ..h3_core.weights.files import file_stamp
 from ..h3_core.weights.folders import is_model_folder
 
 AUTO = "auto"
@@ -19,7 +19,7 @@ FOLDERS = {
     Part.AUDIO_VAE: "vae",
 }
 
-Stamp = tuple[str, int, int]
+Stamp = tuple[str, tuple[int, int] | None]
 
 
 def _files(part: Part) -> list[str]:
@@ -55,14 +55,10 @@ def path_of(part: Part, name: str) -> str | None:
 
 
 def stamps(*paths: str | None) -> tuple[Stamp, ...]:
-    """Change when a file is replaced, so that neither ComfyUI's cache nor the workers keep its old contents."""
-    files: list[str] = []
-    for path in paths:
-        if path is not None and path != demo.NAME:
-            inside = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
-            files += sorted(name for name in inside or [path] if name.endswith((".safetensors", ".json")))
-    found = [(name, os.stat(name)) for name in files if os.path.exists(name)]
-    return tuple((name, status.st_size, status.st_mtime_ns) for name, status in found)
+    """Change when a file is replaced, so that ComfyUI's cache does not keep what was made from the old one."""
+    given = [Path(path) for path in paths if path is not None and path != demo.NAME]
+    files = [file for path in given for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    return tuple((str(file), file_stamp(file)) for file in files if file.suffix.lower() in (".safetensors", ".json"))
 
 
 def host_tokenizer() -> Path:

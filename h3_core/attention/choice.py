@@ -1,5 +1,6 @@
 """Which kernel runs: the table of all of them, and the checks that refuse a choice before weights load."""
 
+import functools
 import importlib.util
 import logging
 from collections.abc import Sequence
@@ -76,6 +77,7 @@ def import_early(vendor: Vendor) -> None:
                 log.warning("%s is installed but does not load: %s", kernel.label, error)
 
 
+@functools.cache
 def choose(backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[Kernel, Attend]:
     """The first candidate that loads and gives the right answer on this device."""
     failures = []

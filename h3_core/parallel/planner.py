@@ -184,7 +184,8 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
         return estimates
     # Cards of one model share one figure, and tenths absorb the noise of measuring.
     fastest = {card.model: max(other.tflops for other in cards if other.model == card.model) for card in cards}
-    options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths([card.memory or 1 for card in cards])]
+    room = [max(1, (card.memory or 0) - work.decoder_bytes) for card in cards]
+    options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths(room)]
     for index, even in enumerate(estimates):
         degrees = even.layout.tensor, even.layout.ulysses, even.layout.ring
         tried = [even, *(estimate(Layout(*degrees, shares), work, hardware) for shares in options)]

@@ -99,8 +99,7 @@ class Jobs:
         return self.fabric.probe(groups)
 
     def choose_kernel(self, backend: str, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[str, bool]:
-        wanted = backend, self.device, dtype, head_dim, need_lse
-        self.kernel = self.shelf.keep("kernel", wanted, lambda: choice.choose(*wanted))
+        self.kernel = choice.choose(backend, self.device, dtype, head_dim, need_lse)
         return self.kernel[0].label, self.kernel[0].lse
 
     # A run
@@ -108,10 +107,11 @@ class Jobs:
     def load(self, model: Address, dtype: torch.dtype, layout: Layout, times: Sequence[float]) -> None:
         """The slow part of starting a run. It has no collective, so ranks may take very different times."""
         self._loaded = self._plan = None
-        config, weights = self.shelf.open(model, dtype)
+        entry = self.shelf[model]
+        config, weights = entry.read(dtype)
         held = Slice(layout.heads(self.fabric.rank, config.heads), layout.ffn(self.fabric.rank, config.ffn))
-        dit = self.shelf.keep("transformer", (model, dtype, held), lambda: DiT(config, weights, held))
-        table = self.shelf.keep("modulation", (model, dtype), lambda: ModulationTable(config, weights))
+        dit = entry.keep("transformer", (dtype, held), lambda: DiT(config, weights, held))
+        table = entry.keep("modulation", dtype, lambda: ModulationTable(config, weights))
         table.plan(times)
         self._loaded = _Loaded(model.digest, dit, table, weights)
 
@@ -141,14 +141,15 @@ class Jobs:
     def encode_text(
         self, model: Address, tokenizer: str, dtype: torch.dtype, prompt: str, pictures: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        def build() -> Conditioner:
-            return Conditioner(*self.shelf.open(model, dtype), Tokenizer(Path(tokenizer)))
-
-        return self.shelf.keep("text encoder", (model, tokenizer, dtype), build)(prompt, pictures)
+        entry = self.shelf[model]
+        conditioner = entry.keep(
+            "conditioner", (tokenizer, dtype), lambda: Conditioner(*entry.read(dtype), Tokenizer(Path(tokenizer)))
+        )
+        return conditioner(prompt, pictures)
 
     def encode_video(self, model: Address, pixels: Tensor, turn: int) -> Tensor | None:
         """One chunk, uint8 [3, T, H, W]. All ranks share its tiles, and one returns the posterior's moments."""
-        config, weights = self.shelf.open(model)
+        config, weights = self.shelf[model].read()
         encoder, pixels = VideoEncoder(config, weights), pixels.to(self.device.torch)
         grid = TileGrid(config, *(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
         frames = -(-pixels.shape[1] // FRAMES_PER_LATENT)
@@ -160,7 +161,8 @@ class Jobs:
 
     def decode_video(self, model: Address, dtype: torch.dtype, latents: Tensor, turn: int) -> Tensor | None:
         """One window, [24, 7, h, w]. All ranks share its tiles, and one returns its frames, [22, H, W, 3]."""
-        decoder = self.shelf.keep("video decoder", (model, dtype), lambda: VideoDecoder(*self.shelf.open(model, dtype)))
+        entry = self.shelf[model]
+        decoder = entry.keep("decoder", dtype, lambda: VideoDecoder(*entry.read(dtype)))
         latents, grid = latents.to(self.device.torch), TileGrid(decoder.config, *latents.shape[2:])
         like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
         tiles = spread(
@@ -169,7 +171,7 @@ class Jobs:
         return None if tiles is None else grid.join(tiles, PIXELS_PER_LATENT).permute(1, 2, 3, 0).contiguous().cpu()
 
     def encode_audio(self, model: Address, waveform: Tensor) -> Tensor:
-        return AudioEncoder(*self.shelf.open(model))(waveform.to(self.device.torch)).cpu()
+        return AudioEncoder(*self.shelf[model].read())(waveform.to(self.device.torch)).cpu()
 
     def decode_audio(self, model: Address, latents: Tensor) -> Tensor:
-        return AudioDecoder(*self.shelf.open(model))(latents.to(self.device.torch)).cpu()
+        return AudioDecoder(*self.shelf[model].read())(latents.to(self.device.torch)).cpu()

@@ -1,6 +1,7 @@
 """A worker's networks: opened on first use, and at most one of each kind kept."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,23 +16,39 @@ from ..weights.reader import OnDisk, Weights
 T = TypeVar("T")
 
 
+@dataclass
+class Entry:
+    """One part's files, and what has been built from them."""
+
+    address: Address
+    component: Component
+    device: Device
+    built: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
+
+    def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
+        """The configuration and the weights. The files stay mapped only while the result is in use."""
+        return self.component.config, Weights(OnDisk(self.component), self.device.torch, dtype)
+
+    def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
+        """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""
+        if name not in self.built or self.built[name][0] != key:
+            self.built.pop(name, None)
+            self.device.release()
+            self.built[name] = key, build()
+        return self.built[name][1]
+
+
 class Shelf:
     def __init__(self, device: Device, library: dict[str, list[str]]) -> None:
         self._device, self._library = device, library
-        self._held: dict[str, tuple[Hashable, Any]] = {}
+        self._entries: dict[str, Entry] = {}
 
-    def keep(self, kind: str, key: Hashable, build: Callable[[], T]) -> T:
-        """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""
-        if kind not in self._held or self._held[kind][0] != key:
-            self._held.pop(kind, None)
-            self._device.release()
-            self._held[kind] = key, build()
-        return self._held[kind][1]
-
-    def open(self, address: Address, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
-        """A component's configuration and weights. The file stays mapped only while the result is in use."""
-        component = self.keep(f"{address.part} file", address, lambda: self._find(address))
-        return component.config, Weights(OnDisk(component), self._device.torch, dtype)
+    def __getitem__(self, address: Address) -> Entry:
+        """Another file, or one that was replaced on disk, displaces everything built from the last."""
+        entry = self._entries.get(address.part)
+        if entry is None or entry.address != address or entry.component.changed_on_disk():
+            self._entries[address.part] = Entry(address, self._find(address), self._device)
+        return self._entries[address.part]
 
     def _find(self, address: Address) -> Component:
         part, problems = Part(address.part), []

@@ -120,7 +120,7 @@ class Pool:
         )
         try:
             facts, machines = _introduce(crew)
-            transport = _transport_for(wanted, facts, machines)
+            transport = transport_for(wanted, facts, machines)
             try:
                 link, network = _join(crew, machines, transport)
             except H3Error as error:
@@ -157,7 +157,7 @@ def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
     return facts, tuple(names.index(member.machine) for member in crew.members)
 
 
-def _transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
+def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
     library = library_of(facts[0].device)
     if library == "gloo" or len(facts) == 1 or wanted in ("gloo", "host"):
         return library if wanted == "auto" else wanted

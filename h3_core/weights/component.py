@@ -8,7 +8,7 @@ import torch
 
 from ..architecture import Config, Part
 from ..errors import H3Error
-from .files import Header, Stored, parse_json, read_tensors
+from .files import Header, Stored, file_stamp, parse_json, read_tensors
 from .naming import Naming, Rows, recognise
 from .settings import Settings
 from .sizes import READERS, Evidence
@@ -44,6 +44,10 @@ class Component:
     gated: Rows
     provenance: str  # the layout, and what decided the row order
     digest: str
+    stamps: dict[Path, tuple[int, int] | None]
+
+    def changed_on_disk(self) -> bool:
+        return any(file_stamp(path) != stamp for path, stamp in self.stamps.items())
 
     @property
     def address(self) -> Address:
@@ -75,7 +79,10 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
         if index % 8 == 0:  # a sample of the values tells apart files that share a header, as FL2VA and Ref2VA do
             digest.update(stored.first_bytes(64))
     provenance = f"{naming.label} layout" + (f", {qkv.value} QKV ({reason})" if reason else "")
-    return Component(part, path, config, tensors, header.metadata, qkv, naming.gated, provenance, digest.hexdigest())
+    stamps = {file: file_stamp(file) for file in {stored.path for stored in tensors.values()}}
+    return Component(
+        part, path, config, tensors, header.metadata, qkv, naming.gated, provenance, digest.hexdigest(), stamps
+    )
 
 
 def _recognised(part: Part, path: Path, header: Header) -> Naming:

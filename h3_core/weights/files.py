@@ -88,6 +88,15 @@ class Mapper:
         return (data.clone() if stored.offset % stored.dtype.itemsize else data).view(stored.dtype).view(stored.shape)
 
 
+def file_stamp(path: Path) -> tuple[int, int] | None:
+    """Changes when the file is replaced or removed."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
 def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
     try:
         value = json.loads(text)  # given bytes, it also accepts a byte-order mark and UTF-16

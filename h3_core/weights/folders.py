@@ -28,13 +28,10 @@ class Found:
     roots: tuple[Path, ...] = ()
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors")) or any(folder.glob("source/*.safetensors"))
-
-
 def _first_complete(folders: list[Path]) -> Path | None:
-    """The release holds every layout, and people download one: prefer a folder that has weights to one with configs."""
-    return next((folder for folder in folders if _has_weights(folder)), None)
+    """The release holds every layout, and people download one: prefer a folder with weights to one with only an index."""
+    tiers = (("*.safetensors", "source/*.safetensors"), ("*.safetensors.index.json",))
+    return next((folder for tier in tiers for folder in folders if any(any(folder.glob(name)) for name in tier)), None)
 
 
 def _transformers(model: Path) -> dict[Path, str]:

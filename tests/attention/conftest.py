@@ -1,0 +1,15 @@
+import pytest
+
+from h3_core.devices import Device
+
+
+@pytest.fixture
+def posing():
+    """A CPU that claims to be another vendor's device, so that stand-in kernels can run on it."""
+
+    def make(vendor, generation=0):
+        device = Device("cpu")
+        device.vendor, device.generation = vendor, generation
+        return device
+
+    return make

@@ -1,0 +1,120 @@
+"""Choosing a kernel. The GPU packages are stand-ins with their real signatures; tests/gpu runs the real ones."""
+
+import pytest
+import torch
+
+from h3_core import H3Error
+from h3_core.attention import choice, sdpa
+from h3_core.devices import Vendor
+from support.ascend import module
+from support.formula import attention
+
+BF16 = torch.bfloat16
+
+
+def batched(q, k, v):
+    """[1, S, H, D] each -> out [1, S, H, D] and log-sum-exp [1, H, S], as the GPU packages have them."""
+    out, lse = attention(q[0], k[0], v[0])
+    return out[None].to(q.dtype), lse.T[None]
+
+
+def flash_2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, return_attn_probs=False):
+    return (*batched(q, k, v), None) if return_attn_probs else batched(q, k, v)[0]
+
+
+def flash_3(q, k, v, softmax_scale=None, causal=False, return_attn_probs=False):
+    return batched(q, k, v) if return_attn_probs else batched(q, k, v)[0]
+
+
+def early_flash_3(q, k, v, softmax_scale=None, causal=False):
+    return batched(q, k, v)
+
+
+def flash_4(q, k, v, softmax_scale=None, causal=False, return_lse=False):
+    out, lse = batched(q, k, v)
+    return out, lse if return_lse else None
+
+
+def sage_2(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_lse=False, **kwargs):
+    assert tensor_layout == "NHD"
+    return batched(q, k, v) if return_lse else batched(q, k, v)[0]
+
+
+def sage_1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, smooth_k=True, **kwargs):
+    k -= k.mean(1, keepdim=True)
+    return sage_2(q, k, v, tensor_layout)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_the_cpu_kernel_matches_the_formula(posing, dtype):
+    kernel, attend = choice.choose("auto", posing(Vendor.CPU), dtype, 32, True)
+    q, (k, v) = torch.randn(11, 3, 32).to(dtype), torch.randn(17, 2, 3, 32).to(dtype).unbind(1)
+    out, lse = attend(q, k, v, True)
+    assert (kernel.backend, out.dtype) == ("sdpa", dtype)
+    torch.testing.assert_close((out.float(), lse), attention(q, k, v), atol=0.02 if dtype == BF16 else 1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kernel", [sdpa.CUDNN, sdpa.FLASH, sdpa.EFFICIENT], ids=lambda kernel: kernel.label)
+def test_pytorchs_gpu_operators_accept_our_calls(kernel):
+    """On the meta device, torch checks the schema and gives each result its GPU shape."""
+    q, k = (torch.empty(rows, 3, 128, dtype=BF16, device="meta") for rows in (37, 53))
+    out, lse = kernel.load()(q, k, k, True)
+    assert (out.shape, lse.shape, lse.dtype) == ((37, 3, 128), (37, 3), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "generation", "third", "label"),
+    [
+        (Vendor.NVIDIA, 8, flash_3, "FlashAttention 2"),
+        (Vendor.NVIDIA, 9, flash_3, "FlashAttention 3"),
+        (Vendor.NVIDIA, 9, early_flash_3, "FlashAttention 3"),
+        (Vendor.NVIDIA, 10, flash_3, "FlashAttention 4"),
+        (Vendor.AMD, 0, flash_3, "FlashAttention 2"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["fa", "auto"])
+def test_the_flash_version_suits_the_card(monkeypatch, posing, backend, vendor, generation, third, label):
+    for name, function in (("flash_attn", flash_2), ("flash_attn_interface", third), ("flash_attn.cute", flash_4)):
+        module(monkeypatch, name, flash_attn_func=function)
+    module(monkeypatch, "sageattention", sageattn=sage_1)  # present, but not exact
+    assert choice.choose(backend, posing(vendor, generation), BF16, 32, True)[0].label == label
+
+
+def test_a_broken_build_is_passed_over_by_auto_and_refused_by_name(monkeypatch, posing):
+    def broken(q, k, v):
+        raise RuntimeError("no kernel image is available")
+
+    module(monkeypatch, "flash_attn", flash_attn_func=broken)
+    assert choice.choose("auto", posing(Vendor.NVIDIA, 8), BF16, 32, False)[0].backend == "sdpa"
+    with pytest.raises(H3Error, match=r"no kernel image.*use attention=sdpa"):
+        choice.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, False)
+
+
+def test_a_log_sum_exp_in_base_two_is_caught(monkeypatch, posing):
+    module(
+        monkeypatch, "flash_attn", flash_attn_func=lambda q, k, v: (batched(q, k, v)[0], batched(q, k, v)[1] * 1.4427)
+    )
+    with pytest.raises(H3Error, match="a trial run was off"):
+        choice.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, True)
+
+
+def test_sage_2_serves_ring(monkeypatch, posing):
+    module(monkeypatch, "sageattention", sageattn=sage_2, sageattn_qk_int8_pv_fp16_triton=None)
+    assert choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)[0].label == "SageAttention 2"
+
+
+def test_sage_1_leaves_its_keys_alone_and_is_refused_for_ring(monkeypatch, posing):
+    module(monkeypatch, "sageattention", sageattn=sage_1)
+    kernel, attend = choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, False)
+    k = torch.ones(5, 2, 32, dtype=BF16)
+    attend(k, k, k, False)
+    assert kernel.label == "SageAttention 1" and not kernel.lse and k.all()
+    with pytest.raises(H3Error, match="version 1"):
+        choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)
+
+
+@pytest.mark.parametrize(("backend", "package"), [("fa", "flash_attn"), ("sage", "sageattention")])
+def test_a_missing_package_is_named(monkeypatch, backend, package):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(H3Error, match=f"is not installed. Install .*{package}"):
+        choice.candidates(backend, Vendor.NVIDIA, None, False)

@@ -1,0 +1,33 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import ROOT, host
+
+
+@pytest.fixture(scope="package")
+def comfy(tmp_path_factory, single_files, diffusers_folder):
+    base = tmp_path_factory.mktemp("comfyui")
+    shutil.copytree(single_files["model"].parents[1], base / "models")
+    shutil.copytree(diffusers_folder, base / "models" / "diffusers" / "MiniMax-H3")
+    with host.running(base) as running:
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)).save(
+            base / "input" / "example.png"
+        )
+        yield running
+
+
+@pytest.fixture
+def workflow():
+    def load(name, **changes):
+        """An API workflow on two CPU workers. `changes` updates the inputs of H3 Pool's nodes, like Sampler={...}."""
+        graph = json.loads((ROOT / "workflows" / "api" / f"{name}.json").read_text())
+        graph["1"]["inputs"]["devices"] = "cpu,cpu"
+        for node in graph.values():
+            node["inputs"] |= changes.get(node["class_type"].removeprefix("H3Pool"), {})
+        return graph
+
+    return load

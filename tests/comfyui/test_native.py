@@ -1,0 +1,98 @@
+"""Parallel Sampler against ComfyUI's own H3, on one file, one seed and one CONDITIONING."""
+
+import pytest
+import torch
+
+from support import difference
+
+SMALL = {"width": 96, "height": 64, "frames": 22}
+
+
+def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, conditioning=None):
+    graph = workflow(
+        "keyframes",
+        TextEncode=SMALL,
+        Sampler={"seed": 7, "steps": 5, "sampler": sampler, "video_shift": shifts[0], "audio_shift": shifts[1]},
+    )
+    graph["9"]["inputs"]["frame"] = last_frame
+    del graph["4"], graph["5"]
+    sigmas = ", ".join(f"{shifts[0] * u / (1 + (shifts[0] - 1) * u):.9f}" for u in (1, 0.8, 0.6, 0.4, 0.2, 0))
+    positive = ["2", 0] if conditioning is None else ["given", 0]
+    nodes = {
+        "model": ("UNETLoader", {"unet_name": graph["1"]["inputs"]["model"], "weight_dtype": "default"}),
+        "shifted": ("MiniMaxH3SigmaShift", {"model": ["model", 0], "shift_video": shifts[0], "shift_audio": shifts[1]}),
+        "guider": ("BasicGuider", {"model": ["shifted", 0], "conditioning": positive}),
+        "noise": ("RandomNoise", {"noise_seed": 7}),
+        "sampler": ("KSamplerSelect", {"sampler_name": sampler}),
+        "sigmas": ("ManualSigmas", {"sigmas": sigmas}),
+        "native": (
+            "SamplerCustomAdvanced",
+            {name: [name, 0] for name in ("noise", "guider", "sampler", "sigmas")} | {"latent_image": ["2", 1]},
+        ),
+        "save native": ("TestSaveValue", {"value": ["native", 0], "path": str(folder / "native")}),
+        "save ours": ("TestSaveValue", {"value": ["3", 0], "path": str(folder / "ours")}),
+    }
+    if conditioning is not None:
+        torch.save(conditioning, folder / "conditioning")
+        nodes["given"] = "TestLoadConditioning", {"path": str(folder / "conditioning")}
+        graph["3"]["inputs"]["conditioning"] = positive
+    job = comfy.queue(graph | {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()})
+    if errors := job.data("execution_error"):
+        raise RuntimeError(errors[0]["exception_message"])
+    return torch.load(folder / "ours"), torch.load(folder / "native")
+
+
+@pytest.fixture
+def newer_host(comfy):
+    version = comfy.call("/system_stats")["system"]["comfyui_version"]
+    if tuple(map(int, version.split(".")[:2])) < (0, 33):
+        pytest.skip(f"ComfyUI {version} only approximates audio's own schedule and has no middle keyframes; needs 0.33")
+
+
+@pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
+def test_a_seed_gives_comfyuis_own_latents(comfy, workflow, tmp_path, sampler):
+    """With equal shifts, every host steps audio exactly."""
+    assert difference(*both_samplers(comfy, workflow, tmp_path, sampler, (5.0, 5.0))) < 1e-4
+
+
+@pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
+def test_so_it_does_with_two_shifts_and_a_middle_keyframe(comfy, newer_host, workflow, tmp_path, sampler):
+    assert difference(*both_samplers(comfy, workflow, tmp_path, sampler, (12.0, 3.0), last_frame=9)) < 1e-4
+
+
+def made_elsewhere(**options):
+    return [[torch.randn(1, 7, 40, generator=torch.Generator().manual_seed(0)), options]]
+
+
+def test_a_guide_clip_with_sound_is_taken_as_comfyui_takes_it(comfy, newer_host, workflow, tmp_path):
+    guide = {"resolved_frame_index": 4, "latent": torch.randn(1, 24, 2, 4, 6), "audio_latent": torch.randn(1, 32, 2, 9)}
+    noise = {"minimax_visual_cond_noise_aug": 0.6, "minimax_audio_cond_noise_aug": 0.7}
+    given = made_elsewhere(minimax_keyframes=[guide], **noise)
+    assert difference(*both_samplers(comfy, workflow, tmp_path, "euler", (12.0, 3.0), conditioning=given)) < 1e-4
+
+
+def test_conditioning_without_tags_is_all_text(comfy, workflow, tmp_path):
+    assert (
+        difference(*both_samplers(comfy, workflow, tmp_path, "euler", (5.0, 5.0), conditioning=made_elsewhere())) < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (made_elsewhere(minimax_refs=[{"kind": "image"}]), "has references"),
+        (made_elsewhere(start_percent=0.5), "timestep range"),
+        (made_elsewhere() * 2, "one prompt"),
+        ([[torch.zeros(1, 77, 768), {}]], "H3's own text encoder"),
+        (
+            made_elsewhere(minimax_keyframes=[{"resolved_frame_index": 0, "latent": torch.zeros(1, 24, 1, 8, 8)}]),
+            "96x64",
+        ),
+    ],
+)
+def test_conditioning_that_cannot_be_honoured_is_refused(comfy, workflow, tmp_path, given, message):
+    torch.save(given, tmp_path / "given")
+    graph = workflow("text_to_video", TextEncode=SMALL, Sampler={"conditioning": ["given", 0]})
+    graph["given"] = {"class_type": "TestLoadConditioning", "inputs": {"path": str(tmp_path / "given")}}
+    [error] = comfy.queue(graph).data("execution_error")
+    assert message in error["exception_message"]

@@ -1,0 +1,158 @@
+"""The shipped workflows and the nodes, through a real ComfyUI's HTTP queue."""
+
+import io
+import json
+import os
+import time
+from itertools import chain
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from h3_core import Keyframe
+from support import ROOT, difference, runs
+from support.host import PACK_FOLDER
+from support.layouts import SINGLE_FILES
+from support.media import read_mp4
+
+NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
+DEMO = {"model": "demo", "text_encoder": "auto", "video_vae": "auto", "audio_vae": "auto"}
+SMALL = {"width": 96, "height": 64, "frames": 22}
+
+
+def worker_pids(comfy):
+    return sorted(
+        child.pid for child in psutil.Process(comfy.process.pid).children() if "boot.py" in child.cmdline()[-1]
+    )
+
+
+def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
+    """Saved workflows store widgets by position. Append to these lists; never reorder them."""
+    released = {
+        "H3PoolLoad": "model text_encoder video_vae audio_vae variant devices ulysses ring tensor attention dtype "
+        "transport shares qkv_layout",
+        "H3PoolKeyframe": "image frame conditions",
+        "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
+        "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift",
+        "H3PoolDecode": "h3 latent",
+    }
+    nodes = {name: node for name, node in comfy.call("/object_info").items() if node["category"] == "H3 Pool"}
+    assert {name: " ".join(chain(*node["input_order"].values())) for name, node in nodes.items()} == released
+    assert nodes["H3PoolDecode"]["output"] == ["VIDEO", "IMAGE", "AUDIO"]
+    assert nodes["H3PoolTextEncode"]["output"] == ["CONDITIONING", "LATENT"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_template_says_the_same_as_its_api_twin(comfy, name):
+    template = json.loads((ROOT / "workflows" / f"{name}.json").read_text())
+    links = {link[0]: [str(link[1]), link[2]] for link in template["links"]}
+    converted = {}
+    for node in template["nodes"]:
+        if node["type"] == "MarkdownNote":
+            continue
+        schema = comfy.call(f"/object_info/{node['type']}")[node["type"]]["input"]
+        sockets = {socket["name"]: links.get(socket["link"]) for socket in node["inputs"] if "widget" not in socket}
+        values, inputs = iter(node.get("widgets_values", ())), {}
+        for key, (_, *options) in (schema["required"] | schema.get("optional", {})).items():
+            inputs[key] = sockets[key] if key in sockets else next(values)
+            if options and options[0].get("control_after_generate"):
+                next(values)
+        converted[str(node["id"])] = node["type"], {key: value for key, value in inputs.items() if value is not None}
+    twin = json.loads((ROOT / "workflows" / "api" / f"{name}.json").read_text())
+    assert converted == {key: (node["class_type"], node["inputs"]) for key, node in twin.items()}
+
+
+def test_the_template_browser_lists_them(comfy):
+    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES == ["demo", "keyframes", "text_to_video"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow, name):
+    smaller = {} if name == "demo" else {"Load": DEMO, "TextEncode": {"short_edge": 96, "seconds": 1}}
+    job = comfy.run(workflow(name, **smaller))
+    steps, size = {"demo": (8, (192, 320)), "keyframes": (20, (96, 128)), "text_to_video": (20, (96, 160))}[name]
+    progress = [(data["value"], data["max"]) for data in job.data("progress") if data["node"] == "3"]
+    assert progress == [(step + 1, steps) for step in range(steps)]
+    assert len(job.previews) == steps and len(set(job.previews)) > 1
+    preview = Image.open(io.BytesIO(job.previews[-1]))
+    assert preview.width / preview.height == pytest.approx(size[1] / size[0], rel=0.01)
+    frames, sound, facts = read_mp4(comfy.saved(job))
+    assert frames.shape == (39, *size, 3) and frames.std() > 0.05
+    assert (facts["fps"], facts["rate"], facts["layout"]) == (24, 32000, "stereo")
+    assert facts["seconds"] == pytest.approx((39 / 24, 39 / 24), abs=0.04) and sound.std() > 0.01
+
+
+@pytest.mark.parametrize("files", [{}, DEMO | {"model": "MiniMax-H3/"}], ids=["single files", "folder"])
+def test_the_nodes_give_what_the_python_api_gives(comfy, workflow, pools, checkpoint, tmp_path, files):
+    prompt = "It says <d>hello</d>"
+    graph = workflow(
+        "keyframes", Load=files, TextEncode=SMALL | {"prompt": prompt}, Sampler={"steps": 3, "audio_shift": 5}
+    )
+    for output, name in ((1, "frames"), (2, "sound")):
+        graph[name] = {"class_type": "TestSaveValue", "inputs": {"value": ["4", output], "path": str(tmp_path / name)}}
+    comfy.run(graph)
+    keyframes = [Keyframe(comfy.base / "input" / "example.png", frame) for frame in (0, -1)]
+    options = {"steps": 3, "seed": 1, "sampler": "res_multistep", "audio_shift": 5, "conditions": keyframes}
+    clip = runs.on(pools(1), checkpoint).generate(prompt, **SMALL, **options)
+    assert difference(torch.load(tmp_path / "frames"), clip.video) < 1e-4
+    assert difference(torch.load(tmp_path / "sound")["waveform"], clip.audio[None]) < 1e-4
+
+
+def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):
+    def saved(**changes):
+        return read_mp4(comfy.saved(comfy.run(workflow("demo", TextEncode=SMALL, **changes))))[0]
+
+    before, workers = saved(), worker_pids(comfy)
+
+    def interrupt(event):
+        if event["type"] == "progress" and event["data"]["value"] == 2:
+            comfy.call("/interrupt", {})
+
+    job = comfy.queue(workflow("demo", Sampler={"steps": 1000}), interrupt)
+    assert job.ending == "execution_interrupted" and len(job.data("progress")) < 500
+    assert difference(saved(Load={"ulysses": 2}), before) == 0  # another handle, so nothing comes from the cache
+    assert worker_pids(comfy) == workers and len(workers) == 2
+
+
+def test_other_files_and_another_layout_restart_nothing(comfy, workflow):
+    comfy.run(workflow("demo", TextEncode=SMALL, Sampler={"steps": 1}))
+    workers = worker_pids(comfy)
+    comfy.run(workflow("text_to_video", Load={"ring": 2}, TextEncode=SMALL, Sampler={"steps": 1}))
+    assert worker_pids(comfy) == workers
+
+
+def test_a_file_replaced_on_disk_is_read_again(comfy, workflow):
+    path = comfy.base / "models" / "diffusion_models" / "mine.safetensors"
+    data = bytearray((comfy.base / "models" / SINGLE_FILES["model"]).read_bytes())
+    clips = []
+    for _ in range(2):
+        path.with_suffix(".new").write_bytes(data)
+        path.with_suffix(".new").replace(path)
+        os.utime(path.parent, (time.time() + len(clips) + 1,) * 2)  # ComfyUI lists a folder again when its time changes
+        graph = workflow("text_to_video", Load={"model": path.name}, TextEncode=SMALL, Sampler={"steps": 1})
+        clips.append(read_mp4(comfy.saved(comfy.run(graph)))[0])
+        data[-4000:] = bytes(4000)  # part of one tensor, and no header
+    assert difference(*clips) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("changes", "node", "message"),
+    [
+        ({"Load": {"video_vae": "minimax_h3_audio_vae_fp32.safetensors"}}, "H3PoolLoad", "Give it as audio_vae"),
+        ({"Load": {"devices": "cuda:99"}}, "H3PoolLoad", "--cuda-device all"),
+        ({"Load": {"text_encoder": "auto"}}, "H3PoolTextEncode", "Set text_encoder"),
+        ({"TextEncode": {"width": 64}}, "H3PoolTextEncode", "Only one of width and height"),
+    ],
+)
+def test_a_mistake_is_reported_on_its_node(comfy, workflow, changes, node, message):
+    [error] = comfy.queue(workflow("text_to_video", **changes)).data("execution_error")
+    assert error["node_type"] == node and message in error["exception_message"]
+    assert error["exception_type"].endswith("H3Error")
+
+
+def test_a_name_cannot_leave_the_model_folders(comfy, workflow, single_files):
+    outside = os.path.relpath(single_files["model"], comfy.base / "models" / "diffusion_models")
+    with pytest.raises(ValueError, match="value_not_in_list"):
+        comfy.queue(workflow("text_to_video", Load={"model": outside}))

@@ -1,0 +1,78 @@
+import functools
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from h3_core import demo
+from h3_core.checkpoint import open_checkpoint
+from h3_core.pool.supervisor import Pool
+from support import ROOT, runs
+from support.workers import Spy
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("H3_TEST_SPY", str(folder))
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "support" / "spy"), prepend=os.pathsep)
+        yield Spy(folder)
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """Warm pools by size and transport, shared by all tests."""
+    with ExitStack() as stack:
+        opened = functools.cache(lambda size, transport: stack.enter_context(Pool(["cpu"] * size, transport)))
+        yield lambda size, transport="gloo": opened(size, transport)
+
+
+@pytest.fixture(scope="session")
+def diffusers_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("diffusers")
+
+
+@pytest.fixture(scope="session")
+def pipeline(diffusers_folder):
+    from support import reference
+
+    return reference.build(diffusers_folder)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(pipeline, diffusers_folder):
+    return open_checkpoint(diffusers_folder, {})
+
+
+@pytest.fixture(scope="session")
+def official_folder(pipeline, diffusers_folder, tmp_path_factory):
+    from support import layouts
+
+    return layouts.write_official(pipeline, diffusers_folder, tmp_path_factory.mktemp("official") / "My H3 v1.0 模型")
+
+
+@pytest.fixture(scope="session")
+def single_files(pipeline, tmp_path_factory):
+    from support import layouts
+
+    return layouts.write_single_files(pipeline, tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def demo_checkpoint(tmp_path_factory):
+    return open_checkpoint(demo.build(tmp_path_factory.mktemp("demo")), {})
+
+
+@pytest.fixture(scope="session")
+def one_rank(pools, checkpoint):
+    """The latents of `runs.sample` on one rank, by token count. test_pipeline.py ties one rank to diffusers."""
+    return functools.cache(lambda tokens=131: runs.sample(runs.on(pools(1), checkpoint), tokens)[0])
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    def refuse(*arguments, **options):
+        pytest.fail("a worker was started")
+
+    monkeypatch.setattr("h3_core.pool.muster.start_worker", refuse)

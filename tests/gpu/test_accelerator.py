@@ -1,0 +1,69 @@
+"""On real GPUs or NPUs: `python -m pytest tests/gpu`.
+
+One card is enough, and neither ComfyUI nor diffusers is needed.
+"""
+
+import pytest
+import torch
+
+from h3_core import H3, Keyframe
+from h3_core.attention.choice import KERNELS
+from h3_core.commands import doctor, quality
+from h3_core.devices import Vendor, open_device, resolve_devices, vendor_of
+from h3_core.pool.supervisor import Pool
+from support import difference, runs
+from support.formula import attention, relative_error
+
+CARDS = [name for name in resolve_devices("auto") if vendor_of(name) is not Vendor.CPU]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CARDS, reason="needs a GPU or NPU")]
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with Pool(CARDS[:1] * 2) as pool:
+        yield pool
+
+
+def make(h3):
+    picture = torch.rand(288, 320, 3, generator=torch.Generator().manual_seed(0))
+    return h3.generate(
+        "A cat says <d>hello</d>", width=320, height=288, frames=39, steps=3, conditions=[Keyframe(picture)]
+    )
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.label)
+def test_a_kernel_matches_the_formula(kernel):
+    device = open_device(CARDS[0])
+    if device.vendor not in kernel.vendors or (
+        device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations
+    ):
+        pytest.skip("is for other devices")
+    try:
+        attend = kernel.load()
+    except ImportError as error:
+        pytest.skip(str(error))
+    q, k, v = torch.randn(4099, 3, 3, 128).bfloat16().to(device.torch).unbind(1)
+    for queries, want_lse in ((q, False), (q[:1031], kernel.lse)):
+        (out, lse), (exact, exact_lse) = attend(queries, k, v, want_lse), attention(queries.cpu(), k.cpu(), v.cpu())
+        assert relative_error(out.cpu(), exact) < kernel.tolerance
+        assert not want_lse or difference(lse.cpu(), exact_lse) < kernel.tolerance
+
+
+@pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor"])
+def test_two_ranks_on_one_card_match_the_cpu_in_float32(two_ranks, pools, demo_checkpoint, axis):
+    if axis == "ring" and vendor_of(CARDS[0]) is Vendor.ASCEND:
+        pytest.skip("Ascend has no float32 kernel that gives the log-sum-exp")
+    latents, report = runs.sample(runs.on(two_ranks, demo_checkpoint, **{axis: 2}), 2053)
+    assert report["transport"] == "host"
+    assert difference(latents, runs.sample(runs.on(pools(1), demo_checkpoint), 2053)[0]) < 1e-3
+
+
+def test_a_whole_clip_in_the_default_precision_is_close_to_the_cpus(pools, demo_checkpoint):
+    with H3.load("demo") as h3:
+        clip = make(h3)
+    assert quality.compare(clip, make(runs.on(pools(1), demo_checkpoint))).passes("bfloat16")
+
+
+@pytest.mark.timeout(3600)
+def test_the_doctor_finds_nothing():
+    assert doctor.examine(print, ",".join(CARDS if len(CARDS) > 1 else CARDS * 2))

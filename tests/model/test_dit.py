@@ -1,0 +1,129 @@
+"""The transformer in this process, where its reads and its operators can be watched."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from h3_core.architecture import Part
+from h3_core.attention import sdpa
+from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
+from h3_core.model.dit import DiT, Slice
+from h3_core.model.modulation import ModulationTable
+from h3_core.model.packing import Packing
+from h3_core.model.tiling import TileGrid
+from h3_core.model.video_vae import VideoDecoder, VideoEncoder
+from h3_core.weights.reader import OnDisk, Weights
+from support import difference, runs
+from support.forward import forward
+
+
+class Watched(OnDisk):
+    def __init__(self, component):
+        super().__init__(component)
+        self.reads = []
+
+    def read(self, name, shape):
+        self.reads.append(name)
+        return super().read(name, shape)
+
+
+@pytest.fixture
+def weights(checkpoint):
+    return Weights(Watched(checkpoint.components[Part.DIT]), torch.device("cpu"), torch.float32)
+
+
+def test_the_resident_transformer_holds_no_adaln_or_refiner_weights(checkpoint, weights):
+    DiT(checkpoint.dit, weights, Slice.whole(checkpoint.dit))
+    assert "blocks.2.mlp.fc2.weight" in weights.source.reads
+    assert not [name for name in weights.source.reads if "adaln" in name or "time_" in name or "refiner" in name]
+
+
+def test_adaln_weights_are_read_once_for_a_plan_and_again_only_for_a_new_time(checkpoint, weights):
+    table, reads = ModulationTable(checkpoint.dit, weights), weights.source.reads
+    times = [index / 40 for index in range(40)]
+    table.plan(times)
+    table.at(times[:4])
+    table.plan(times[::2])
+    assert reads.count("blocks.0.adaln_proj.linear.weight") == 1
+    late = table.at([0.123, 0.5])
+    assert reads.count("blocks.0.adaln_proj.linear.weight") == 2
+    fresh = ModulationTable(checkpoint.dit, weights)
+    fresh.plan([0.9, 0.5, 0.7, 0.123])
+    assert difference(tuple(late), tuple(fresh.at([0.123, 0.5]))) == 0
+
+
+def test_the_table_forgets_old_times(checkpoint, weights):
+    table = ModulationTable(checkpoint.dit, weights)
+    for times in ([0.5], [index / 1000 for index in range(200)], [0.9]):
+        table.plan(times)
+    weights.source.reads.clear()
+    table.at([0.199])
+    assert not weights.source.reads
+    table.at([0.5])
+    assert weights.source.reads
+
+
+def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
+    block = DiT(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24))).blocks[0]
+    whole = weights.stored("blocks.0.attn.out_proj.weight", 48, 256)
+    assert block.out.weight.shape == (48, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
+    assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 48)] * 3 and block.gate.weight.shape == (16, 48)
+
+
+def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):
+    """Frame 9 starts latent frame 3, since latent frames cover 1, 4, 4, 4, 4 frames."""
+    packing = Packing(runs.conditioning(checkpoint, 131), runs.SHAPE)
+    keyframe, clip = (packing.positions[rows.start : rows.stop] for rows in (packing.anchors[0][0], packing.video))
+    assert difference(keyframe, clip.view(7, 6, 3)[3]) < 1e-9
+
+
+class StrictDevice(TorchDispatchMode):
+    """Holds the meta device to an accelerator's rules, Ascend's lack of float64 included. It has no values either."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if (
+            operator is torch.ops.aten._to_copy.default
+            and inputs[0].is_meta
+            and kwargs.get("device") == torch.device("cpu")
+        ):
+            return torch.zeros(inputs[0].shape, dtype=inputs[0].dtype)
+        assert len({x.device for x in inputs if x.ndim}) <= 1, f"{operator} mixes devices"
+        result = operator(*args, **(kwargs or {}))
+        outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta for x in outputs):
+            assert all(x.dtype != torch.float64 for x in inputs + outputs), f"{operator} has float64"
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_transformer_keeps_to_its_device(checkpoint, dtype):
+    with StrictDevice():
+        video, audio = forward(checkpoint, sdpa.plain, 131, dtype, torch.device("meta"))
+    assert (video.shape, audio.shape, video.dtype, video.is_meta) == ((42, 96), (74, 32), torch.float32, True)
+
+
+def test_the_vaes_keep_to_their_device(checkpoint):
+    meta = torch.device("meta")
+    video, audio = (
+        (own.config, Weights(OnDisk(own), meta, torch.float16))
+        for own in (checkpoint.components[part] for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
+    )
+    with StrictDevice():
+        moments = VideoEncoder(*video)(torch.zeros(3, 17, 32, 32, dtype=torch.uint8, device=meta))
+        tile = VideoDecoder(*video)(torch.zeros(24, 7, 16, 16, device=meta))
+        frames = TileGrid(video[0], 18, 18).join([tile] * 4, 16)
+        sound = AudioDecoder(*audio)(AudioEncoder(*audio)(torch.zeros(2, 1600, device=meta)))
+    assert (moments.shape, moments.dtype) == ((48, 5, 2, 2), torch.float32)
+    assert (frames.shape, frames.dtype) == ((3, 28, 288, 288), torch.float16)
+    assert (sound.shape, sound.dtype) == ((2, 1600), torch.float32)
+
+
+def test_the_float16_decoder_stays_close_to_float32(checkpoint):
+    vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(24, 7, 2, 2)
+    half, full = (
+        VideoDecoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), dtype))(latents)
+        for dtype in (torch.float16, torch.float32)
+    )
+    assert 0 < difference(half, full) < 1 / 255

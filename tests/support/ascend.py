@@ -1,0 +1,108 @@
+"""A strict stand-in for torch_npu and the three Laser packages. No NPU has run this project.
+
+It enforces the calling rules that the vendors document, and computes on the CPU in the precision their kernels use.
+"""
+
+import math
+import sys
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import torch
+
+from .formula import attention
+
+LASER_SCHEMA = (
+    "la(Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None, "
+    'Tensor? drop_mask=None, float scale_value=1.0, int head_num=2, str input_layout="BNSD", float keep_prob=1.0, '
+    "int pre_tokens=2147483647, int next_tokens=1, bool is_highPrecision=True) -> (Tensor, Tensor)"
+)
+FUSED_SCHEMA = (
+    "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, SymInt[]? actual_seq_lengths=None, "
+    'SymInt[]? actual_seq_lengths_kv=None, int num_heads=1, float scale=1.0, str input_layout="BSH", '
+    "int num_key_value_heads=0, bool softmax_lse_flag=False) -> (Tensor, Tensor)"
+)
+PROVIDERS = {"sgl_kernel_npu": "npu", "attentions": "attentions", "mindiesd": "mindiesd"}  # package: operator namespace
+laser_calls = []
+
+
+def laser(
+    query,
+    key,
+    value,
+    atten_mask=None,
+    alibi_mask=None,
+    drop_mask=None,
+    scale_value=1.0,
+    head_num=2,
+    input_layout="BNSD",
+    keep_prob=1.0,
+    pre_tokens=2**31 - 1,
+    next_tokens=1,
+    is_highPrecision=True,
+):
+    batch, heads, rows, head_dim = query.shape
+    assert all(x.dtype == torch.float16 and x.is_contiguous() and x.shape == query.shape for x in (query, key, value))
+    assert (input_layout, head_num, head_dim, keep_prob) == ("BNSD", heads, 128, 1.0)
+    assert rows % 256 == 0 and rows >= 2048 and atten_mask is alibi_mask is drop_mask is None
+    assert 0 < pre_tokens < 256 or pre_tokens == 2**31 - 1
+    real = rows - pre_tokens if pre_tokens < 256 else rows
+    assert not key[:, :, real:].any() and not value[:, :, real:].any(), "padding must be zeros"
+    laser_calls.append((rows, real))
+    # Products accumulate in float32, but the unscaled scores and the probabilities are stored as float16.
+    scores = (query.float() @ key[:, :, :real].float().mT).half()
+    weights = (scores.float() * scale_value).softmax(-1).half()
+    return torch.full((batch, heads, rows), math.nan), weights.float() @ value[:, :, :real].float()
+
+
+def fused(
+    query,
+    key,
+    value,
+    *,
+    actual_seq_lengths=None,
+    actual_seq_lengths_kv=None,
+    num_heads=1,
+    scale=1.0,
+    input_layout="BSH",
+    num_key_value_heads=0,
+    softmax_lse_flag=False,
+):
+    assert input_layout == "TND" and query.dtype in (torch.float16, torch.bfloat16)
+    assert all(x.ndim == 3 and x.is_contiguous() and x.dtype == query.dtype for x in (query, key, value))
+    assert num_heads == query.shape[1] and (num_key_value_heads or num_heads) == key.shape[1]
+    assert (actual_seq_lengths, actual_seq_lengths_kv) == ([len(query)], [len(key)]), "cumulative ends, with no 0"
+    out, lse = attention(query, key, value, scale)
+    return out.to(query.dtype), lse[..., None] if softmax_lse_flag else torch.zeros(0)
+
+
+def module(monkeypatch, name, **members):
+    fake = ModuleType(name)
+    vars(fake).update(members, __spec__=ModuleSpec(name, None), __path__=[])
+    monkeypatch.setitem(sys.modules, name, fake)
+    return fake
+
+
+@contextmanager
+def installed(monkeypatch, provider=None):
+    """torch_npu's attention, and one provider of Laser. Operators go through torch's own schema checks."""
+    laser_calls.clear()
+    with torch.library._scoped_library("npu", "FRAGMENT") as npu:
+        npu.define(FUSED_SCHEMA)
+        npu.impl("npu_fused_infer_attention_score", fused, "CPU")
+        module(monkeypatch, "torch_npu", npu_fused_infer_attention_score=torch.ops.npu.npu_fused_infer_attention_score)
+        if provider is None:
+            yield
+            return
+        with torch.library._scoped_library(PROVIDERS[provider], "FRAGMENT") as library:
+            library.define(LASER_SCHEMA)
+            library.impl("la", laser, "CPU")
+            module(monkeypatch, provider)
+            if provider == "sgl_kernel_npu":  # its public function takes everything after the value by keyword
+                module(
+                    monkeypatch,
+                    "sgl_kernel_npu.operators.attention",
+                    la=lambda q, k, v, **rest: torch.ops.npu.la(q, k, v, **rest),
+                )
+            yield

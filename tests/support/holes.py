@@ -1,0 +1,39 @@
+"""Full-size weight files that cost no disk: a real header, then a hole."""
+
+import json
+import math
+
+from . import shared
+
+SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}
+
+
+def write_hollow(path, tensors, metadata=None):
+    """`tensors` maps names to (dtype, shape)."""
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + SIZES[dtype] * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return path
+
+
+def published(name):
+    return json.loads(shared(f"headers/{name}.json").read_text())
+
+
+def write_published(name, path):
+    header = published(name)
+    return write_hollow(path, header["tensors"], header["metadata"])
+
+
+def fill_index(folder, tensors):
+    """Write the shards that a published index names."""
+    homes = json.loads(next(folder.glob("*.index.json")).read_text())["weight_map"]
+    for shard in set(homes.values()):
+        write_hollow(folder / shard, {name: tensors[name] for name in homes if homes[name] == shard})

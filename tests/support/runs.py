@@ -1,0 +1,33 @@
+"""Short runs of the transformer alone, on made-up conditioning, for tests that need no text encoder."""
+
+import torch
+
+from h3_core import H3
+from h3_core.geometry import ClipShape
+from h3_core.model.packing import Anchor, Conditioning
+from h3_core.parallel.planner import Wishes
+from h3_core.strategy import Strategy
+
+SHAPE = ClipShape(96, 64, 22)
+
+
+def on(pool, checkpoint, attention="auto", dtype="float32", **layout):
+    return H3(checkpoint, pool, Strategy(Wishes(**layout), attention, dtype), progress=False)
+
+
+def conditioning(checkpoint, tokens):
+    """Text, a keyframe and anchored sound, `tokens` rows long together with the clip."""
+    generator = torch.Generator().manual_seed(tokens)
+    video, audio = (torch.randn(size, generator=generator) for size in ((1, 24, 1, 4, 6), (1, 32, 2, 2)))
+    length = tokens - 6 - 4 - 74 - 42
+    tags = torch.ones(length, dtype=torch.long)
+    tags[1:3] = 0
+    return Conditioning(
+        torch.randn(length, checkpoint.dit.text_dim, generator=generator), tags, (Anchor(9, video, audio),)
+    )
+
+
+def sample(h3, tokens=131, steps=2, **options):
+    latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, h3.sampling(seed=1, steps=steps), **options)
+    assert report["tokens"] == tokens
+    return latents, report

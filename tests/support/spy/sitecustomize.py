@@ -1,0 +1,51 @@
+"""Runs inside every test worker: logs its calls to torch.distributed, and injects the fault that a test asks for."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+CALLS = (
+    "all_to_all all_to_all_single all_reduce all_gather all_gather_into_tensor all_gather_object broadcast "
+    "broadcast_object_list reduce reduce_scatter reduce_scatter_tensor gather scatter barrier send recv "
+    "batch_isend_irecv"
+)
+
+
+def bytes_sent(name, arguments, options):
+    if name == "all_to_all_single":
+        return (sum(arguments[3]) - arguments[3][options["group"].rank()]) * arguments[1].element_size()
+    if name == "batch_isend_irecv":
+        return arguments[0][0].tensor.nbytes
+    return 0
+
+
+def watch(dist, name, folder):
+    real = getattr(dist, name)
+
+    def call(*arguments, **options):
+        with (folder / f"{os.getpid()}.log").open("a") as log:
+            print(name, bytes_sent(name, arguments, options), file=log)
+        fault = json.loads((folder / "fault").read_text()) if (folder / "fault").exists() else {}
+        action = fault["action"] if (fault.get("call"), fault.get("rank")) == (name, dist.get_rank()) else None
+        if action == "raise":
+            raise RuntimeError("an injected fault")
+        if action == "die":
+            os._exit(9)
+        if isinstance(action, int | float):
+            time.sleep(action)
+        result = real(*arguments, **options)
+        if action == "misroute" and arguments[0].dtype is sys.modules["torch"].bfloat16:
+            received, first = arguments[0], arguments[2][0]  # the first peer's packet lands last
+            received.copy_(received.roll(-first))
+        return result
+
+    setattr(dist, name, call)
+
+
+if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
+    import torch.distributed
+
+    for name in CALLS.split():
+        watch(torch.distributed, name, Path(os.environ["H3_TEST_SPY"]))

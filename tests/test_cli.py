@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from h3_core import Keyframe, cli
+from support import ROOT, runs
+from support.media import read_mp4
+
+
+def test_the_demo_command_makes_a_clip_and_says_that_it_is_noise(tmp_path):
+    command = [sys.executable, "-m", "h3_core", "generate", "--model", "demo", "--prompt", "Cats", "--steps", "2"]
+    done = subprocess.run([*command, "--output", tmp_path / "a clip.mp4"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "clips are noise" in done.stderr and "2/2" in done.stderr
+    frames, _, facts = read_mp4(tmp_path / "a clip.mp4")
+    assert frames.shape == (39, 192, 352, 3) and (facts["fps"], facts["rate"], facts["layout"]) == (
+        24,
+        32_000,
+        "stereo",
+    )
+
+
+def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder, tmp_path, capsys):
+    Image.effect_noise((80, 40), 50).save(picture := tmp_path / "me@home.png")
+    flags = "--devices cpu,cpu --ring 2 --shares 2,1 --transport host --dtype float32 --short-edge 64 --seconds 0.9 "
+    flags += "--sigmas 1,0.8,0.3,0 --seed 4 --sampler res_multistep --audio-shift 2 --prompt Cats"
+    files = [
+        "--model",
+        diffusers_folder,
+        "--output",
+        tmp_path / "cli.mp4",
+        "--keyframe",
+        picture,
+        "--keyframe",
+        f"{picture}@-1",
+    ]
+    assert cli.main(["generate", *flags.split(), *map(str, files)]) == 0
+    report = json.loads(capsys.readouterr().out.splitlines()[0])
+    assert (
+        report["layout"] == {"tensor": 1, "ulysses": 1, "ring": 2, "shares": [2, 1]} and report["transport"] == "host"
+    )
+    options = {"sigmas": [1, 0.8, 0.3, 0], "seed": 4, "sampler": "res_multistep", "audio_shift": 2}
+    keyframes = [Keyframe(picture), Keyframe(picture, -1)]
+    expected = runs.on(pools(1), checkpoint).generate(
+        "Cats", width=128, height=64, frames=22, conditions=keyframes, **options
+    )
+    ours, theirs = read_mp4(tmp_path / "cli.mp4"), read_mp4(expected.save(tmp_path / "python.mp4"))
+    assert (ours[0] - theirs[0]).abs().mean() < 0.1 * theirs[0].std() and (ours[1] - theirs[1]).std() < 0.2 * theirs[
+        1
+    ].std()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate --model nowhere --prompt a", "does not exist"),
+        ("generate --model demo --prompt a --output clip.avi", "ends in .mp4"),
+        ("generate --model demo --prompt a --width 7 --height 7", "width is 7"),
+        ("plan --cards 4090", "COUNTxGIB@TFLOPS"),
+        ("plan --link 5", "Describe hardware with --cards"),
+        ("plan --cards 2x80@700 --attention laser --ring 2", "no log-sum-exp"),
+        ("worker --join 127.0.0.1:29600", "shared secret"),
+    ],
+)
+def test_a_mistake_is_one_line_and_exit_code_one(no_workers, capsys, monkeypatch, line, message):
+    monkeypatch.delenv("H3_POOL_SECRET", raising=False)
+    assert cli.main(line.split()) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_plan_describes_hardware_that_is_not_here(no_workers, capsys):
+    assert cli.main(["plan", "--cards", "8x64@300", "--link", "50", "--attention", "laser", "--tensor", "2"]) == 0
+    output = capsys.readouterr().out
+    assert "Chosen: TP 2 x Ulysses 4, about" in output and output.count("| 22.5 GiB") == 8 and "Ring" not in output
+
+
+def test_plan_measures_the_devices_that_are(capsys):
+    assert cli.main(["plan", "--devices", "cpu,cpu", "--model", "demo"]) == 0
+    assert "Chosen: Ulysses 2" in capsys.readouterr().out

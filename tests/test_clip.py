@@ -1,0 +1,46 @@
+import errno
+import math
+
+import pytest
+import torch
+
+from h3_core import Clip, H3Error, clip
+from support.media import read_mp4
+
+FRAMES, FLASH = 56, 36  # the flash and its beep come 1.5 s in
+
+
+@pytest.fixture
+def made():
+    video = torch.tensor([0.8, 0.2, 0.1]).repeat(FRAMES, 64, 96, 1)
+    video[FLASH] = 1.0
+    audio = torch.zeros(2, 93 * 800)
+    audio[0, 48_000:49_000] = 0.5 * torch.sin(2 * math.pi * 1000 * torch.arange(1000) / 32_000)
+    return Clip(video, audio, None, {})
+
+
+def test_picture_and_sound_are_saved_in_sync(made, tmp_path):
+    frames, sound, facts = read_mp4(made.save(tmp_path / "new 文件夹" / "file:100% a.b.mp4"))
+    assert (facts["codecs"], facts["fps"], facts["rate"], facts["layout"]) == (("h264", "aac"), 24, 32_000, "stereo")
+    assert facts["seconds"] == pytest.approx((FRAMES / 24,) * 2, abs=1e-3)
+    assert frames.shape == made.video.shape and (frames - made.video).abs().max() < 4 / 255
+    lags = [float(sound[0, 48_000 + lag : 49_000 + lag] @ made.audio[0, 48_000:49_000]) for lag in range(-1500, 1500)]
+    assert lags.index(max(lags)) == 1500 and sound[1].abs().max() < 0.01
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(made, tmp_path, monkeypatch):
+    def full_disk(path, video, audio):
+        with open(path, "wb") as file:
+            file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "clip.mp4").write_bytes(b"old")
+    monkeypatch.setattr(clip, "_write", full_disk)
+    with pytest.raises(H3Error, match="No space left"):
+        made.save(tmp_path / "clip.mp4")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_another_container_is_refused(made, tmp_path):
+    with pytest.raises(H3Error, match=r"ends in \.mp4"):
+        made.save(tmp_path / "clip.webm")

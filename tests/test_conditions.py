@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from h3_core import H3Error, Keyframe
+from h3_core.conditions import fit_keyframes, leading_size, load_keyframes
+from h3_core.geometry import ClipShape
+
+SHAPE = ClipShape(64, 32, 22)
+GREY = np.random.default_rng(0).integers(0, 256, (32, 64), dtype=np.uint8)
+PICTURE, VALUES = Image.fromarray(GREY), torch.from_numpy(GREY) / 255
+FORMS = {
+    "grey": PICTURE,
+    "palette": PICTURE.convert("P"),
+    "rgba": PICTURE.convert("RGBA"),
+    "cmyk": PICTURE.convert("CMYK"),
+    "16-bit": Image.fromarray(GREY.astype(np.uint16) * 257),
+    "array": GREY,
+    "two axes": VALUES,
+    "one channel": VALUES[None, :, :, None],
+    "four channels": torch.stack([VALUES] * 3 + [1 - VALUES], dim=-1).double(),
+}
+
+
+def fitted(*keyframes):
+    return fit_keyframes(load_keyframes(keyframes), SHAPE)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_picture_gives_the_same_pixels(form):
+    assert fitted(Keyframe(FORMS[form]))[0].equal(torch.from_numpy(GREY)[..., None].expand(-1, -1, 3))
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PICTURE.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "照片 1.png", exif=exif)
+    assert fitted(Keyframe(tmp_path / "照片 1.png"))[0][..., 0].equal(torch.from_numpy(GREY))
+
+
+def test_keyframes_take_time_order_and_the_earliest_sets_the_canvas():
+    keyframes = Keyframe(torch.zeros(9, 9), -1), Keyframe(torch.ones(10, 30), 8), Keyframe(torch.zeros(7, 7), -3)
+    assert list(fitted(*keyframes)) == [8, 19, 21] and leading_size(load_keyframes(keyframes)) == (30, 10)
+
+
+@pytest.mark.parametrize(
+    ("keyframes", "message"),
+    [
+        ([Keyframe(PICTURE, 21), Keyframe(PICTURE, -1)], "Two keyframes are at frame 21"),
+        ([Keyframe(PICTURE, -23)], "has 22 frames"),
+        ([Keyframe(PICTURE, 0.5)], "whole number"),
+        ([Keyframe(torch.zeros(2, 8, 8, 3))], "batch of 2"),
+        ([Keyframe(torch.zeros(3, 32, 64))], "height, width, channels"),
+        ([Keyframe(VALUES * 255)], "outside 0..1"),
+        ([Keyframe(VALUES * float("nan"))], "outside 0..1"),
+        ([Keyframe(__file__)], "Cannot read the keyframe"),
+        ([Keyframe(None)], "a PIL image, a tensor or a path"),
+    ],
+)
+def test_a_bad_keyframe_is_explained(keyframes, message):
+    with pytest.raises(H3Error, match=message):
+        fitted(*keyframes)

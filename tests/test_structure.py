@@ -1,0 +1,77 @@
+"""Rules about the source itself."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, comfyui_path
+
+CORE = sorted((ROOT / "h3_core").rglob("*.py"))
+LAYERS = (  # each may import only those before it
+    "errors geometry architecture devices attention parallel weights model sampling pool conditions clip checkpoint "
+    "demo strategy pipeline commands cli __init__ __main__"
+)
+
+
+def imports(path):
+    """(module, level, is at the top of the file) for each import."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in [node.module] if getattr(node, "module", None) else [alias.name for alias in node.names]:
+                yield name.partition(".")[0], getattr(node, "level", 0), node in tree.body
+
+
+def test_imports_point_one_way():
+    order = LAYERS.split()
+    for path in CORE:
+        parts = path.relative_to(ROOT / "h3_core").with_suffix("").parts
+        for name, level, _ in imports(path):
+            assert level <= len(parts), f"{path} reaches outside h3_core"
+            assert level < len(parts) or order.index(name) < order.index(parts[0]), f"{path} imports {name}"
+
+
+def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_optional():
+    eager = {"torch", "numpy", "einops", "PIL", "psutil", "tqdm", *sys.stdlib_module_names} - {
+        "pickle",
+        "multiprocessing",
+    }
+    for path in CORE:
+        for name, level, at_top in imports(path):
+            assert (
+                level or name in eager or (not at_top and name in ("av", "transformers", "tokenizers", "safetensors"))
+            ), (path, name)
+
+
+def test_only_the_device_interface_names_a_vendors_api():
+    naming = [
+        path.name
+        for path in CORE + sorted((ROOT / "nodes").glob("*.py"))
+        if re.search(r"cuda|torch\.npu|\"npu", path.read_text(encoding="utf-8"))
+    ]
+    assert naming == ["devices.py"]
+
+
+def test_requirements_are_comfyuis_own_without_torch():
+    tomllib = pytest.importorskip("tomllib")
+
+    def names(lines):
+        return {re.match(r"[\w-]+", line)[0].lower() for line in lines if line[:1].isalpha()}
+
+    ours = (ROOT / "requirements.txt").read_text().splitlines()
+    assert names(ours) <= names((comfyui_path() / "requirements.txt").read_text().splitlines())
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert ours == [line for line in declared if not line.startswith("torch")]
+
+
+def test_loading_starts_nothing_and_leaves_transformers_to_the_workers():
+    script = """if True:
+        import sys, psutil, torch
+        from h3_core import H3
+        H3.load("demo", devices="cpu,cpu")
+        assert not psutil.Process().children() and not {"transformers", "av"} & set(sys.modules)
+    """
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

@@ -1,0 +1,153 @@
+"""Every published unquantised file maps onto the true-size networks. Opening a checkpoint audits every tensor."""
+
+import math
+import shutil
+from dataclasses import replace
+
+import diffusers
+import pytest
+import torch
+import transformers
+
+from h3_core import H3Error
+from h3_core.architecture import PUBLISHED_DECODER_VALUES, PUBLISHED_DIT, Part
+from h3_core.checkpoint import open_checkpoint
+from h3_core.model.dit import DiT, Slice
+from h3_core.model.inventory import audit
+from h3_core.strategy import Model
+from h3_core.weights.component import open_component
+from h3_core.weights.naming import Rows
+from h3_core.weights.reader import OnDisk, Weights
+from support import shared
+from support.holes import fill_index, published, write_hollow, write_published
+
+SINGLE = {
+    Part.DIT: "minimax_h3_fl2va_bf16",
+    Part.TEXT_ENCODER: "qwen3vl_32b_minimax_h3_bf16",
+    Part.VIDEO_VAE: "minimax_h3_video_vae_fp16",
+    Part.AUDIO_VAE: "minimax_h3_audio_vae_fp32",
+}
+
+
+def shapes_of(network):
+    return {name: ("F32", x.shape) for name, x in network.state_dict().items()}
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The published repository, with hollow weights. diffusers and transformers give the shapes that indexes lack."""
+    root = tmp_path_factory.mktemp("release") / "MiniMax-H3"
+    shutil.copytree(shared("h3-release"), root, copy_function=shutil.copyfile)
+    for folder in (root, *root.rglob("*/")):
+        folder.chmod(0o755)
+    fill_index(root / "FL2VA" / "transformer", published(SINGLE[Part.DIT])["tensors"])
+    write_published("official_video_vae", root / "FL2VA" / "video_vae" / "source" / "model.safetensors")
+    write_published("official_audio_vae", root / "FL2VA" / "audio_vae" / "model.safetensors")
+    write_published("official_audio_vae", root / "audio_vae" / "diffusion_pytorch_model.safetensors")
+    with torch.device("meta"):
+        for name, cls in (
+            ("transformer", diffusers.MiniMaxH3Transformer3DModel),
+            ("vae", diffusers.AutoencoderKLMiniMaxH3),
+        ):
+            fill_index(root / name, shapes_of(cls.from_config(cls.load_config(root / name))))
+        config = transformers.AutoConfig.from_pretrained(root / "text_encoder")
+        fill_index(root / "text_encoder", shapes_of(transformers.Qwen3VLForConditionalGeneration(config)))
+    shutil.copytree(root / "tokenizer", root / "FL2VA" / "tokenizer")
+    (root / "FL2VA" / "text_encoder").symlink_to(root / "text_encoder")
+    return root
+
+
+@pytest.fixture(scope="module")
+def singles(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("singles")
+    paths = {part: write_published(name, folder / f"{name}.safetensors") for part, name in SINGLE.items()}
+    return open_checkpoint(paths.pop(Part.DIT), paths)
+
+
+def sizes(checkpoint):
+    """Without the values that a hollow file holds as zeros."""
+    blanks = {Part.DIT: {"rope_frequencies": ()}, Part.TEXT_ENCODER: {}}
+    return {
+        part: replace(own.config, **blanks.get(part, {"mean": (), "std": ()}))
+        for part, own in checkpoint.components.items()
+    }
+
+
+def test_all_three_layouts_describe_the_same_networks(release, singles):
+    as_diffusers, official = open_checkpoint(release, {}), open_checkpoint(release / "FL2VA", {})
+    assert len(sizes(singles)) == 4 and sizes(singles) == sizes(as_diffusers) == sizes(official)
+    assert as_diffusers.dit == PUBLISHED_DIT
+    assert Model.of(singles).decoder_values == pytest.approx(PUBLISHED_DECODER_VALUES, rel=1e-3)
+    orders = [checkpoint.components[Part.DIT].qkv for checkpoint in (singles, as_diffusers, official)]
+    assert orders == [Rows.STACKED, Rows.SEPARATE, Rows.INTERLEAVED]
+    for checkpoint in (as_diffusers, official):
+        assert (checkpoint.video_shift, checkpoint.audio_shift, checkpoint.variant) == (12, 3, "fl2va")
+        assert checkpoint.components[Part.VIDEO_VAE].config.std[0] == pytest.approx(1.2223774)
+        assert checkpoint.components[Part.AUDIO_VAE].config.mean[1] == pytest.approx(0.3876466)
+        assert checkpoint.tokenizer.name == "tokenizer"
+
+
+def test_only_known_tensors_are_left_out(singles, release):
+    left_out = {
+        Part.DIT: {"rope.inv_freq"},  # these three kinds go into the configuration
+        Part.VIDEO_VAE: {"latents_mean", "latents_std", "decoder.mask_token"},
+        Part.AUDIO_VAE: {"latents_mean", "latents_std", "logs_proj.weight", "logs_proj.bias"},
+    }
+    for part, names in left_out.items():
+        assert published(SINGLE[part])["tensors"].keys() - singles.components[part].tensors.keys() == names
+    official = open_component(Part.TEXT_ENCODER, release / "text_encoder")
+    assert (
+        official.tensors.keys() == singles.components[Part.TEXT_ENCODER].tensors.keys() and len(official.tensors) == 902
+    )
+
+
+def test_the_true_size_transformer_loads_in_place(singles):
+    """62 GiB is more than the test machine has, so this fails on any copy and on a copy-on-write map."""
+    weights = Weights(OnDisk(singles.components[Part.DIT]), torch.device("cpu"), torch.bfloat16)
+    block = DiT(singles.dit, weights, Slice.whole(singles.dit)).blocks[49]
+    assert block.down.weight.shape == (5376, 14336) and not block.down.weight[-1].any()
+
+
+def test_the_official_vae_files_find_their_statistics(release):
+    for part, path in ((Part.VIDEO_VAE, "video_vae/source"), (Part.AUDIO_VAE, "audio_vae")):
+        component = open_component(part, release / "FL2VA" / path / "model.safetensors")
+        audit(component)
+        assert math.prod(component.config.std) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "message"),
+    [
+        ("minimax_h3_fl2va_int8_convrot", Part.DIT, "is quantised"),
+        ("minimax_h3_fl2va_pruned_bf16", Part.DIT, "is pruned,"),
+        ("minimax_h3_fl2va_pruned_fp8_scaled", Part.DIT, "pruned and quantised"),
+        ("minimax_h3_fl2va_pruned_int8_convrot", Part.DIT, "minimax_h3_fl2va_bf16"),
+        ("minimax_h3_ref2va_pruned_int8_convrot", Part.DIT, "pruned and quantised"),
+        ("minimax_h3_video_vae_int8_convrot", Part.VIDEO_VAE, "minimax_h3_video_vae_fp16"),
+        ("qwen3vl_32b_minimax_h3_int8_convrot", Part.TEXT_ENCODER, "is quantised"),
+        ("qwen3vl_32b_minimax_h3_nvfp4_awq", Part.TEXT_ENCODER, "qwen3vl_32b_minimax_h3_bf16"),
+        ("minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16", Part.DIT, "is a LoRA"),
+        ("minimax_h3_fl2v_turbo_4step_v1.0_768p_comfyui_bf16", Part.DIT, "is a LoRA"),
+    ],
+)
+def test_the_other_published_files_are_refused_by_name(tmp_path, name, part, message):
+    with pytest.raises(H3Error, match=message):
+        open_component(part, write_published(name, tmp_path / "file.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"blocks.31.mlp.fc2.weight": None}, "1 missing, starting with blocks.31.mlp.fc2.weight"),
+        ({"blocks.7.norm1.weight": ["BF16", [5375]]}, r"blocks.7.norm1.weight, which is \[5375\] and not \[5376\]"),
+        (
+            {"blocks.0.attn.to_gate_compress.weight": ["BF16", [7168, 5376]]},
+            "1 unknown, starting with blocks.0.attn.to_gate",
+        ),
+        ({"condition_proj.weight": None}, "no usable condition_proj.weight"),
+    ],
+)
+def test_the_audit_notices_one_wrong_tensor(tmp_path, change, message):
+    tensors = {name: entry for name, entry in (published(SINGLE[Part.DIT])["tensors"] | change).items() if entry}
+    with pytest.raises(H3Error, match=message):
+        open_checkpoint(write_hollow(tmp_path / "dit.safetensors", tensors), {})
