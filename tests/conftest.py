@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from contextlib import ExitStack
 
@@ -68,6 +69,12 @@ def demo_checkpoint(tmp_path_factory):
 def one_rank(pools, checkpoint):
     """The latents of `runs.sample` on one rank, by token count. test_pipeline.py ties one rank to diffusers."""
     return functools.cache(lambda tokens=131: runs.sample(runs.on(pools(1), checkpoint), tokens)[0])
+
+
+@pytest.fixture(autouse=True)
+def log_level(caplog):
+    """caplog puts it back afterwards, which matters because the command line sets it."""
+    caplog.set_level(logging.INFO, "h3_pool")
 
 
 @pytest.fixture

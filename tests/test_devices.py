@@ -112,7 +112,8 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
         assert "torch_npu" not in sys.modules
         names = devices.resolve_devices("auto")
         facts = devices.open_device(names[1]).describe()
-        print(names, devices.library_of(names[1]), sys.modules["torch_npu"].calls, facts.model, facts.memory, facts.peers)
+        print(names, devices.library_of(names[1]), sys.modules["torch_npu"].calls, end=" ")
+        print(facts.model, facts.memory, facts.peers)
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
     assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B 60 ('npu:0',)"

@@ -88,7 +88,9 @@ class Jobs:
 
     def join(self, member: Membership, store: tuple[str, int] | None) -> None:
         scratch = Path(self._orders.scratch)
-        os.environ.update(network_environment(interface_of(self._address)))
+        for variable, value in network_environment(interface_of(self._address)).items():
+            if store is None or variable not in os.environ:  # between machines, the user may know a faster network
+                os.environ[variable] = value
         if store is None:
             self._store = dist.FileStore(str(scratch / member.name), len(member.machines))
         elif self._store is None:

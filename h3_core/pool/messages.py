@@ -55,7 +55,10 @@ def _rebuild(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    """Of a contiguous tensor, whose axes of length 1 may still have any stride."""
+    return (
+        tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    )
 
 
 def fill(connection: socket.socket, buffer: memoryview) -> memoryview:

@@ -29,7 +29,7 @@ class Found:
 
 
 def _first_complete(folders: list[Path]) -> Path | None:
-    """The release holds every layout, and people download one: prefer a folder with weights to one with only an index."""
+    """People download one of the release's layouts, so a folder with weights beats one with only an index."""
     tiers = (("*.safetensors", "source/*.safetensors"), ("*.safetensors.index.json",))
     return next((folder for tier in tiers for folder in folders if any(any(folder.glob(name)) for name in tier)), None)
 

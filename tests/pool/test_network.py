@@ -26,7 +26,9 @@ SECRET = "a secret of some length"
 
 
 def addresses(pid):
-    return {(found.laddr.ip, found.status) for found in psutil.Process(pid).net_connections("inet")}
+    return {
+        (found.laddr.ip.removeprefix("::ffff:"), found.status) for found in psutil.Process(pid).net_connections("inet")
+    }
 
 
 @contextmanager
