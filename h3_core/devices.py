@@ -51,7 +51,6 @@ class DeviceFacts:
 
     device: str
     model: str
-    memory: int | None  # free bytes; None where weights stay memory-mapped
     tflops: float
     bfloat16: bool
     has_library: bool
@@ -134,6 +133,7 @@ def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
         options = environment.pop(variable, "").split(",")
         if kept := [option for option in options if option and "cudaMallocAsync" not in option]:
             environment[variable] = ",".join(kept)
+    environment.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")  # fused attention on consumer Radeons
     environment.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     environment.setdefault("HCCL_BUFFSIZE", "256")
     environment.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
@@ -161,7 +161,11 @@ class Device:
         self.torch = torch.device(name)
 
     def describe(self) -> DeviceFacts:
-        return DeviceFacts(self.name, "CPU", None, self._measure_tflops(torch.float32), True, True, ())
+        return DeviceFacts(self.name, "CPU", self._measure_tflops(torch.float32), True, True, ())
+
+    def memory(self) -> int | None:
+        """Bytes that this process could use, those it holds included. None where weights stay memory-mapped."""
+        return None
 
     def synchronize(self) -> None:
         """Wait for queued work."""
@@ -196,10 +200,12 @@ class Accelerator(Device):
         super().__init__(name)
         self._api.set_device(self.torch)
         self._copies = self._api.Stream()
+        # The convolutions that we run in float32 are meant to be float32, not each vendor's shorter default.
         if self.vendor is Vendor.ASCEND:
             self._api.set_compile_mode(jit_compile=False)
+            self._api.conv.allow_hf32 = False
         else:
-            torch.backends.cudnn.allow_tf32 = False  # the convolutions we run in float32 are meant to be float32
+            torch.backends.cudnn.allow_tf32 = False
         if self.vendor is Vendor.NVIDIA:
             self.generation = self._api.get_device_capability(self.torch)[0]
 
@@ -213,12 +219,14 @@ class Accelerator(Device):
         return DeviceFacts(
             device=self.name,
             model=self._api.get_device_name(self.torch.index),
-            memory=self._api.mem_get_info(self.torch.index)[0],
             tflops=tflops,
             bfloat16=bfloat16,
-            has_library=self.vendor is Vendor.ASCEND or dist.is_nccl_available(),
+            has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
         )
+
+    def memory(self) -> int | None:
+        return int(self._api.mem_get_info(self.torch.index)[0] + self._api.memory_reserved(self.torch.index))
 
     def synchronize(self) -> None:
         self._api.synchronize()

@@ -141,10 +141,8 @@ class H3:
                 on_step(step.index, Latents(step.latents.video.clone(), step.latents.audio.clone()))
 
         timings: dict[str, float] = {}
-        with _timed(timings, "start"), self.pool.use() as workers:
-            self.strategy.plan(
-                workers, self._model, shape.video_rows + shape.audio_rows
-            )  # refuse before any weight loads
+        with _timed(timings, "start"):
+            self.prepare(shape)
         with _timed(timings, "encode"):
             conditioning = self.encode(prompt, pictures)
         latents, report = self.sample(conditioning, shape, sampling, start, tell)
@@ -152,6 +150,11 @@ class H3:
         with _timed(timings, "decode"):
             video, audio = self.decode(latents)
         return Clip(video, audio, latents, report | {"seconds": timings})
+
+    def prepare(self, shape: ClipShape) -> None:
+        """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
+        with self.pool.use() as workers:
+            self.strategy.plan(workers, self._model, shape.video_rows + shape.audio_rows)
 
     def sampling(
         self,
@@ -219,7 +222,7 @@ class H3:
             try:
                 with _timed(timings, "load"):
                     planned = [(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]]
-                    run.begin(checkpoint.components[Part.DIT].address, dtype, planned)
+                    run.begin(checkpoint.components[Part.DIT].address, dtype, planned, tight=chosen.load > 1)
                 with (
                     _timed(timings, "sample"),
                     tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,

@@ -88,4 +88,4 @@ class Strategy:
 
     def plan(self, workers: Workers, model: Model, rows: int) -> tuple[Kernels, planner.Estimate]:
         kernels = self.choose_kernels(workers, model)
-        return kernels, planner.plan(self.workload(workers, model, rows), workers.hardware, self.wishes, kernels.lse)
+        return kernels, planner.plan(self.workload(workers, model, rows), workers.hardware(), self.wishes, kernels.lse)

@@ -6,6 +6,7 @@ import comfy.model_management
 
 from ..h3_core.architecture import Part
 from ..h3_core.checkpoint import open_checkpoint
+from ..h3_core.devices import Vendor, vendor_of
 from ..h3_core.pipeline import H3, locate
 from ..h3_core.pool.supervisor import Pool
 from ..h3_core.strategy import Strategy
@@ -53,4 +54,13 @@ def engine(handle: Handle) -> H3:
     if _warm is not None and _warm[1].pool is not pool:
         _warm[1].close()
     _warm = handle, h3
+    return h3
+
+
+def at_work(handle: Handle) -> H3:
+    """The engine, with ComfyUI's own models out of the way of its workers."""
+    h3 = engine(handle)
+    if vendor_of(h3.pool.devices[0]) is not Vendor.CPU:
+        comfy.model_management.unload_all_models()
+        comfy.model_management.soft_empty_cache()
     return h3

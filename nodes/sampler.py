@@ -14,7 +14,7 @@ from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
 from . import native
-from .handle import Handle, engine
+from .handle import Handle, at_work
 from .sockets import CATEGORY, h3_input
 
 
@@ -86,7 +86,7 @@ class ParallelSampler(io.ComfyNode):
                 "The latent has a noise mask, which Parallel Sampler does not apply. Remove it, or use ComfyUI's own "
                 "sampler."
             )
-        model, shape = engine(h3), ClipShape.of(native.from_latent(latent))
+        model, shape = at_work(h3), ClipShape.of(native.from_latent(latent))
         sampling = model.sampling(
             seed, steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
         )

@@ -3,11 +3,13 @@
 import torch
 from comfy_api.latest import io
 
+from ..h3_core.architecture import Part
 from ..h3_core.conditions import Keyframe, fit_keyframes, leading_size, load_keyframes
 from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents, resolve_shape
+from ..h3_core.model.prompt import check_prompt
 from ..h3_core.sampling.noise import latent_shapes
 from . import native
-from .handle import Handle, engine
+from .handle import Handle, at_work
 from .sockets import CATEGORY, ConditionsSocket, h3_input
 
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
@@ -77,7 +79,7 @@ class TextEncode(io.ComfyNode):
         seconds: float = 0.0,
         conditions: tuple[Keyframe, ...] = (),
     ) -> io.NodeOutput:
-        model, keyframes = engine(h3), load_keyframes(conditions)
+        model, keyframes = at_work(h3), load_keyframes(conditions)
         shape = resolve_shape(
             width=width or None,
             height=height or None,
@@ -87,6 +89,10 @@ class TextEncode(io.ComfyNode):
             seconds=seconds or None,
             keyframe_size=leading_size(keyframes),
         )
-        conditioning = model.encode(prompt, fit_keyframes(keyframes, shape))
+        pictures = fit_keyframes(keyframes, shape)
+        check_prompt(prompt)
+        model.checkpoint.need(Part.TEXT_ENCODER)
+        model.prepare(shape)
+        conditioning = model.encode(prompt, pictures)
         empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
         return io.NodeOutput(native.to_conditioning(conditioning, shape), native.to_latent(empty))

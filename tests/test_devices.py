@@ -65,6 +65,7 @@ def test_workers_keep_the_masks_and_lose_only_comfyuis_allocator():
 def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, generation, bfloat16):
     answers = {
         "device_count": 3,
+        "memory_reserved": 2,
         "get_device_name": "Card",
         "mem_get_info": (5, 9),
         "get_device_capability": (generation, 0),
@@ -78,8 +79,9 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(Accelerator, "_measure_tflops", lambda self, dtype: 1.0)
-    facts = Accelerator("cuda:1").describe()
-    assert (facts.memory, facts.peers, facts.bfloat16) == (5, ("cuda:2",), bfloat16)
+    device = Accelerator("cuda:1")
+    facts = device.describe()
+    assert (device.memory(), facts.peers, facts.bfloat16) == (7, ("cuda:2",), bfloat16)
     torch.cuda.set_device.assert_called_once_with(torch.device("cuda:1"))
 
 
@@ -95,6 +97,8 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
             set_device=lambda device: calls.append(str(device)),
             set_compile_mode=lambda jit_compile=False: calls.append(jit_compile),
             Stream=object,
+            conv=types.SimpleNamespace(allow_hf32=True),
+            memory_reserved=lambda device=None: 1,
             is_bf16_supported=lambda including_emulation=False: True,
             can_device_access_peer=lambda device_id, peer_device_id: True,
             get_device_name=lambda device_name=None: "Ascend910B",
@@ -111,9 +115,11 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
         devices.Accelerator._measure_tflops = lambda self, dtype: 1.0
         assert "torch_npu" not in sys.modules
         names = devices.resolve_devices("auto")
-        facts = devices.open_device(names[1]).describe()
+        device = devices.open_device(names[1])
+        facts = device.describe()
+        assert not sys.modules["torch"].npu.conv.allow_hf32
         print(names, devices.library_of(names[1]), sys.modules["torch_npu"].calls, end=" ")
-        print(facts.model, facts.memory, facts.peers)
+        print(facts.model, device.memory(), facts.peers)
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
-    assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B 60 ('npu:0',)"
+    assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B 61 ('npu:0',)"

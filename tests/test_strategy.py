@@ -10,7 +10,9 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def workers(device, *bfloat16):
-    return Workers(None, tuple(DeviceFacts(device, "Card", None, 1.0, has, True, ()) for has in bfloat16), None, "host")
+    return Workers(
+        None, tuple(DeviceFacts(device, "Card", 1.0, has, True, ()) for has in bfloat16), (), "host", 1.0, 1.0
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Sequence
 
 import torch
 
@@ -24,6 +23,7 @@ KERNELS = (  # fastest first, among those that one device can run
     ascend.FUSED,
     sdpa.CPU_FLASH,
     sdpa.PLAIN,
+    sdpa.UNFUSED,
     *laser.PROVIDERS,
     sage.VERSION_2,
     sage.VERSION_1,
@@ -102,11 +102,13 @@ def choose(backend: str, device: Device, dtype: torch.dtype, head_dim: int, need
 def _trial(kernel: Kernel, attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
     """Compare with the formula, on strided views like those that Ulysses hands over."""
     packed = torch.randn(TRIAL_ROWS, 3, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
+    packed[:, 0, :, 0] += kernel.trial_offset
+    packed[:, 1, :, 0] -= kernel.trial_offset
     q, k, v = packed.float().unbind(1)
     checked = slice(-64, None)
     scores = torch.einsum("qhd,khd->qhk", q[checked], k) * head_dim**-0.5
     expected = torch.einsum("qhk,khd->qhd", scores.softmax(-1), v)
-    on_device: Sequence[torch.Tensor] = packed.to(device).unbind(1)
+    on_device = packed.to(device).unbind(1)
     for want_lse in {False, kernel.lse}:
         out, lse = attend(on_device[0], on_device[1], on_device[2], want_lse)
         error = float((out[checked].float().cpu() - expected).norm() / expected.norm())

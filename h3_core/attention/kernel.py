@@ -29,6 +29,7 @@ class Kernel:
     lse: bool = True  # Ring merges partial results by their log-sum-exp
     exact: bool = True
     tolerance: float = 0.02  # relative error allowed in the trial run
+    trial_offset: float = 0.0  # added to one channel of the trial's queries, and taken from its keys
     import_first: bool = False  # must be imported before the device runs anything
 
 

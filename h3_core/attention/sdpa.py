@@ -10,6 +10,7 @@ from ..devices import Vendor
 from .kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, rows_first
 
 aten = torch.ops.aten
+MAX_SCORES = 2**27
 
 
 def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]) -> Callable[[], Attend]:
@@ -23,6 +24,12 @@ def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]
 
 def plain(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
     return rows_first(F.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v))), None
+
+
+def _in_slices(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+    """A GPU without a fused kernel builds the whole score matrix, so it gets a few queries at a time."""
+    rows = max(1, MAX_SCORES // (len(k) * q.shape[1]))
+    return torch.cat([plain(queries, k, v, False)[0] for queries in q.split(rows)]), None
 
 
 CUDNN = Kernel(
@@ -53,6 +60,5 @@ CPU_FLASH = Kernel(
     vendors=(Vendor.CPU,),
     dtypes=ANY_PRECISION,
 )
-PLAIN = Kernel(
-    "sdpa", "PyTorch", lambda: plain, vendors=tuple(Vendor), dtypes=ANY_PRECISION, generations=range(100), lse=False
-)
+PLAIN = Kernel("sdpa", "PyTorch", lambda: plain, (Vendor.ASCEND, Vendor.CPU), ANY_PRECISION, lse=False)
+UNFUSED = Kernel("sdpa", "PyTorch unfused", lambda: _in_slices, GPUS, ANY_PRECISION, generations=range(100), lse=False)

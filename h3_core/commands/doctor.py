@@ -106,7 +106,7 @@ def examine(
 
         def on_one_rank(device: str, precision: str) -> Clip:
             with Pool(device) as alone, alone.use() as workers:
-                own = workers.facts[0]
+                [own] = workers.hardware().cards
                 write(
                     f"Reference on {device}: {own.model}" + (f", {own.memory / GIB:.0f} GiB free" if own.memory else "")
                 )

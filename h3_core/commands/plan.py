@@ -45,7 +45,7 @@ def advise(
         with Pool(transport=layout.get("transport", "auto"), **devices) as pool:
             strategy.check(pool.devices, sizes.dit)
             with pool.use() as workers:
-                hardware, work = workers.hardware, strategy.workload(workers, sizes, rows)
+                hardware, work = workers.hardware(), strategy.workload(workers, sizes, rows)
                 ring_allowed = strategy.choose_kernels(workers, sizes).lse
 
     chosen = planner.plan(work, hardware, wishes, ring_allowed)
@@ -57,7 +57,8 @@ def advise(
     return "\n\n".join(
         [
             f"{shape}: {rows:,} tokens with a prompt of {PROMPT_TOKENS}.{link}",
-            f"Chosen: {chosen.layout}, about {chosen.seconds:.3g} s a step. Every figure is an estimate.",
+            f"Chosen: {chosen.layout}, about {chosen.seconds:.3g} s a step. Every figure is an estimate, and memory "
+            f"includes {_gib(planner.RESERVE)} in reserve.",
             _ranks(chosen, hardware),
             _rivals(planner.survey(work, hardware, wishes, ring_allowed)),
             *chosen.warnings,

@@ -175,13 +175,14 @@ class Conditioner:
 
         config = self._config
         settings: dict[str, Any] = {
-            "size": {"shortest_edge": config.min_pixels, "longest_edge": config.max_pixels},
             "patch_size": config.vision_patch,
             "temporal_patch_size": config.vision_patch_frames,
             "merge_size": config.vision_merge,
             "image_mean": list(config.pixel_mean),
             "image_std": list(config.pixel_std),
         }
+        # In the call, because transformers 4.57 discards a size given to the constructor.
+        size = {"shortest_edge": config.min_pixels, "longest_edge": config.max_pixels}
         images = [Image.fromarray(picture.numpy()) for picture in pictures]
-        features = Qwen2VLImageProcessor(**settings)(images=images, return_tensors="pt")
+        features = Qwen2VLImageProcessor(**settings)(images=images, size=size, return_tensors="pt")
         return {name: features[name] for name in ("pixel_values", "image_grid_thw")}

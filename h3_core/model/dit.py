@@ -71,6 +71,7 @@ class Block:
         first, second = modulation
         h = self.attend(_modulate_(self.norm1(x), first, plan.runs), plan.attention, plan.rotary)
         _add_gated_(x, plan.sum_slices(h), first, plan.runs)
+        del h
         h = self.feed_forward(_modulate_(self.norm2(x), second, plan.runs))
         _add_gated_(x, plan.sum_slices(h), second, plan.runs)
 

@@ -6,68 +6,30 @@ that a slower rank still reads.
 """
 
 import mmap
-import os
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..devices import Device
 from .layout import divide
+from .meeting import Meeting
 
 OUTBOX_BYTES = 64 * 2**20
-SHARED_MEMORY = Path("/dev/shm")
-
-
-def _share(name: str, size: int, group: dist.ProcessGroup, scratch: Path) -> mmap.mmap:
-    """Map the same zeroed memory in every member. It has no name left on return, so a crash cannot leak it."""
-    if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=name)
-    in_memory = torch.zeros(1)
-    try:
-        if group.rank() == 0:
-            in_memory += _reserve(SHARED_MEMORY / name, size)
-            if not in_memory:  # no /dev/shm, or a container's small one
-                with (scratch / name).open("xb") as file:
-                    file.write(bytes(size))
-        dist.all_reduce(in_memory, group=group)
-        with ((SHARED_MEMORY if in_memory else scratch) / name).open("r+b") as file:
-            memory = mmap.mmap(file.fileno(), size)
-        dist.barrier(group=group)
-    finally:
-        for folder in (SHARED_MEMORY, scratch):
-            (folder / name).unlink(missing_ok=True)
-    return memory
-
-
-def _reserve(path: Path, size: int) -> bool:
-    """Claim the space now: writing to a page that a full tmpfs cannot back kills the process."""
-    if not path.parent.is_dir():
-        return False
-    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-    try:
-        os.posix_fallocate(descriptor, 0, size)
-    except OSError:
-        return False
-    finally:
-        os.close(descriptor)
-    return True
 
 
 class HostLink:
-    """`group` is a gloo group, used only to meet. `name` is the same for all members and unique to the group."""
+    """`meet` opens the group's meeting, with that many bytes of shared memory."""
 
-    def __init__(self, group: dist.ProcessGroup, device: Device, name: str, scratch: Path) -> None:
-        self.rank, self.size = group.rank(), group.size()
-        self._group, self._device = group, device
-        self._slot = OUTBOX_BYTES // (2 * self.size) // mmap.PAGESIZE * mmap.PAGESIZE
-        memory = torch.frombuffer(_share(name, 2 * self.size**2 * self._slot, group, scratch), dtype=torch.uint8)
+    def __init__(self, rank: int, size: int, device: Device, meet: Callable[[int], Meeting]) -> None:
+        self.rank, self.size, self._device = rank, size, device
+        self._slot = OUTBOX_BYTES // (2 * size) // mmap.PAGESIZE * mmap.PAGESIZE
+        length = 2 * size**2 * self._slot
+        self._meeting = meet(length)
+        memory = torch.frombuffer(self._meeting.memory, dtype=torch.uint8, count=length)
         device.pin(memory)
-        self._slots = memory.view(2, self.size, self.size, self._slot)  # [half, sender, receiver, byte]
+        self._slots = memory.view(2, size, size, self._slot)  # [half, sender, receiver, byte]
         self._half = 0
         self._background = ThreadPoolExecutor(1)
 
@@ -81,11 +43,10 @@ class HostLink:
             for peer, data in outgoing.items():
                 slots[self.rank, peer, : len(data[window])].copy_(data[window])
             start += self._slot
-            unsent = torch.tensor([sum(len(data) > start for data in outgoing.values())])
-            dist.all_reduce(unsent, group=self._group)  # the meeting, which also tells whether a round follows
+            more = self._meeting.any(any(len(data) > start for data in outgoing.values()))
             for peer, data in incoming.items():
                 data[window].copy_(slots[peer, self.rank, : len(data[window])])
-            self._half, more = 1 - self._half, bool(unsent)
+            self._half = 1 - self._half
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         received = send.new_empty(sum(receive_sizes))

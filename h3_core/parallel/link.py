@@ -1,5 +1,7 @@
 """The three exchanges that a group of ranks can make, and their form on torch.distributed."""
 
+from __future__ import annotations  # some builds of torch have no distributed classes
+
 from collections.abc import Callable, Sequence
 from typing import Protocol
 

@@ -1,9 +1,12 @@
 """Joining the process group, and the links along each axis of a layout."""
 
+from __future__ import annotations  # some builds of torch have no distributed classes
+
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +17,7 @@ from ..errors import H3Error
 from .host import HostLink
 from .layout import Layout
 from .link import Alone, LibraryLink, Link
+from .meeting import Meeting
 
 TRANSPORTS = ("auto", *LIBRARIES, "host")
 TIMEOUT = timedelta(
@@ -41,21 +45,22 @@ class Membership:
     machines: tuple[int, ...]  # of each rank
     transport: str
     name: str  # random, and the same for the whole pool
+    key: str  # likewise, and never shown to anyone else
 
 
 class Fabric:
-    """A rank's connection to the rest. A gloo group carries agreement; tensors take the chosen transport.
+    """A rank's connection to the rest. Creating a link is collective: all ranks ask for the same ones in one order."""
 
-    Creating a link is itself collective, so all ranks ask for the same links in the same order.
-    """
-
-    def __init__(self, member: Membership, device: Device, store: dist.Store | None, scratch: Path) -> None:
+    def __init__(self, member: Membership, device: Device, open_store: Callable[[], dist.Store], scratch: Path) -> None:
         self.rank, self.size = member.rank, len(member.machines)
         self._member, self._device, self._scratch = member, device, scratch
         self._links: dict[Groups, Link] = {}
-        if self.size > 1:
-            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
+        if self.size > 1 and not self._through_host(range(self.size)):
+            dist.init_process_group("gloo", store=open_store(), rank=self.rank, world_size=self.size, timeout=TIMEOUT)
         self.world = self.link((tuple(range(self.size)),))
+
+    def _through_host(self, ranks: Sequence[int]) -> bool:
+        return self._member.transport == "host" and len({self._member.machines[rank] for rank in ranks}) == 1
 
     def link(self, groups: Groups) -> Link:
         """This rank's link, out of a partition of all ranks."""
@@ -67,13 +72,16 @@ class Fabric:
     def _connect(self, ranks: Sequence[int], name: str) -> Link | None:
         if len(ranks) == 1:
             return Alone() if self.rank in ranks else None
-        transport = self._member.transport
-        library = "gloo" if transport == "host" else transport
+        if self._through_host(ranks):
+            if self.rank not in ranks:
+                return None
+            place, key = (ranks.index(self.rank), len(ranks)), self._member.key.encode()
+            meet = partial(Meeting, *place, name, key, scratch=self._scratch, seconds=TIMEOUT.total_seconds())
+            return HostLink(*place, self._device, meet)
+        library = "gloo" if self._member.transport == "host" else self._member.transport
         group = dist.new_group(list(ranks), timeout=TIMEOUT, backend=library)
         if not isinstance(group, dist.ProcessGroup):  # this rank is no member
             return None
-        if transport == "host" and len({self._member.machines[rank] for rank in ranks}) == 1:
-            return HostLink(group, self._device, name, self._scratch)
         return LibraryLink(group, torch.device("cpu") if library == "gloo" else self._device.torch)
 
     def mesh(self, layout: Layout) -> Mesh:
@@ -81,10 +89,8 @@ class Fabric:
 
     def agree(self, digest: bytes) -> None:
         """Raise on every rank unless all hold the same digest. Exchanges between different plans would hang."""
-        if self.size == 1:
-            return
-        digests = [torch.empty(len(digest), dtype=torch.uint8) for _ in range(self.size)]
-        dist.all_gather(digests, torch.tensor(list(digest), dtype=torch.uint8))
+        own, sizes = torch.tensor(list(digest) * self.size, dtype=torch.int32), [len(digest)] * self.size
+        digests = self.world.all_to_all(own.to(self._device.torch), sizes, sizes).cpu().view(self.size, -1)
         if odd := [rank for rank, other in enumerate(digests) if not other.equal(digests[0])]:
             raise H3Error(
                 f"Ranks {odd} planned a different run from rank 0: their layout, sequence or weights differ. Use the "
@@ -106,7 +112,11 @@ class Fabric:
             self._device.synchronize()
             seconds.append(time.perf_counter() - start)
         ranks = torch.arange(link.size, dtype=torch.float32, device=mine.device)
+        # As VAE tiles travel: in half precision, in unequal packets, and with some of those empty.
+        collected = [rank * (link.rank == 0) for rank in range(link.size)]
+        tiles = link.all_to_all(mine[: link.rank].half(), [link.rank] + [0] * (link.size - 1), collected)
         delivered = (
+            tiles.cpu() == torch.arange(link.size).repeat_interleave(torch.tensor(collected)),
             received.view(link.size, -1) == ranks[:, None],
             link.all_reduce(mine[:1024].clone()) == ranks.sum(),
             link.pass_on(mine[:1024], 1024)() == ranks[link.rank - 1],

@@ -10,6 +10,7 @@ from .layout import Layout
 
 GIB = 2**30
 EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
+RESERVE = 5 * GIB // 2  # for the libraries' buffers, fragmentation, and the layers that are streamed through
 MERGE_FLOPS = 5000  # what Ring's memory-bound float32 merge of one value costs, in matrix operations of equal time
 MARGIN = 1.05  # how much faster Ring must look to displace Ulysses, so that noise in the timings does not decide
 
@@ -73,7 +74,7 @@ class RankCost:
 
     @property
     def memory(self) -> int:
-        return self.weights + self.activations
+        return self.weights + self.activations + RESERVE
 
 
 @dataclass(frozen=True)
@@ -154,9 +155,9 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
     merges = (layout.ring - 1) * queries * attended * MERGE_FLOPS
     seconds = (2 * rows * block_weights + merges) / rate + attention + sum(transfer.values()) - hidden_ring
 
-    in_attention = 4 * rows * inner  # q, k, v and the result
+    in_attention = 6 * rows * inner  # the projection's three, normalised q and k, and the result
     if layout.ulysses > 1:
-        in_attention += 2 * rows * inner + 4 * queries * attended
+        in_attention += 2 * rows * inner + 3 * queries * attended
     if layout.ring > 1:
         in_attention += 4 * max(chunks) * attended + queries * attended * 4 // work.value_bytes
     activations = 3 * rows * dit.hidden + max(in_attention, 2 * rows * ffn)
@@ -184,7 +185,7 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
         return estimates
     # Cards of one model share one figure, and tenths absorb the noise of measuring.
     fastest = {card.model: max(other.tflops for other in cards if other.model == card.model) for card in cards}
-    room = [max(1, (card.memory or 0) - work.decoder_bytes) for card in cards]
+    room = [max(1, (card.memory or 0) - work.decoder_bytes - RESERVE) for card in cards]
     options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths(room)]
     for index, even in enumerate(estimates):
         degrees = even.layout.tensor, even.layout.ulysses, even.layout.ring

@@ -15,22 +15,33 @@ from .network import SECRET_VARIABLE, Rendezvous
 
 log = logging.getLogger("h3_pool")
 
+MAX_CRASHES = 3
+
 
 def lend(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
     """A worker leaves with its pool, which frees its device; a fresh one then waits for the pool to start again."""
     machine = f"{socket.gethostname()}-{secrets.token_hex(2)}"
     processes: dict[int, subprocess.Popen[bytes]] = {}
+    crashes = [0] * len(devices)
     log.info("Offering %s to the pool at %s. Press Ctrl-C to stop.", ", ".join(devices), rendezvous)
     try:
         while True:
-            for index in range(len(devices)):
-                if index in processes and processes[index].poll() == REFUSED:
+            for index, device in enumerate(devices):
+                code = processes[index].poll() if index in processes else 0
+                if code is None:
+                    continue
+                if code == REFUSED:
                     raise H3Error(
                         f"The pool at {rendezvous} did not accept this machine. Set the same {SECRET_VARIABLE} and "
                         "install the same H3 Pool version on both."
                     )
-                if index not in processes or processes[index].returncode is not None:
-                    processes[index] = start_worker(rendezvous, machine, devices, index, scratch, library)
+                crashes[index] = crashes[index] + 1 if code else 0
+                if crashes[index] == MAX_CRASHES:
+                    raise H3Error(
+                        f"The worker for {device} crashed {MAX_CRASHES} times in a row. Fix what its output above "
+                        "shows."
+                    )
+                processes[index] = start_worker(rendezvous, machine, devices, index, scratch, library)
             time.sleep(0.5)
     finally:
         end_workers(list(processes.values()))

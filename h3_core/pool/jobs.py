@@ -1,8 +1,11 @@
 """What a worker can be asked to do. Arguments and results are on the host."""
 
+from __future__ import annotations  # some builds of torch have no distributed classes
+
 import hashlib
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..architecture import Part
 from ..attention import choice
 from ..attention.kernel import Attend, Kernel
 from ..devices import Device, DeviceFacts, network_environment, open_device, vendor_of
@@ -35,6 +39,8 @@ from .launch import Orders
 from .network import interface_of
 from .shelf import Shelf
 
+STORE_OPTIONS: dict[str, Any] = {"timeout": TIMEOUT, "use_libuv": sys.platform != "win32"}  # Windows builds lack libuv
+
 
 @dataclass(frozen=True)
 class _Loaded:
@@ -53,7 +59,14 @@ class Jobs:
         self._store: dist.Store | None = None
         self._loaded: _Loaded | None = None
         self._plan: Plan | None = None
-        jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe, self.choose_kernel]
+        jobs: list[Callable[..., Any]] = [
+            self.describe,
+            self.open_store,
+            self.join,
+            self.probe,
+            self.memory,
+            self.choose_kernel,
+        ]
         jobs += [self.load, self.begin, self.predict, self.end]
         jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
         self.table = {job.__name__: job for job in jobs}
@@ -80,9 +93,9 @@ class Jobs:
             self._address,
             port,
             is_master=True,
-            timeout=TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
+            **STORE_OPTIONS,
         )
         return self._address, port
 
@@ -91,11 +104,16 @@ class Jobs:
         for variable, value in network_environment(interface_of(self._address)).items():
             if store is None or variable not in os.environ:  # between machines, the user may know a faster network
                 os.environ[variable] = value
-        if store is None:
-            self._store = dist.FileStore(str(scratch / member.name), len(member.machines))
-        elif self._store is None:
-            self._store = dist.TCPStore(*store, timeout=TIMEOUT)
-        self.fabric = Fabric(member, self.device, self._store, scratch)
+
+        def open_store() -> dist.Store:
+            if store is None:
+                return dist.FileStore(str(scratch / member.name), len(member.machines))
+            return self._store or dist.TCPStore(*store, **STORE_OPTIONS)
+
+        self.fabric = Fabric(member, self.device, open_store, scratch)
+
+    def memory(self) -> int | None:
+        return self.device.memory()
 
     def probe(self, groups: Groups) -> float | None:
         return self.fabric.probe(groups)
@@ -106,9 +124,11 @@ class Jobs:
 
     # A run
 
-    def load(self, model: Address, dtype: torch.dtype, layout: Layout, times: Sequence[float]) -> None:
+    def load(self, model: Address, dtype: torch.dtype, layout: Layout, times: Sequence[float], tight: bool) -> None:
         """The slow part of starting a run. It has no collective, so ranks may take very different times."""
         self._loaded = self._plan = None
+        if tight:
+            self.shelf.drop(Part.VIDEO_VAE)
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
         held = Slice(layout.heads(self.fabric.rank, config.heads), layout.ffn(self.fabric.rank, config.ffn))

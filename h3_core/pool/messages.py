@@ -14,6 +14,7 @@ from ..geometry import ClipShape
 from ..model.packing import Anchor, Conditioning
 from ..parallel.layout import Layout
 from ..parallel.mesh import Membership
+from ..sockets import fill, read
 from ..weights.component import Address
 from ..weights.files import DTYPES
 
@@ -61,15 +62,6 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     )
 
 
-def fill(connection: socket.socket, buffer: memoryview) -> memoryview:
-    done = 0
-    while done < len(buffer):
-        if not (count := connection.recv_into(buffer[done : done + 2**30])):
-            raise ConnectionError("the other side closed the connection")
-        done += count
-    return buffer
-
-
 class Channel:
     """Any thread may send, and one receives. A broken connection or a malformed message is an OSError."""
 
@@ -87,12 +79,12 @@ class Channel:
                 self.connection.sendall(_bytes_of(tensor))
 
     def receive(self) -> Any:
-        length = int.from_bytes(fill(self.connection, memoryview(bytearray(4))), "big")
+        length = int.from_bytes(read(self.connection, 4), "big")
         if length > MAX_TREE_BYTES:
             raise ConnectionError(f"a message claims {length} bytes")
         tensors: list[Tensor] = []
         try:
-            message = _rebuild(json.loads(bytes(fill(self.connection, memoryview(bytearray(length))))), tensors)
+            message = _rebuild(json.loads(read(self.connection, length)), tensors)
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ConnectionError(f"a message could not be read: {error!r}") from error
         for tensor in tensors:

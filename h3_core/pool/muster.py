@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import selectors
 import socket
 import subprocess
 import threading
@@ -52,6 +53,7 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                 _check(local, processes, len(devices) - len(members), rendezvous, deadline)
                 if (member := door.next_member()) is None:
                     continue
+                members = {key: other for key, other in members.items() if other.process or _still_there(other)}
                 if member.machine == CALLERS_MACHINE:
                     member.process = processes[member.index]
                 elif sum(machine != CALLERS_MACHINE for machine, _ in members) == remote:
@@ -65,6 +67,19 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                 member.channel.close()
             raise
     return [members[key] for key in sorted(members)]
+
+
+def _still_there(member: Member) -> bool:
+    """A guest that left while others were awaited must give up its place. So far it has sent only heartbeats."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(member.channel.connection, selectors.EVENT_READ)
+        try:
+            while selector.select(0):
+                member.channel.receive()
+        except OSError:
+            member.channel.close()
+            return False
+    return True
 
 
 def _check(

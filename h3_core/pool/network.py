@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import psutil
 
 from ..errors import H3Error
-from .messages import Channel, fill
+from ..sockets import read
+from .messages import Channel
 
 LISTEN_VARIABLE, SECRET_VARIABLE = "H3_POOL_LISTEN", "H3_POOL_SECRET"
 MIN_SECRET = 16
@@ -62,10 +63,6 @@ def interface_of(address: str) -> str:
     raise H3Error(f"No network interface has the address {address}. Use an address of this machine.")
 
 
-def _read(connection: socket.socket, count: int) -> bytes:
-    return bytes(fill(connection, memoryview(bytearray(count))))
-
-
 def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(errors="surrogateescape"), role + nonces, "sha256")
 
@@ -75,8 +72,8 @@ def admit(connection: socket.socket, secret: str) -> Channel:
     connection.settimeout(HANDSHAKE_SECONDS)
     own = secrets.token_bytes(32)
     connection.sendall(GREETING + own)
-    nonces = own + _read(connection, 32)
-    known = hmac.compare_digest(_read(connection, 32), _proof(secret, b"worker", nonces))
+    nonces = own + read(connection, 32)
+    known = hmac.compare_digest(read(connection, 32), _proof(secret, b"worker", nonces))
     connection.sendall(_proof(secret, b"pool", nonces) if known else bytes(32))
     if not known:
         raise RefusedError("wrong secret")
@@ -87,12 +84,12 @@ def connect(rendezvous: Rendezvous) -> Channel:
     """The worker's side."""
     connection = socket.create_connection((rendezvous.host, rendezvous.port), HANDSHAKE_SECONDS)
     try:
-        if _read(connection, len(GREETING)) != GREETING:
+        if read(connection, len(GREETING)) != GREETING:
             raise RefusedError("not a pool of this version")
         own = secrets.token_bytes(32)
-        nonces = _read(connection, 32) + own
+        nonces = read(connection, 32) + own
         connection.sendall(own + _proof(rendezvous.secret, b"worker", nonces))
-        if not hmac.compare_digest(_read(connection, 32), _proof(rendezvous.secret, b"pool", nonces)):
+        if not hmac.compare_digest(read(connection, 32), _proof(rendezvous.secret, b"pool", nonces)):
             raise RefusedError("wrong secret")
     except OSError:
         connection.close()

@@ -28,9 +28,12 @@ class Run:
             max(audio, self._conditioning.audio_anchor_time),
         )
 
-    def begin(self, model: Address, dtype: torch.dtype, planned_sigmas: Iterable[tuple[float, float]]) -> None:
+    def begin(
+        self, model: Address, dtype: torch.dtype, planned_sigmas: Iterable[tuple[float, float]], tight: bool
+    ) -> None:
+        """When memory is `tight`, the video decoder gives up its room until it is next needed."""
         crew, times = self._crew, [time for sigmas in planned_sigmas for time in self._times(*sigmas)]
-        crew.wait(crew.ask_all("load", model=model, dtype=dtype, layout=self._layout, times=times))
+        crew.wait(crew.ask_all("load", model=model, dtype=dtype, layout=self._layout, times=times, tight=tight))
         self._shards = crew.wait(
             crew.ask_all(
                 "begin", layout=self._layout, conditioning=self._conditioning, shape=self._shape, collective=True

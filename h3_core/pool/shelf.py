@@ -50,6 +50,9 @@ class Shelf:
             self._entries[address.part] = Entry(address, self._find(address), self._device)
         return self._entries[address.part]
 
+    def drop(self, part: Part) -> None:
+        self._entries.pop(part.value, None)
+
     def _find(self, address: Address) -> Component:
         part, problems = Part(address.part), []
         for path in [*self._library.get(address.part, ()), address.path]:

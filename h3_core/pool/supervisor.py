@@ -32,8 +32,20 @@ class Workers:
 
     crew: Crew
     facts: tuple[DeviceFacts, ...]
-    hardware: Hardware
+    machines: tuple[int, ...]
     transport: str
+    link: float  # bytes a second, within a machine
+    network: float  # and over all of them
+
+    def hardware(self) -> Hardware:
+        """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
+        free = self.crew.wait(self.crew.ask_all("memory"), DEVICE_SECONDS)
+        places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
+        cards = tuple(
+            Card(own.model, memory and memory // places.count(place), own.tflops, place[0])
+            for own, memory, place in zip(self.facts, free, places, strict=True)
+        )
+        return Hardware(cards, self.link, self.network, overlaps=not self.on_cpu)
 
     @property
     def on_cpu(self) -> bool:
@@ -46,8 +58,10 @@ class _Belongings:
     def __init__(self) -> None:
         self.crew: Crew | None = None
         self.scratch: Path | None = None
+        self.released = False
 
     def release(self) -> None:
+        self.released = True
         if self.crew is not None:
             self.crew.stop()
         if self.scratch is not None:
@@ -77,7 +91,7 @@ class Pool:
             )
         self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
         self._workers: Workers | None = None
-        self._turn, self._closed = threading.RLock(), False
+        self._turn = threading.RLock()
         self._belongings = _Belongings()
         weakref.finalize(self, self._belongings.release)
 
@@ -96,51 +110,53 @@ class Pool:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
         self._belongings.release()
 
     @contextmanager
     def use(self) -> Iterator[Workers]:
         """The workers, idle and in step. Threads take turns."""
         with self._turn:
-            if self._closed:
-                raise H3Error("This H3 has been closed. Load it again.")
             if self._workers is not None and self._workers.crew.running:
                 try:
                     self._workers.crew.drain(DRAIN_SECONDS)
                 except H3Error as error:
                     log.warning("Restarting the pool. %s", error)
             if self._workers is None or not self._workers.crew.running:
-                self._workers = self._start(self._transport)
+                self._workers = self._start()
             yield self._workers
 
-    def _start(self, wanted: str) -> Workers:
-        crew = self._belongings.crew = Crew(
-            muster(self.devices, self._rendezvous, self.scratch, self._poll), self._poll
-        )
+    def _start(self) -> Workers:
+        def poll() -> None:
+            if belongings.released:  # perhaps by another thread, while this one starts workers
+                raise H3Error("This H3 has been closed. Load it again.")
+            users_poll()
+
+        belongings, users_poll, wanted = (
+            self._belongings,
+            self._poll,
+            self._transport,
+        )  # the crew must not hold the pool
+        poll()
+        crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll)
         try:
             facts, machines = _introduce(crew)
             transport = transport_for(wanted, facts, machines)
             try:
                 link, network = _join(crew, machines, transport)
             except H3Error as error:
-                if wanted != "auto" or transport == "host":
+                if wanted != "auto" or transport == "host" or belongings.released:
                     raise
                 log.warning(
                     "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
                 )
                 crew.stop()  # a library that failed or hung leaves its processes unusable
-                return self._start("host")
+                self._transport = "host"
+                return self._start()
         except BaseException:
             crew.stop()
             raise
-        places = [(machine, own.device) for machine, own in zip(machines, facts, strict=True)]
-        cards = tuple(
-            Card(own.model, own.memory and own.memory // places.count(place), own.tflops, place[0])
-            for own, place in zip(facts, places, strict=True)
-        )
         log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
-        return Workers(crew, facts, Hardware(cards, link, network, overlaps=facts[0].memory is not None), transport)
+        return Workers(crew, facts, machines, transport, link, network)
 
 
 def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
@@ -181,9 +197,9 @@ def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[
 
 def _join(crew: Crew, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
     """Form the process group, and measure its speed within a machine and overall."""
-    ranks, name = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}"
+    ranks, name, key = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}", secrets.token_hex(16)
     store = crew.wait(crew.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
-    orders = {rank: {"member": Membership(rank, machines, transport, name), "store": store} for rank in ranks}
+    orders = {rank: {"member": Membership(rank, machines, transport, name, key), "store": store} for rank in ranks}
     crew.wait(crew.ask("join", orders, collective=True), TRANSPORT_SECONDS)
 
     def speed(groups: Sequence[Sequence[int]]) -> float:

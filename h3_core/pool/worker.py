@@ -45,15 +45,10 @@ def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tupl
         return number, "failed", traceback.format_exc()
 
 
-def _leave(orders: Orders, orphaned: bool, code: int = 0) -> NoReturn:
-    if orphaned:
-        shutil.rmtree(orders.scratch, ignore_errors=True)  # every orphan tries
-    os._exit(code)  # the main thread may be inside a kernel or a collective
-
-
 def _hang_up(orders: Orders) -> NoReturn:
-    # A living caller kills its own workers before it closes their sockets, so for them this means that it died.
-    _leave(orders, orphaned=orders.machine == CALLERS_MACHINE)
+    if orders.machine == CALLERS_MACHINE:  # the parent has probably died: let its watcher see that, and tidy up
+        time.sleep(3 * BEAT_SECONDS)
+    os._exit(0)
 
 
 def _watch_parent(orders: Orders) -> None:
@@ -64,7 +59,8 @@ def _watch_parent(orders: Orders) -> None:
             time.sleep(BEAT_SECONDS)
     except psutil.NoSuchProcess:
         pass
-    _leave(orders, orphaned=True)
+    shutil.rmtree(orders.scratch, ignore_errors=True)  # every orphan tries
+    os._exit(0)  # the main thread may be inside a kernel or a collective
 
 
 def _connect(orders: Orders) -> Channel:
@@ -72,7 +68,7 @@ def _connect(orders: Orders) -> Channel:
         try:
             return connect(orders.rendezvous)
         except RefusedError:
-            _leave(orders, orphaned=False, code=REFUSED)
+            os._exit(REFUSED)
         except OSError:  # the pool is not listening yet
             time.sleep(BEAT_SECONDS / 2)
 

@@ -90,6 +90,12 @@ def test_a_broken_build_is_passed_over_by_auto_and_refused_by_name(monkeypatch, 
         choice.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, False)
 
 
+def test_a_gpu_without_fused_attention_takes_a_few_queries_at_a_time(monkeypatch):
+    monkeypatch.setattr(sdpa, "MAX_SCORES", 200)
+    q, k, v = torch.randn(3, 17, 3, 8)
+    torch.testing.assert_close(sdpa.UNFUSED.load()(q, k, v, False)[0], attention(q, k, v)[0])
+
+
 def test_a_log_sum_exp_in_base_two_is_caught(monkeypatch, posing):
     module(
         monkeypatch, "flash_attn", flash_attn_func=lambda q, k, v: (batched(q, k, v)[0], batched(q, k, v)[1] * 1.4427)

@@ -1,14 +1,14 @@
-"""The host-staged transport's own corners. Members are threads here, each with a real gloo group."""
+"""The host-staged transport's own corners. Members are threads here."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from h3_core.devices import Device
-from h3_core.parallel import host
+from h3_core.parallel import host, meeting
 
 SIZE = 3
 
@@ -17,18 +17,12 @@ SIZE = 3
 def together(request, monkeypatch, tmp_path):
     """Runs a function on three links whose slots hold one page, so that exchanges take many rounds."""
     (tmp_path / "shm").mkdir()
-    monkeypatch.setattr(host, "SHARED_MEMORY", tmp_path / ("shm" if request.param == "shared memory" else "absent"))
+    monkeypatch.setattr(meeting, "SHARED_MEMORY", tmp_path / ("shm" if request.param == "shared memory" else "absent"))
     monkeypatch.setattr(host, "OUTBOX_BYTES", 2 * SIZE * host.mmap.PAGESIZE)
-    monkeypatch.setattr(dist, "all_reduce", lambda x, group: group.allreduce([x]).wait())
-    monkeypatch.setattr(dist, "barrier", lambda group: group.barrier().wait())
-    store = dist.HashStore()
 
     def member(rank, work):
-        options = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device("127.0.0.1")], timedelta(seconds=30)
-        return work(
-            host.HostLink(dist.ProcessGroupGloo(store, rank, SIZE, options), Device("cpu"), "outboxes", tmp_path)
-        )
+        meet = partial(meeting.Meeting, rank, SIZE, "outboxes", b"key", scratch=tmp_path, seconds=30)
+        return work(host.HostLink(rank, SIZE, Device("cpu"), meet))
 
     with ThreadPoolExecutor(SIZE) as threads:
         yield lambda work: list(threads.map(member, range(SIZE), [work] * SIZE))
@@ -65,3 +59,14 @@ def test_a_chunk_is_passed_to_the_next_member(together):
     counts = [9001, 3, 4096]
     received = together(lambda link: link.pass_on(values(link.rank, counts[link.rank]), counts[link.rank - 1])())
     assert all(received[rank].equal(values((rank - 1) % SIZE, counts[rank - 1])) for rank in range(SIZE))
+
+
+def test_a_stranger_with_another_key_takes_nobodys_place(tmp_path):
+    def join(rank, key):
+        return meeting.Meeting(rank, 2, f"h3-pool-test-{tmp_path.name}-{os.getpid()}", key, 8, tmp_path, 30)
+
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(lambda: join(0, b"right").any(True))
+        with pytest.raises(ConnectionError):
+            join(1, b"wrong").any(False)
+        assert join(1, b"right").any(False) and first.result()

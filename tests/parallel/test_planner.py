@@ -35,8 +35,8 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
 
 
 def test_a_longer_clip_trades_speed_for_room():
-    assert degrees(planned("2x46@165", link=50))[0] == 1
-    assert degrees(planned("2x46@165", rows=110_000, link=50))[0] == 2
+    assert degrees(planned("2x48@165", link=50))[0] == 1
+    assert degrees(planned("2x48@165", rows=110_000, link=50))[0] == 2
 
 
 def test_more_devices_than_heads_bring_in_ring():
@@ -49,7 +49,7 @@ def test_a_faster_card_gets_a_larger_share():
 
 
 def test_a_smaller_card_gets_less_when_memory_binds():
-    chosen = planned("1x40@100,1x16@100")
+    chosen = planned("1x48@100,1x20@100")
     assert degrees(chosen) == (2, 1, 1) and chosen.load <= 1 and chosen.layout.shares[1] < 0.5
 
 

@@ -56,7 +56,7 @@ def test_a_fault_inside_a_collective_is_named_and_the_next_run_is_right(h3, spy,
 def test_a_slow_worker_is_waited_for_and_a_frozen_one_is_not(h3, spy, one_rank, monkeypatch):
     before = pids(h3.pool)
     monkeypatch.setattr(crew, "SILENCE_SECONDS", 3.0)
-    with spy.fault("all_gather", 1, 5):
+    with spy.fault("digest check", 1, 5):
         assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
     with pytest.raises(H3Error, match=r"Rank 0 \(cpu\) has been frozen"):
         runs.sample(h3, on_step=lambda step: psutil.Process(before[0]).suspend())
@@ -89,7 +89,7 @@ def test_an_abandoned_step_that_never_ends_costs_only_a_restart(h3, spy, one_ran
     before = pids(h3.pool)
     monkeypatch.setattr(supervisor, "DRAIN_SECONDS", 1.0)
     threading.Timer(1.0, cancel.set).start()
-    with spy.fault("all_gather", 0, 3600), pytest.raises(Cancelled):
+    with spy.fault("digest check", 0, 3600), pytest.raises(Cancelled):
         runs.sample(h3)
     assert difference(runs.sample(h3)[0], one_rank()) < 1e-4 and not any(map(alive, before))
 
@@ -123,6 +123,21 @@ def test_a_library_that_does_not_start_falls_back_to_the_host_transport(
         latents, report = runs.sample(runs.on(pool, checkpoint))
     assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
     assert "gloo did not start, so the pool falls back" in caplog.text and dict(os.environ) == environment
+
+
+def test_two_ranks_need_no_torch_distributed(checkpoint, one_rank, monkeypatch):
+    monkeypatch.setenv("H3_TEST_NO_DISTRIBUTED", "1")
+    with Pool("cpu,cpu") as pool:
+        latents, report = runs.sample(runs.on(pool, checkpoint))
+    assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
+
+
+def test_closing_from_another_thread_while_workers_start_leaves_no_process():
+    before, pool = psutil.Process().children(), Pool("cpu,cpu")
+    threading.Timer(0.5, pool.close).start()
+    with pytest.raises(H3Error, match="closed"):
+        pids(pool)
+    assert psutil.Process().children() == before
 
 
 def test_a_transport_asked_for_by_name_does_not_fall_back(spy):

@@ -99,6 +99,18 @@ def test_strangers_neither_get_in_nor_keep_a_worker_out():
                 assert len(waiting.result()[1]["worker_pids"]) == 2
 
 
+def test_a_guest_that_left_before_the_pool_was_full_gives_up_its_place():
+    rendezvous = Rendezvous("127.0.0.1", free_port(), SECRET)
+    with Pool("cpu,remote,remote", "auto", str(rendezvous), SECRET) as pool, ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(pids, pool)
+        assert eventually(lambda: psutil.CONN_LISTEN in {status for _, status in addresses(os.getpid())})
+        fickle = connect(rendezvous)
+        fickle.send(("gone", 0, 0))
+        fickle.close()
+        with guest(str(rendezvous), "--devices", "cpu,cpu"):
+            assert all(map(alive, waiting.result()))
+
+
 def test_a_file_that_changed_since_loading_is_an_error(pools, single_files, tmp_path):
     tensors = load_file(single_files["model"])
     h3 = runs.on(pools(2), open_checkpoint(layouts.save(tmp_path / "model.safetensors", tensors), {}))

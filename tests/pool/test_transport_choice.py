@@ -8,7 +8,7 @@ from h3_core.pool.supervisor import transport_for
 
 
 def cards(*names, **changes):
-    return [replace(DeviceFacts(name, "card", 2**34, 100.0, True, True, names), **changes) for name in names]
+    return [replace(DeviceFacts(name, "card", 100.0, True, True, names), **changes) for name in names]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def watch(dist, name, folder):
         with (folder / f"{os.getpid()}.log").open("a") as log:
             print(name, bytes_sent(name, arguments, options), file=log)
         fault = json.loads((folder / "fault").read_text()) if (folder / "fault").exists() else {}
-        action = fault["action"] if (fault.get("call"), fault.get("rank")) == (name, dist.get_rank()) else None
+        label = "digest check" if name == "all_to_all_single" and str(arguments[0].dtype) == "torch.int32" else name
+        action = fault["action"] if (fault.get("call"), fault.get("rank")) == (label, dist.get_rank()) else None
         if action == "raise":
             raise RuntimeError("an injected fault")
         if action == "die":
@@ -47,5 +48,8 @@ def watch(dist, name, folder):
 if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
     import torch.distributed
 
+    if "H3_TEST_NO_DISTRIBUTED" in os.environ:  # as in builds of torch that leave it out
+        for name in ("Store", "FileStore", "TCPStore", "ProcessGroup", "init_process_group", "new_group"):
+            delattr(torch.distributed, name)
     for name in CALLS.split():
         watch(torch.distributed, name, Path(os.environ["H3_TEST_SPY"]))
