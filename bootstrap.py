@@ -1,6 +1,7 @@
 """Set up a private environment in .venv, then make a clip or run the checks. It needs only Python 3.10 or newer.
 
 python bootstrap.py clip [flags of h3-pool generate]    without flags, the demo model, whose clips are noise
+python bootstrap.py download [flags]                    the real weights, into models; it asks first
 python bootstrap.py test [flags of pytest]              without flags, ruff and mypy too
 """
 
@@ -91,6 +92,11 @@ def test(arguments: list[str]) -> None:
     python("-m", "pytest", *arguments, cwd=ROOT)
 
 
+def download(arguments: list[str]) -> None:
+    install(".")
+    python("-m", "h3_core", "download", *arguments)
+
+
 def clip(arguments: list[str]) -> None:
     install(".")
     demo = ["--model", "demo", "--prompt", "A brass band of cats marches through a kitchen."]
@@ -98,7 +104,7 @@ def clip(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    command = {"clip": clip, "test": test}.get(sys.argv[1] if sys.argv[1:] else "")
+    command = {"clip": clip, "download": download, "test": test}.get(sys.argv[1] if sys.argv[1:] else "")
     if command is None:
         sys.exit(__doc__)
     command(sys.argv[2:])

@@ -35,6 +35,7 @@ class DiTConfig:
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
     final_norm_eps: float = 1e-5
+    time_table: int = 0  # a pruned transformer has a table of this many rows in place of the time embedder
 
 
 def rope_frequencies(count: int, theta: float) -> tuple[float, ...]:

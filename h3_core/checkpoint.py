@@ -61,8 +61,9 @@ def open_checkpoint(
     The spare tokenizer is the last resort.
     """
     one_of("qkv_layout", qkv_layout, QKV_LAYOUTS)
-    found = folders.find(as_path("model", model), one_of("variant", variant, folders.VARIANTS))
-    paths = found.paths | {part: as_path(part.value, path) for part, path in given.items() if path is not None}
+    chosen = {part: as_path(part.value, path) for part, path in given.items() if path is not None}
+    found = folders.find(as_path("model", model), one_of("variant", variant, folders.VARIANTS), chosen)
+    paths = found.paths | chosen
     components = {}
     for part, path in paths.items():
         components[part] = open_component(part, path, qkv_layout if part is Part.DIT else "auto")

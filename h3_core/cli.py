@@ -15,7 +15,7 @@ from .architecture import Part
 from .attention.choice import BACKENDS
 from .checkpoint import as_path
 from .clip import output_path
-from .commands import doctor, plan
+from .commands import doctor, download, plan
 from .conditions import Keyframe
 from .devices import EXAMPLES, REMOTE, resolve_devices
 from .errors import H3Error
@@ -113,9 +113,14 @@ def _generate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _download(arguments: argparse.Namespace) -> int:
+    download.download(as_path("--models", arguments.models), arguments.yes)
+    return 0
+
+
 def _plan(arguments: argparse.Namespace) -> int:
     groups = (_given(arguments, flags) for flags in (SIZE, LAYOUT, DEVICES, DESCRIBED))
-    print(plan.advise(arguments.model, *groups))
+    print(plan.advise(arguments.model, arguments.video_vae, *groups))
     return 0
 
 
@@ -162,7 +167,9 @@ def _parser() -> argparse.ArgumentParser:
         pool=DEVICES | LAYOUT,
     )
     generate.add_argument(
-        "--model", required=True, help="a MiniMax-H3 folder, a transformer file, or demo, whose clips are noise"
+        "--model",
+        required=True,
+        help="a MiniMax-H3 or models folder, a transformer file, or demo, whose clips are noise",
     )
     generate.add_argument("--prompt", required=True, help="what to show and what is heard; put speech in <d>...</d>")
     generate.add_argument("--output", default="clip.mp4", help="default: clip.mp4")
@@ -173,6 +180,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="IMAGE[@FRAME]",
         help="frame 0 by default, -1 for the last; may repeat",
     )
+    fetch = command("download", _download, "fetch the default weights from Hugging Face, after showing their size")
+    fetch.add_argument("--models", default="models", help="ComfyUI's models folder, or a new one (default: models)")
+    fetch.add_argument("--yes", action="store_true", help="do not ask")
     planned = command(
         "plan",
         _plan,
@@ -181,7 +191,8 @@ def _parser() -> argparse.ArgumentParser:
         pool=DEVICES | LAYOUT,
         described=DESCRIBED,
     )
-    planned.add_argument("--model", help="default: H3 at its published size")
+    planned.add_argument("--model", help="default: H3 in bfloat16")
+    planned.add_argument("--video-vae", help="for a single-file model, so that the decoder's memory is counted")
     command("doctor", _doctor, "check every layout, transport and backend on these devices", pool=DEVICES | PRECISION)
     worker = command("worker", _worker, f"lend this machine's devices to a pool elsewhere; needs ${SECRET_VARIABLE}")
     worker.add_argument("--join", required=True, metavar="HOST:PORT", help="the address that the pool listens on")

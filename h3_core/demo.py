@@ -90,7 +90,7 @@ def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
 
     random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
     tensors = {}
-    for name, shape in needed_tensors(config, Rows.INTERLEAVED, Rows.STACKED).items():
+    for name, shape in needed_tensors(config, Rows.INTERLEAVED, Rows.STACKED, {}).items():
         spread, centre = _range_of(name, shape)
         tensors[prefix + name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)

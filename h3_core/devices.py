@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, Flag, auto
 from typing import Any
 
 import torch
@@ -29,6 +29,14 @@ class Vendor(Enum):
     NVIDIA = "NVIDIA"
     AMD = "AMD"
     ASCEND = "Ascend"
+
+
+class LowBits(Flag):
+    """The matrix products on quantised activations that a device has a kernel for."""
+
+    NONE = 0
+    INT8 = auto()
+    FLOAT8 = auto()
 
 
 @dataclass(frozen=True)
@@ -159,6 +167,7 @@ class Device:
         self.vendor = vendor_of(name)
         self.generation = 0  # NVIDIA's major compute capability
         self.torch = torch.device(name)
+        self.low_bits = LowBits.INT8 if importlib.util.find_spec("comfy_kitchen") else LowBits.NONE
 
     def describe(self) -> DeviceFacts:
         return DeviceFacts(self.name, "CPU", self._measure_tflops(torch.float32), True, True, ())
@@ -206,8 +215,13 @@ class Accelerator(Device):
             self._api.conv.allow_hf32 = False
         else:
             torch.backends.cudnn.allow_tf32 = False
-        if self.vendor is Vendor.NVIDIA:
-            self.generation = self._api.get_device_capability(self.torch)[0]
+        capability = self._api.get_device_capability(self.torch) if self.vendor is Vendor.NVIDIA else (0, 0)
+        self.generation = capability[0]
+        # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
+        if capability < (7, 5) or int((torch.version.cuda or "0").partition(".")[0]) < 13:
+            self.low_bits = LowBits.NONE
+        elif self.low_bits and capability >= (8, 9):
+            self.low_bits |= LowBits.FLOAT8
 
     def describe(self) -> DeviceFacts:
         # torch also reports bfloat16 on NVIDIA cards that only emulate it.

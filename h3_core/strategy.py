@@ -1,6 +1,7 @@
 """How a model runs on a pool: its precision, attention kernel and layout."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from .devices import vendor_of
 from .errors import H3Error, one_of
 from .parallel import planner
 from .pool.supervisor import Workers
+from .weights.component import Component
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 KERNEL_SECONDS = 600.0  # some kernels are compiled at their first call
@@ -24,15 +26,35 @@ class Model:
 
     dit: DiTConfig
     stored: torch.dtype
-    decoder_values: int
+    decoder_values: int  # that are not quantised
+    decoder_bytes: int = 0  # that are
+    weight_bytes: float | None = None  # per weight of a quantised transformer's blocks
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Model":
+        dit, transformer = checkpoint.dit, checkpoint.components[Part.DIT]
+        values, packed = _sizes(transformer, r"blocks\.\d+\.(attn|mlp)\.")
+        weights = dit.blocks * dit.hidden * (4 * dit.heads * dit.head_dim + 3 * dit.ffn)
         vae = checkpoint.components.get(Part.VIDEO_VAE)
-        decoder = [stored for name, stored in vae.tensors.items() if name.startswith("decoder.")] if vae else []
-        return Model(
-            checkpoint.dit, checkpoint.components[Part.DIT].dtype, sum(math.prod(stored.shape) for stored in decoder)
-        )
+        decoder = _sizes(vae, r"decoder\.") if vae else (0, 0)
+        return Model(dit, transformer.dtype, *decoder, (packed + 2 * values) / weights if packed else None)
+
+    def workload(self, rows: int, value_bytes: int, decoder_value_bytes: int) -> planner.Workload:
+        decoder = self.decoder_values * decoder_value_bytes + self.decoder_bytes
+        return planner.Workload(self.dit, rows, value_bytes, decoder, self.weight_bytes)
+
+
+def _sizes(component: Component, pattern: str) -> tuple[int, int]:
+    """Of the tensors whose names match: the values in plain layers, and the bytes in quantised ones."""
+    values = packed = 0
+    for name, stored in component.tensors.items():
+        if not re.match(pattern, name):
+            continue
+        if name.rpartition(".")[0] in component.schemes:
+            packed += stored.nbytes
+        else:
+            values += math.prod(stored.shape)
+    return values, packed
 
 
 @dataclass(frozen=True)
@@ -83,8 +105,9 @@ class Strategy:
         return Kernels(", ".join(dict.fromkeys(labels)), all(lse))
 
     def workload(self, workers: Workers, model: Model, rows: int) -> planner.Workload:
-        decoder_bytes = model.decoder_values * self.decoder_precision(workers).itemsize
-        return planner.Workload(model.dit, rows, self.precision(workers, model.stored).itemsize, decoder_bytes)
+        return model.workload(
+            rows, self.precision(workers, model.stored).itemsize, self.decoder_precision(workers).itemsize
+        )
 
     def plan(self, workers: Workers, model: Model, rows: int) -> tuple[Kernels, planner.Estimate]:
         kernels = self.choose_kernels(workers, model)

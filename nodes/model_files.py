@@ -9,31 +9,26 @@ from ..h3_core import demo
 from ..h3_core.architecture import Part
 from ..h3_core.errors import H3Error
 from ..h3_core.weights.files import file_stamp
-from ..h3_core.weights.folders import is_model_folder
+from ..h3_core.weights.folders import is_release_folder
+from ..h3_core.weights.models_folder import subfolder
 
 AUTO = "auto"
-FOLDERS = {
-    Part.DIT: "diffusion_models",
-    Part.TEXT_ENCODER: "text_encoders",
-    Part.VIDEO_VAE: "vae",
-    Part.AUDIO_VAE: "vae",
-}
 
 Stamp = tuple[str, tuple[int, int] | None]
 
 
 def _files(part: Part) -> list[str]:
-    return [name for name in folder_paths.get_filename_list(FOLDERS[part]) if name.lower().endswith(".safetensors")]
+    return [name for name in folder_paths.get_filename_list(subfolder(part)) if name.lower().endswith(".safetensors")]
 
 
 def _model_folders() -> dict[str, str]:
     """Whole MiniMax-H3 folders, up to two levels down. Their names end in a slash."""
     found: dict[str, str] = {}
     for root in map(
-        Path, folder_paths.get_folder_paths("diffusers") + folder_paths.get_folder_paths(FOLDERS[Part.DIT])
+        Path, folder_paths.get_folder_paths("diffusers") + folder_paths.get_folder_paths(subfolder(Part.DIT))
     ):
         for folder in sorted([*root.glob("*/"), *root.glob("*/*/")]):
-            if is_model_folder(folder):
+            if is_release_folder(folder):
                 found.setdefault(f"{folder.relative_to(root).as_posix()}/", str(folder))
     return found
 
@@ -46,11 +41,11 @@ def path_of(part: Part, name: str) -> str | None:
     """None for `auto`."""
     if name not in choices(part):
         raise H3Error(
-            f"{name} is not in ComfyUI's models/{FOLDERS[part]}. Put it there and refresh, or choose another "
+            f"{name} is not in ComfyUI's models/{subfolder(part)}. Put it there and refresh, or choose another "
             f"{part.title}."
         )
     if name in _files(part):
-        return str(folder_paths.get_full_path_or_raise(FOLDERS[part], name))
+        return str(folder_paths.get_full_path_or_raise(subfolder(part), name))
     return None if name == AUTO else _model_folders().get(name, name)
 
 

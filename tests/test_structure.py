@@ -43,7 +43,9 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
     for path in CORE:
         for name, level, at_top in imports(path):
             assert (
-                level or name in eager or (not at_top and name in ("av", "transformers", "tokenizers", "safetensors"))
+                level
+                or name in eager
+                or (not at_top and name in ("av", "transformers", "tokenizers", "safetensors", "huggingface_hub"))
             ), (path, name)
 
 
@@ -65,7 +67,7 @@ def test_requirements_are_comfyuis_own_without_torch():
     ours = (ROOT / "requirements.txt").read_text().splitlines()
     assert names(ours) <= names((comfyui_path() / "requirements.txt").read_text().splitlines())
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert ours == [line for line in declared if not line.startswith("torch")]
+    assert ours == [line for line in declared if not line.startswith(("torch", "huggingface"))]
 
 
 def test_loading_starts_nothing_and_leaves_transformers_to_the_workers():

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from .. import demo
-from ..architecture import PUBLISHED_DECODER_VALUES, PUBLISHED_DIT
+from ..architecture import PUBLISHED_DECODER_VALUES, PUBLISHED_DIT, Part
 from ..attention.choice import KERNELS
 from ..checkpoint import open_checkpoint
 from ..devices import MAX_DEVICES
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import resolve_shape
 from ..parallel import planner
-from ..parallel.planner import GIB, Card, Estimate, Hardware, Wishes, Workload
+from ..parallel.planner import GIB, Card, Estimate, Hardware, Wishes
 from ..pool.supervisor import Pool
 from ..strategy import Model, Strategy
 from .table import table
@@ -26,9 +26,14 @@ PUBLISHED = Model(PUBLISHED_DIT, torch.bfloat16, PUBLISHED_DECODER_VALUES)
 
 
 def advise(
-    model: str | None, size: dict[str, Any], layout: dict[str, Any], devices: dict[str, Any], described: dict[str, Any]
+    model: str | None,
+    video_vae: str | None,
+    size: dict[str, Any],
+    layout: dict[str, Any],
+    devices: dict[str, Any],
+    described: dict[str, Any],
 ) -> str:
-    shape, sizes = resolve_shape(**size), _sizes(model)
+    shape, sizes = resolve_shape(**size), _sizes(model, video_vae)
     rows = PROMPT_TOKENS + shape.audio_rows + shape.video_rows
     wishes = Wishes.checked(*(layout.get(name) for name in ("tensor", "ulysses", "ring", "shares")))
     strategy = Strategy(wishes, layout.get("attention", "auto"), layout.get("dtype", "auto"))
@@ -39,7 +44,7 @@ def advise(
                 "both."
             )
         hardware, value_bytes = describe(**described), 4 if strategy.dtype == "float32" else 2
-        work = Workload(sizes.dit, rows, value_bytes, sizes.decoder_values * value_bytes)
+        work = sizes.workload(rows, value_bytes, value_bytes)
         ring_allowed = any(kernel.lse for kernel in KERNELS if strategy.attention in ("auto", kernel.backend))
     else:
         with Pool(transport=layout.get("transport", "auto"), **devices) as pool:
@@ -66,11 +71,15 @@ def advise(
     )
 
 
-def _sizes(model: str | None) -> Model:
+def _sizes(model: str | None, video_vae: str | None) -> Model:
     if model is None:
+        if video_vae is not None:
+            raise H3Error("--video-vae goes with --model. Give both, or neither for H3 in bfloat16.")
         return PUBLISHED
     with tempfile.TemporaryDirectory(prefix="h3-pool-") as scratch:
-        return Model.of(open_checkpoint(demo.build(Path(scratch)) if model == demo.NAME else model, {}))
+        return Model.of(
+            open_checkpoint(demo.build(Path(scratch)) if model == demo.NAME else model, {Part.VIDEO_VAE: video_vae})
+        )
 
 
 def describe(cards: str, link: float = LINK_GB, machines: int = 1, network: float = NETWORK_GB) -> Hardware:

@@ -21,11 +21,17 @@ def list_tensors(config: TextEncoderConfig, weights: Weights) -> None:
     """
     hidden, vision, merged = config.hidden, config.vision_hidden, config.vision_hidden * config.vision_merge**2
 
+    def weight(name: str, *shape: int) -> None:
+        if len(shape) == 2:  # it may be quantised
+            weights.linear(name, shape[1], shape[0])
+        else:
+            weights.stored(f"{name}.weight", *shape)
+
     def with_bias(name: str, *shape: int) -> None:
-        weights.stored(f"visual.{name}.weight", *shape)
+        weight(f"visual.{name}", *shape)
         weights.stored(f"visual.{name}.bias", shape[0])
 
-    weights.stored("language_model.embed_tokens.weight", config.vocabulary, hidden)
+    weight("language_model.embed_tokens", config.vocabulary, hidden)
     inner, shared = config.heads * config.head_dim, config.kv_heads * config.head_dim
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (hidden,),
@@ -42,9 +48,9 @@ def list_tensors(config: TextEncoderConfig, weights: Weights) -> None:
     }
     for index in range(config.layers):
         for name, shape in layer.items():
-            weights.stored(f"language_model.layers.{index}.{name}.weight", *shape)
+            weight(f"language_model.layers.{index}.{name}", *shape)
 
-    weights.stored("visual.pos_embed.weight", config.vision_positions, vision)
+    weight("visual.pos_embed", config.vision_positions, vision)
     with_bias("patch_embed.proj", vision, 3, config.vision_patch_frames, config.vision_patch, config.vision_patch)
     for index in range(config.vision_blocks):
         with_bias(f"blocks.{index}.norm1", vision)
@@ -113,6 +119,7 @@ def _weightless(parameter: Tensor) -> nn.Parameter:
 
 
 def _fill(module: nn.Module, weights: Weights) -> None:
+    """A quantised layer travels as it is stored, and is dequantised on the device for its one use."""
     tensors = {name: weights.tensor(name, *parameter.shape) for name, parameter in module.named_parameters()}
     module.load_state_dict(tensors, strict=False, assign=True)
 
@@ -129,10 +136,10 @@ class _HostEmbedding(nn.Module):
     def __init__(self, config: TextEncoderConfig, weights: Weights) -> None:
         super().__init__()
         self._weights = weights
-        self._table = weights.stored("language_model.embed_tokens.weight", config.vocabulary, config.hidden)
+        self._table = weights.as_stored().linear("language_model.embed_tokens", config.hidden, config.vocabulary)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self._weights.place(self._table[ids.cpu()])
+        return self._weights.place(self._table.dense(ids.cpu()))
 
 
 class Conditioner:

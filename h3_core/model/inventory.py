@@ -1,5 +1,7 @@
 """Which tensors each network needs, and whether a file holds exactly those."""
 
+from collections.abc import Mapping
+
 import torch
 
 from ..architecture import AudioVAEConfig, Config, DiTConfig, TextEncoderConfig, VideoVAEConfig
@@ -7,6 +9,7 @@ from ..errors import H3Error
 from ..weights.component import Component
 from ..weights.naming import Rows
 from ..weights.reader import Inventory, Weights
+from ..weights.schemes import Scheme
 from . import conditioner
 from .audio_vae import AudioDecoder, AudioEncoder
 from .dit import DiT, Slice, TextRefiner
@@ -14,15 +17,15 @@ from .modulation import ModulationTable
 from .video_vae import VideoDecoder, VideoEncoder
 
 
-def needed_tensors(config: Config, qkv: Rows, gated: Rows) -> dict[str, tuple[int, ...]]:
-    inventory = Inventory(qkv, gated)
+def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str, Scheme]) -> dict[str, tuple[int, ...]]:
+    inventory = Inventory(qkv, gated, schemes)
     weights = Weights(inventory, torch.device("meta"), torch.float32)
     match config:
         case DiTConfig():
             DiT(config, weights, Slice.whole(config))
             TextRefiner(config, weights)
             table = ModulationTable(config, weights)
-            table.time_embedder()
+            table.time_curve()
             list(table.projections())
         case VideoVAEConfig():
             VideoEncoder(config, weights)
@@ -37,10 +40,10 @@ def needed_tensors(config: Config, qkv: Rows, gated: Rows) -> dict[str, tuple[in
 
 def audit(component: Component) -> None:
     """Raise unless every needed tensor is there at its shape, and nothing else is."""
-    needed = needed_tensors(component.config, component.qkv, component.gated)
+    needed = needed_tensors(component.config, component.qkv, component.gated, component.schemes)
     held = {name: stored.shape for name, stored in component.tensors.items()}
     for name, shape in needed.items():
-        if held.get(f"{name}_g") == (shape[0], 1, 1) and f"{name}_v" in held:  # weight normalisation
+        if held.get(f"{name}_g") == (*shape[:1], 1, 1) and f"{name}_v" in held:  # weight normalisation
             del held[f"{name}_g"]
             held[name] = held.pop(f"{name}_v")
     problems = {
@@ -49,6 +52,13 @@ def audit(component: Component) -> None:
             f"{name}, which is {list(held[name])} and not {list(shape)}"
             for name, shape in needed.items()
             if held.get(name, shape) != shape
+        ],
+        "quantised without a scale": [
+            name
+            for name in needed
+            if name in component.tensors
+            and not component.tensors[name].dtype.is_floating_point
+            and name.rpartition(".")[0] not in component.schemes
         ],
         "unknown": [name for name in held if name not in needed],
     }

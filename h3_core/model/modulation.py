@@ -1,7 +1,8 @@
 """AdaLN. Its weights are 40% of the transformer and see only the time, so they are streamed into a table."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,15 +30,22 @@ class ModulationTable:
     """Rows by time, on the host. Only a step's own rows go to the device."""
 
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        self._config, self._weights = config, weights
+        self._config, self._dtype = config, weights.dtype
+        # A pruned transformer's projections have only 8 inputs, so nothing averages their rounding away.
+        self._weights = weights.in_float32() if config.time_table else weights
         self._rows: dict[float, Tensor] = {}
 
-    def time_embedder(self) -> tuple[Linear, Linear]:
-        config, weights = self._config, self._weights.at("time_embedder").in_float32()
-        return (
-            weights.linear("proj_in", config.time_features, config.time_hidden, bias=True),
-            weights.linear("proj_out", config.time_hidden, config.time_dim, bias=True),
-        )
+    def time_curve(self) -> Callable[[Tensor], Tensor]:
+        """Times on the host -> what the projections take, [times, time_dim].
+
+        It is float32: every block reads it, so rounding it early would bias all of them alike.
+        """
+        config, weights = self._config, self._weights.in_float32()
+        if config.time_table:
+            return partial(_interpolated, weights.tensor("adaln_t_table", config.time_table, config.time_dim))
+        first = weights.linear("time_embedder.proj_in", config.time_features, config.time_hidden, bias=True)
+        second = weights.linear("time_embedder.proj_out", config.time_hidden, config.time_dim, bias=True)
+        return lambda times: F.silu(second(F.silu(first(_sinusoids(times, config.time_features).to(weights.device)))))
 
     def projections(self) -> Iterator[Linear]:
         """Each is on the device only until the next is asked for."""
@@ -67,15 +75,23 @@ class ModulationTable:
         missing = [time for time in dict.fromkeys(times) if time not in self._rows]
         if not missing:
             return
-        half = self._config.time_features // 2
-        padded = torch.tensor(missing + [0.0] * (-len(missing) % BATCH))
-        angles = padded[:, None] * torch.exp(-math.log(10_000) * torch.arange(half) / half)
-        features = torch.cat((angles.cos(), angles.sin()), dim=1).to(self._weights.device)
-        first, second = self.time_embedder()
-        # The activation stays in float32: every block reads it, so rounding it early would bias all of them alike.
-        batches = [F.silu(second(F.silu(first(batch)))).to(self._weights.dtype) for batch in features.split(BATCH)]
+        curve, padded = self.time_curve(), torch.tensor(missing + [0.0] * (-len(missing) % BATCH))
+        batches = [curve(batch).to(self._weights.dtype) for batch in padded.split(BATCH)]
         columns = [
-            torch.cat([project(batch) for batch in batches])[: len(missing)].cpu() for project in self.projections()
+            torch.cat([project(batch) for batch in batches])[: len(missing)].to("cpu", self._dtype)
+            for project in self.projections()
         ]
         for index, time in enumerate(missing):
             self._rows[time] = torch.cat([column[index] for column in columns])
+
+
+def _sinusoids(times: Tensor, features: int) -> Tensor:
+    angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(features // 2) / (features // 2))
+    return torch.cat((angles.cos(), angles.sin()), dim=1)
+
+
+def _interpolated(table: Tensor, times: Tensor) -> Tensor:
+    """The table's rows are evenly spaced from time 0 to 1. No activation follows."""
+    position = times.to(table.device).clamp(0, 1) * (len(table) - 1)
+    below = position.long().clamp(max=len(table) - 2)
+    return torch.lerp(table[below], table[below + 1], (position - below)[:, None])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..architecture import VideoVAEConfig, rope_frequencies
 from ..attention import sdpa
 from ..geometry import PIXELS_PER_LATENT
-from ..weights.reader import Linear, Weights
+from ..weights.reader import Dense, Weights
 from .layers import RMSNorm, Rotary, swiglu
 
 FRAMES_PER_LATENT = 4
@@ -128,7 +128,7 @@ class VideoDecoder:
     def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
         self.config, self.dtype = config, weights.dtype
         channels, width, exact = len(config.mean), config.decoder_width, weights.in_float32()
-        self.mix = Linear(
+        self.mix = Dense(
             exact.tensor("post_quant_conv.weight", channels, channels, 1, 1, 1).view(channels, channels),
             exact.tensor("post_quant_conv.bias", channels),
         )

@@ -37,6 +37,7 @@ class Workload:
     rows: int
     value_bytes: int
     decoder_bytes: int = 0  # the video decoder stays loaded beside the transformer
+    weight_bytes: float | None = None  # per weight of a quantised transformer
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
         in_attention += 4 * max(chunks) * attended + queries * attended * 4 // work.value_bytes
     activations = 3 * rows * dit.hidden + max(in_attention, 2 * rows * ffn)
     return RankCost(
-        weights=dit.blocks * block_weights * work.value_bytes + work.decoder_bytes,
+        weights=int(dit.blocks * block_weights * (work.weight_bytes or work.value_bytes)) + work.decoder_bytes,
         activations=activations * work.value_bytes,
         sent=dit.blocks * sum(sent.values()) * work.value_bytes,
         seconds=dit.blocks * seconds,

@@ -27,7 +27,7 @@ class Entry:
 
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
         """The configuration and the weights. The files stay mapped only while the result is in use."""
-        return self.component.config, Weights(OnDisk(self.component), self.device.torch, dtype)
+        return self.component.config, Weights(OnDisk(self.component), self.device.torch, dtype, self.device.low_bits)
 
     def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
         """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""

@@ -9,18 +9,13 @@ import torch
 from ..architecture import Config, Part
 from ..errors import H3Error
 from .files import Header, Stored, file_stamp, parse_json, read_tensors
+from .models_folder import DEFAULT_FILES
 from .naming import Naming, Rows, recognise
+from .schemes import Scheme, take_schemes
 from .settings import Settings
 from .sizes import READERS, Evidence
 
 QKV_LAYOUTS = ("auto", Rows.STACKED.value, Rows.INTERLEAVED.value)
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_UNQUANTISED = {
-    Part.DIT: "minimax_h3_fl2va_bf16",
-    Part.TEXT_ENCODER: "qwen3vl_32b_minimax_h3_bf16",
-    Part.VIDEO_VAE: "minimax_h3_video_vae_fp16",
-    Part.AUDIO_VAE: "minimax_h3_audio_vae_fp32",
-}
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,7 @@ class Component:
     path: Path
     config: Config
     tensors: dict[str, Stored]  # by internal name
+    schemes: dict[str, Scheme]  # of the quantised layers
     metadata: dict[str, str]
     qkv: Rows
     gated: Rows
@@ -57,8 +53,8 @@ class Component:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest tensor."""
-        return max(self.tensors.values(), key=lambda stored: stored.nbytes).dtype
+        """That of the largest tensor that is not quantised."""
+        return max(self.tensors.values(), key=lambda stored: stored.nbytes * (stored.dtype.itemsize > 1)).dtype
 
 
 def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Component:
@@ -68,20 +64,21 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
     header = read_tensors(path / "source" if (path / "source").is_dir() else path)
     naming = _recognised(part, path, header)
     tensors = {ours: stored for name, stored in header.tensors.items() if (ours := naming.translate(name))}
-    _refuse_unsupported(part, path, tensors)
+    schemes = take_schemes(path, tensors, header.metadata, naming)
     settings = _settings(part, folder, header)
     config = READERS[part](Evidence(path, tensors, settings))
     qkv, reason = _row_order(naming, path, header, settings, qkv_layout)
 
-    digest = hashlib.sha256(repr((config, qkv, naming.gated)).encode())
+    digest = hashlib.sha256(repr((config, qkv, naming.gated, sorted(schemes.items()))).encode())
     for index, (name, stored) in enumerate(sorted(tensors.items())):
         digest.update(repr((name, stored.dtype, stored.shape)).encode())
         if index % 8 == 0:  # a sample of the values tells apart files that share a header, as FL2VA and Ref2VA do
             digest.update(stored.first_bytes(64))
     provenance = f"{naming.label} layout" + (f", {qkv.value} QKV ({reason})" if reason else "")
+    provenance += "".join(f", {name}" for name in sorted({scheme.format for scheme in schemes.values()}))
     stamps = {file: file_stamp(file) for file in {stored.path for stored in tensors.values()}}
     return Component(
-        part, path, config, tensors, header.metadata, qkv, naming.gated, provenance, digest.hexdigest(), stamps
+        part, path, config, tensors, schemes, header.metadata, qkv, naming.gated, provenance, digest.hexdigest(), stamps
     )
 
 
@@ -94,17 +91,7 @@ def _recognised(part: Part, path: Path, header: Header) -> Naming:
             f"{path} is H3's {naming.part.title}, not its {part.title}. Give it as {naming.part.value} instead."
         )
     what = "a LoRA, not" if any("lora" in name for name in header.tensors) else "not"
-    raise H3Error(
-        f"{path} is {what} MiniMax-H3's {part.title}. Choose a file such as {_UNQUANTISED[part]}.safetensors."
-    )
-
-
-def _refuse_unsupported(part: Part, path: Path, tensors: dict[str, Stored]) -> None:
-    traits = {"pruned": "adaln_t_table" in tensors, "quantised": any(t.dtype not in FLOATS for t in tensors.values())}
-    if found := " and ".join(trait for trait, holds in traits.items() if holds):
-        raise H3Error(
-            f"{path} is {found}, which this version of H3 Pool does not read. Use {_UNQUANTISED[part]}.safetensors."
-        )
+    raise H3Error(f"{path} is {what} MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
 
 
 def _settings(part: Part, folder: Path, header: Header) -> Settings:

@@ -1,10 +1,12 @@
 """Finding the networks, the tokenizer and the schedule in a model folder."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..architecture import Part
 from ..errors import H3Error
+from .models_folder import find_set, is_models_folder
 from .settings import Settings, positive
 
 VARIANTS = ("auto", "fl2va", "ref2va")
@@ -38,19 +40,19 @@ def _transformers(model: Path) -> dict[Path, str]:
     return {model / place: variant for place, variant in _TRANSFORMERS.items() if (model / place).is_dir()}
 
 
-def is_model_folder(folder: Path) -> bool:
+def is_release_folder(folder: Path) -> bool:
     """A cheap guess, for menus."""
     roots = [place.parent for place in _transformers(folder)]
     return any((root / name).exists() for root in roots for name in ("audio_scheduler", "video_vae", "audio_vae"))
 
 
-def find(model: Path, variant: str) -> Found:
-    """`model` is the release's root, its FL2VA or Ref2VA folder, a diffusers folder, or one transformer."""
+def find(model: Path, variant: str, given: Collection[Part] = ()) -> Found:
+    """`model` is the release's root, one variant's folder, a diffusers or models folder, or one transformer."""
     if not model.exists():
         raise H3Error(f"{model} does not exist. Give the path of a MiniMax-H3 folder or transformer file, or demo.")
     places = _transformers(model)
     if not places:
-        return Found({Part.DIT: model})
+        return Found(find_set(model, variant, given) if is_models_folder(model) else {Part.DIT: model})
     for place in places:
         index = Settings.read(place.parent / INDEX)
         by_name = "ref2va" if place.parent.name.lower() == "ref2va" else places[place]

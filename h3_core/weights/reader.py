@@ -6,7 +6,7 @@ it lists what a file must hold. So the architecture is stated once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -14,14 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices import LowBits
 from .component import Component
 from .files import Mapper
 from .naming import Rows
+from .quantised import Quantised
+from .schemes import NVFP4, Scheme
 
 
 class Source(Protocol):
     qkv: Rows
     gated: Rows
+    schemes: Mapping[str, Scheme]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
@@ -29,6 +33,7 @@ class Source(Protocol):
 class OnDisk:
     def __init__(self, component: Component) -> None:
         self.qkv, self.gated = component.qkv, component.gated
+        self.schemes: Mapping[str, Scheme] = component.schemes
         self._tensors, self._mapper = component.tensors, Mapper()
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -39,22 +44,34 @@ class OnDisk:
 
 
 class Inventory:
-    def __init__(self, qkv: Rows, gated: Rows) -> None:
-        self.qkv, self.gated = qkv, gated
+    def __init__(self, qkv: Rows, gated: Rows, schemes: Mapping[str, Scheme]) -> None:
+        self.qkv, self.gated, self.schemes = qkv, gated, schemes
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.shapes[name] = shape
-        return torch.empty(shape, device="meta")
+        layer, _, suffix = name.rpartition(".")
+        packed = suffix == "weight" or (
+            suffix == "weight_scale" and layer in self.schemes and self.schemes[layer].format == NVFP4
+        )
+        return torch.empty(
+            shape, dtype=torch.uint8 if packed and layer in self.schemes else torch.float32, device="meta"
+        )
 
 
 @dataclass(frozen=True)
-class Linear:
+class Dense:
     weight: Tensor
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.weight[rows]
+
+
+Linear = Dense | Quantised
 
 
 @dataclass(frozen=True)
@@ -82,6 +99,8 @@ class Weights:
     source: Source
     device: torch.device
     dtype: torch.dtype
+    device_has: LowBits = LowBits.NONE
+    in_place: bool = False
     prefix: str = ""
 
     def at(self, name: str) -> Weights:
@@ -90,15 +109,24 @@ class Weights:
     def in_float32(self) -> Weights:
         return replace(self, dtype=torch.float32)
 
+    def as_stored(self) -> Weights:
+        """On the host, in the file's own precision."""
+        return replace(self, device=torch.device("cpu"), in_place=True)
+
     def stored(self, name: str, *shape: int) -> Tensor:
         """As the file has it, on the host."""
         return self.source.read(self.prefix + name, shape)
 
     def place(self, tensor: Tensor) -> Tensor:
+        if self.in_place:
+            return tensor
         # float64 is narrowed on the host: Ascend has none.
         return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(self.device, self.dtype)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """A quantised matrix comes dequantised."""
+        if len(shape) == 2 and self.prefix + (layer := name.removesuffix(".weight")) in self.source.schemes:
+            return self.linear(layer, shape[1], shape[0]).dense().to(self.dtype)
         return self.place(self.stored(name, *shape))
 
     def linear(
@@ -111,11 +139,15 @@ class Weights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Linear:
-        kept_rows, kept_columns = (
-            slice(None) if run is None else slice(run.start, run.stop) for run in (rows, columns)
-        )
-        weight = self.stored(f"{name}.weight", outputs, inputs)[kept_rows, kept_columns]
-        return Linear(self.place(weight), self.place(self.stored(f"{name}.bias", outputs)[kept_rows]) if bias else None)
+        rows, columns = range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
+        offsets = self.place(self.stored(f"{name}.bias", outputs)[rows.start : rows.stop]) if bias else None
+        if (scheme := self.source.schemes.get(self.prefix + name)) is not None:
+            layer = Quantised.read(scheme, self.at(name).stored, inputs, outputs, rows, columns)
+            return replace(
+                layer.map(lambda x: x.to(self.device).contiguous()), bias=offsets, device_has=self.device_has
+            )
+        weight = self.stored(f"{name}.weight", outputs, inputs)[rows.start : rows.stop, columns.start : columns.stop]
+        return Dense(self.place(weight), offsets)
 
     def qkv(
         self, name: str, inputs: int, heads: int, head_dim: int, *, bias: bool = False, keep: range | None = None

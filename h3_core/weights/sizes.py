@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from .. import geometry
 from ..architecture import (
     CONDITIONING_LAYER,
@@ -33,7 +35,9 @@ class Evidence:
         stored = next((self.tensors[name] for name in names if name in self.tensors), None)
         if stored is None or len(stored.shape) <= axis or 0 in stored.shape:
             raise H3Error(f"{self.path} has no usable {names[0]}. It is incomplete or not H3's; download it again.")
-        return stored.shape[axis]
+        return stored.shape[axis] * (
+            2 if axis == 1 and stored.dtype == torch.uint8 else 1
+        )  # NVFP4 packs two inputs a byte
 
     def repeats(self, prefix: str) -> int:
         """One more than the highest index after `prefix`, so that a gap counts as missing tensors."""
@@ -75,6 +79,8 @@ def _dit(found: Evidence) -> DiTConfig:
     found.check(
         6 * len(frequencies) <= head_dim, f"{len(frequencies)} rotary frequencies do not fit heads of {head_dim}"
     )
+    table = found.side(0, "adaln_t_table") if "adaln_t_table" in found.tensors else 0
+    found.check(table != 1, "its adaln_t_table has one row")
     return DiTConfig(
         hidden=found.side(0, "video_patch_proj.weight"),
         blocks=min(1000, get(size, found.repeats("blocks"), "num_layers")),
@@ -85,9 +91,10 @@ def _dit(found: Evidence) -> DiTConfig:
         video_channels=found.side(1, "video_patch_proj.weight") // geometry.PATCH**2,
         audio_channels=found.side(1, "audio_patch_proj.weight"),
         text_dim=found.side(1, "condition_proj.weight"),
-        time_features=found.side(1, "time_embedder.proj_in.weight"),
-        time_hidden=found.side(0, "time_embedder.proj_in.weight"),
-        time_dim=found.side(0, "time_embedder.proj_out.weight"),
+        time_features=0 if table else found.side(1, "time_embedder.proj_in.weight"),
+        time_hidden=0 if table else found.side(0, "time_embedder.proj_in.weight"),
+        time_dim=found.side(1, "adaln_t_table") if table else found.side(0, "time_embedder.proj_out.weight"),
+        time_table=table,
         rope_frequencies=frequencies,
         norm_eps=get(positive, DiTConfig.norm_eps, "norm_eps"),
         qk_norm_eps=get(positive, DiTConfig.qk_norm_eps, "qk_norm_eps"),

@@ -21,11 +21,16 @@ def comfy(tmp_path_factory, single_files, diffusers_folder):
 
 
 @pytest.fixture
-def workflow():
+def workflow(single_files):
     def load(name, **changes):
-        """An API workflow on two CPU workers. `changes` updates the inputs of H3 Pool's nodes, like Sampler={...}."""
+        """An API workflow with the small files on two CPU workers.
+
+        `changes` updates the inputs of H3 Pool's nodes, like Sampler={...}.
+        """
         graph = json.loads((ROOT / "workflows" / "api" / f"{name}.json").read_text())
         graph["1"]["inputs"]["devices"] = "cpu,cpu"
+        if graph["1"]["inputs"]["model"] != "demo":
+            graph["1"]["inputs"] |= {role: path.name for role, path in single_files.items()}
         for node in graph.values():
             node["inputs"] |= changes.get(node["class_type"].removeprefix("H3Pool"), {})
         return graph

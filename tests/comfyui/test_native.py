@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from support import difference
+from support import difference, layouts, quantise
+from support.formula import relative_error
 
 SMALL = {"width": 96, "height": 64, "frames": 22}
 
 
-def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, conditioning=None):
+def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, conditioning=None, **load):
     graph = workflow(
         "keyframes",
+        Load=load,
         TextEncode=SMALL,
         Sampler={"seed": 7, "steps": 5, "sampler": sampler, "video_shift": shifts[0], "audio_shift": shifts[1]},
     )
@@ -61,7 +63,7 @@ def test_so_it_does_with_two_shifts_and_a_middle_keyframe(comfy, newer_host, wor
 
 
 def made_elsewhere(**options):
-    return [[torch.randn(1, 7, 40, generator=torch.Generator().manual_seed(0)), options]]
+    return [[torch.randn(1, 7, 48, generator=torch.Generator().manual_seed(0)), options]]
 
 
 def test_a_guide_clip_with_sound_is_taken_as_comfyui_takes_it(comfy, newer_host, workflow, tmp_path):
@@ -96,3 +98,21 @@ def test_conditioning_that_cannot_be_honoured_is_refused(comfy, workflow, tmp_pa
     graph["given"] = {"class_type": "TestLoadConditioning", "inputs": {"path": str(tmp_path / "given")}}
     [error] = comfy.queue(graph).data("execution_error")
     assert message in error["exception_message"]
+
+
+@pytest.mark.parametrize("kind", ["pruned", "int8", "pruned int8", "pruned fp8", "nvfp4"])
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
+def test_a_pruned_or_quantised_file_gives_comfyuis_own_latents(comfy, workflow, single_files, tmp_path, kind, devices):
+    """Int8 also rounds activations, where a last-bit difference flips roundings that then spread.
+
+    So its limit is how far ComfyUI moves from itself when the shift changes by two parts in a million.
+    """
+    name = f"{kind}.safetensors"
+    layouts.save(comfy.base / "models" / "diffusion_models" / name, quantise.transformer(single_files["model"], kind))
+
+    def at(shift):
+        return both_samplers(comfy, workflow, tmp_path, "euler", (shift, shift), model=name, devices=devices)
+
+    ours, native = at(5.0)
+    limit = 1.5 * max(map(relative_error, at(5.00001)[1], native)) if "int8" in kind else 1e-5
+    assert max(map(relative_error, ours, native)) < limit < 0.02

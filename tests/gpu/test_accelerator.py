@@ -5,9 +5,12 @@ One card is enough, and neither ComfyUI nor diffusers is needed.
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from h3_core import H3, Keyframe
+from h3_core.architecture import Part
 from h3_core.attention.choice import KERNELS
+from h3_core.checkpoint import open_checkpoint
 from h3_core.commands import doctor, quality
 from h3_core.devices import Vendor, open_device, resolve_devices, vendor_of
 from h3_core.pool.supervisor import Pool
@@ -67,3 +70,17 @@ def test_a_whole_clip_in_the_default_precision_is_close_to_the_cpus(pools, demo_
 @pytest.mark.timeout(3600)
 def test_the_doctor_finds_nothing():
     assert doctor.examine(print, ",".join(CARDS if len(CARDS) > 1 else CARDS * 2))
+
+
+@pytest.mark.parametrize("kind", ["pruned int8", "pruned fp8", "nvfp4"])
+def test_a_quantised_transformer_is_close_to_the_cpus(two_ranks, pools, demo_checkpoint, tmp_path, kind):
+    pytest.importorskip("comfy_kitchen")
+    from support import quantise
+
+    tensors = quantise.transformer(demo_checkpoint.components[Part.DIT].path / "model.safetensors", kind)
+    save_file({name: x.contiguous() for name, x in tensors.items()}, tmp_path / "dit.safetensors")
+    checkpoint = open_checkpoint(tmp_path / "dit.safetensors", {}, qkv_layout="interleaved")
+    expected = runs.sample(runs.on(pools(1), checkpoint))[0]
+    for axis in ("ulysses", "tensor"):
+        latents = runs.sample(runs.on(two_ranks, checkpoint, dtype="auto", **{axis: 2}))[0]
+        assert max(map(relative_error, latents, expected)) < quality.MAX_LATENT_ERROR["bfloat16"]

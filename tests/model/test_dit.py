@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from h3_core.architecture import Part
 from h3_core.attention import sdpa
+from h3_core.checkpoint import open_checkpoint
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
 from h3_core.model.dit import DiT, Slice
 from h3_core.model.modulation import ModulationTable
@@ -14,7 +15,7 @@ from h3_core.model.packing import Packing
 from h3_core.model.tiling import TileGrid
 from h3_core.model.video_vae import VideoDecoder, VideoEncoder
 from h3_core.weights.reader import OnDisk, Weights
-from support import difference, runs
+from support import difference, layouts, quantise, runs
 from support.forward import forward
 
 
@@ -66,9 +67,9 @@ def test_the_table_forgets_old_times(checkpoint, weights):
 
 def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
     block = DiT(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24))).blocks[0]
-    whole = weights.stored("blocks.0.attn.out_proj.weight", 48, 256)
-    assert block.out.weight.shape == (48, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
-    assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 48)] * 3 and block.gate.weight.shape == (16, 48)
+    whole = weights.stored("blocks.0.attn.out_proj.weight", 64, 256)
+    assert block.out.weight.shape == (64, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
+    assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 64)] * 3 and block.gate.weight.shape == (16, 64)
 
 
 def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):
@@ -79,7 +80,10 @@ def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):
 
 
 class StrictDevice(TorchDispatchMode):
-    """Holds the meta device to an accelerator's rules, Ascend's lack of float64 included. It has no values either."""
+    """Holds the meta device to an accelerator's rules, Ascend's lack of float64 and float8 included.
+
+    It has no values either.
+    """
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
@@ -93,7 +97,7 @@ class StrictDevice(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if any(x.is_meta for x in outputs):
-            assert all(x.dtype != torch.float64 for x in inputs + outputs), f"{operator} has float64"
+            assert not {x.dtype for x in inputs + outputs} & {torch.float64, torch.float8_e4m3fn}, operator
         return result
 
 
@@ -102,6 +106,14 @@ def test_the_transformer_keeps_to_its_device(checkpoint, dtype):
     with StrictDevice():
         video, audio = forward(checkpoint, sdpa.plain, 131, dtype, torch.device("meta"))
     assert (video.shape, audio.shape, video.dtype, video.is_meta) == ((42, 96), (74, 32), torch.float32, True)
+
+
+@pytest.mark.parametrize("kind", ["pruned int8", "pruned fp8", "nvfp4"])
+def test_so_does_the_dequantising_path(single_files, tmp_path, kind):
+    path = layouts.save(tmp_path / "dit.safetensors", quantise.transformer(single_files["model"], kind))
+    checkpoint = open_checkpoint(path, {})
+    with StrictDevice():
+        assert forward(checkpoint, sdpa.plain, 131, torch.bfloat16, torch.device("meta"))[0].shape == (42, 96)
 
 
 def test_the_vaes_keep_to_their_device(checkpoint):

@@ -58,7 +58,7 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
     # GPUs have a fused norm; here it would decompose into float32 temporaries.
     monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x.new_empty(x.shape))
     layout = Layout(*degrees, (1.0,) * (degrees[0] * degrees[1] * degrees[2]))
-    rows, weights = len(layout.rows(0, ROWS)), Weights(Inventory(Rows.INTERLEAVED, Rows.STACKED), META, BF16)
+    rows, weights = len(layout.rows(0, ROWS)), Weights(Inventory(Rows.INTERLEAVED, Rows.STACKED, {}), META, BF16)
     block = Block(DIT, weights, Slice(layout.heads(0, DIT.heads), layout.ffn(0, DIT.ffn)))
     attention = ShardedAttention(Mesh(layout, 0, *map(Hollow, degrees)), sdpa.FLASH.load(), ROWS, DIT.heads)
     rotary = Rotary(torch.zeros(rows, 3), torch.zeros(16), META, BF16)

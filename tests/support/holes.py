@@ -8,6 +8,18 @@ from . import shared
 SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}
 
 
+def marker(length):
+    """What a published file's comfy_quant tensor says, which its length gives away."""
+    options = [
+        {"format": "int8_tensorwise"},
+        {"format": "float8_e4m3fn"},
+        *({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": group} for group in (64, 256)),
+        *({"format": kind, "full_precision_matrix_mult": True} for kind in ("float8_e4m3fn", "nvfp4")),
+    ]
+    [text] = [text for text in map(json.dumps, options) if len(text) == length]
+    return text.encode()
+
+
 def write_hollow(path, tensors, metadata=None):
     """`tensors` maps names to (dtype, shape)."""
     header, end = {"__metadata__": metadata} if metadata else {}, 0
@@ -20,6 +32,10 @@ def write_hollow(path, tensors, metadata=None):
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(8 + len(text) + end)
+        for name in tensors:
+            if name.endswith(".comfy_quant"):
+                file.seek(8 + len(text) + header[name]["data_offsets"][0])
+                file.write(marker(*header[name]["shape"]))
     return path
 
 

@@ -26,7 +26,7 @@ from transformers import (
 from . import comfyui_path
 
 ADDED = ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>"]
-TEXT_DIM = 40
+TEXT_DIM = 48
 
 
 class ShortClips(MiniMaxH3ModularPipeline):
@@ -71,13 +71,13 @@ def build(folder, unusual=False):
     transformer = MiniMaxH3Transformer3DModel(
         num_attention_heads=8,
         attention_head_dim=32,
-        hidden_size=48,
+        hidden_size=64,
         num_layers=3,
-        ffn_dim=88,
+        ffn_dim=192,
         text_dim=TEXT_DIM,
         freq_dim=16,
         time_embed_hidden_dim=24,
-        time_embed_dim=20,
+        time_embed_dim=16,
         rope_freq_dim=4,
         **odd(rope_theta=50.0, norm_eps=0.1, qk_norm_eps=0.2, final_norm_eps=0.3),
     )
@@ -99,7 +99,7 @@ def build(folder, unusual=False):
         **odd(num_attention_heads=2, resblock_kernel_sizes=(3, 5), resblock_dilation_sizes=((1, 2), (2, 4))),
     )
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 2, 2] if unusual else [24, 20, 20]}
-    text = {"vocab_size": 151936, "hidden_size": TEXT_DIM, "intermediate_size": 56, "num_hidden_layers": 52}
+    text = {"vocab_size": 151936, "hidden_size": TEXT_DIM, "intermediate_size": 80, "num_hidden_layers": 52}
     text |= {
         "num_attention_heads": 2,
         "num_key_value_heads": 1,

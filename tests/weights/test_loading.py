@@ -72,7 +72,7 @@ def test_each_file_loads_only_in_its_own_slot(single_files, slot, file):
 
 
 def test_parts_of_different_models_are_refused(single_files, demo_checkpoint):
-    with pytest.raises(H3Error, match=r"has 64 channels, but the transformer .* takes 40"):
+    with pytest.raises(H3Error, match=r"has 64 channels, but the transformer .* takes 48"):
         load(single_files["model"], text_encoder=demo_checkpoint.components[Part.TEXT_ENCODER].path)
 
 
@@ -155,6 +155,25 @@ def test_the_row_order_comes_from_the_strongest_clue_and_is_logged(
         checkpoint = load(path, qkv_layout=override)
     assert checkpoint.components[Part.DIT].qkv is order and reason in caplog.text.partition("QKV")[2].partition(");")[0]
     assert checkpoint.variant == ("ref2va" if "ref2va" in name else "fl2va")
+
+
+def test_a_models_folder_gives_the_files_whose_headers_fit(single_files, tmp_path):
+    models = shutil.copytree(single_files["model"].parents[1], tmp_path / "models")
+    (models / "vae" / "another_model.safetensors").write_text("broken")
+    shutil.copy(single_files["model"], models / "diffusion_models" / "my_ref2va.safetensors")
+    assert {part.value: own.path for part, own in load(models).components.items()} == {
+        role: models / name for role, name in layouts.SINGLE_FILES.items()
+    }
+    assert load(models, variant="ref2va").components[Part.DIT].path.name == "my_ref2va.safetensors"
+    shutil.copy(single_files["video_vae"], models / "vae" / "mine.safetensors")
+    with pytest.raises(H3Error, match=r"several of H3's video VAE .*Set video_vae"):
+        load(models)
+    assert (
+        load(models, video_vae=single_files["video_vae"]).components[Part.VIDEO_VAE].path == single_files["video_vae"]
+    )
+    (models / layouts.SINGLE_FILES["model"]).unlink()
+    with pytest.raises(H3Error, match="h3-pool download"):
+        load(models)
 
 
 def test_a_prefixed_transformer_is_the_same_transformer(single_files, tmp_path):

@@ -1,4 +1,4 @@
-"""Every published unquantised file maps onto the true-size networks. Opening a checkpoint audits every tensor."""
+"""Every published file maps onto the true-size networks. Opening a checkpoint audits every tensor."""
 
 import math
 import shutil
@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from h3_core import H3Error
+from h3_core import H3Error, cli
 from h3_core.architecture import PUBLISHED_DECODER_VALUES, PUBLISHED_DIT, Part
 from h3_core.checkpoint import open_checkpoint
 from h3_core.model.dit import DiT, Slice
@@ -116,23 +116,38 @@ def test_the_official_vae_files_find_their_statistics(release):
 
 
 @pytest.mark.parametrize(
-    ("name", "part", "message"),
+    ("name", "part", "quantised_layers"),
     [
-        ("minimax_h3_fl2va_int8_convrot", Part.DIT, "is quantised"),
-        ("minimax_h3_fl2va_pruned_bf16", Part.DIT, "is pruned,"),
-        ("minimax_h3_fl2va_pruned_fp8_scaled", Part.DIT, "pruned and quantised"),
-        ("minimax_h3_fl2va_pruned_int8_convrot", Part.DIT, "minimax_h3_fl2va_bf16"),
-        ("minimax_h3_ref2va_pruned_int8_convrot", Part.DIT, "pruned and quantised"),
-        ("minimax_h3_video_vae_int8_convrot", Part.VIDEO_VAE, "minimax_h3_video_vae_fp16"),
-        ("qwen3vl_32b_minimax_h3_int8_convrot", Part.TEXT_ENCODER, "is quantised"),
-        ("qwen3vl_32b_minimax_h3_nvfp4_awq", Part.TEXT_ENCODER, "qwen3vl_32b_minimax_h3_bf16"),
-        ("minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16", Part.DIT, "is a LoRA"),
-        ("minimax_h3_fl2v_turbo_4step_v1.0_768p_comfyui_bf16", Part.DIT, "is a LoRA"),
+        ("minimax_h3_fl2va_int8_convrot", Part.DIT, 250),
+        ("minimax_h3_fl2va_pruned_bf16", Part.DIT, 0),
+        ("minimax_h3_fl2va_pruned_fp8_scaled", Part.DIT, 200),
+        ("minimax_h3_fl2va_pruned_int8_convrot", Part.DIT, 200),
+        ("minimax_h3_ref2va_pruned_int8_convrot", Part.DIT, 200),
+        ("minimax_h3_video_vae_int8_convrot", Part.VIDEO_VAE, 144),
+        ("qwen3vl_32b_minimax_h3_int8_convrot", Part.TEXT_ENCODER, 350),
+        ("qwen3vl_32b_minimax_h3_nvfp4_awq", Part.TEXT_ENCODER, 351),
     ],
 )
-def test_the_other_published_files_are_refused_by_name(tmp_path, name, part, message):
-    with pytest.raises(H3Error, match=message):
-        open_component(part, write_published(name, tmp_path / "file.safetensors"))
+def test_a_pruned_or_quantised_file_is_the_same_network(singles, tmp_path, name, part, quantised_layers):
+    component = open_component(part, write_published(name, tmp_path / "file.safetensors"))
+    audit(component)
+    pruned = {"time_features": 0, "time_hidden": 0, "time_dim": 8, "time_table": 1025} if "pruned" in name else {}
+    assert component.config == replace(singles.components[part].config, **pruned)
+    assert len(component.schemes) == quantised_layers
+
+
+def test_the_planner_counts_quantised_weights_at_their_stored_size(tmp_path, capsys):
+    names = "minimax_h3_fl2va_pruned_int8_convrot", "minimax_h3_video_vae_int8_convrot"
+    model, vae = (str(write_published(name, tmp_path / f"{name}.safetensors")) for name in names)
+    assert cli.main(["plan", "--cards", "1x32@209", "--model", model, "--video-vae", vae]) == 0
+    assert "| 20.2 GiB |" in capsys.readouterr().out  # 19.27 + 2.42 billion weights of one byte
+
+
+@pytest.mark.parametrize("steps", ["8step_v1.0", "4step_v1.0_768p"])
+def test_a_lora_in_the_transformers_slot_is_named(tmp_path, steps):
+    path = write_published(f"minimax_h3_fl2v_turbo_{steps}_comfyui_bf16", tmp_path / "file.safetensors")
+    with pytest.raises(H3Error, match="is a LoRA"):
+        open_component(Part.DIT, path)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,155 @@
+"""Quantised layers against comfy-kitchen's dequantised weights. tests/comfyui compares transformers with ComfyUI's."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from h3_core import H3Error, Keyframe
+from h3_core.architecture import Part
+from h3_core.checkpoint import open_checkpoint
+from h3_core.devices import LowBits
+from h3_core.weights.files import Mapper, read_header
+from h3_core.weights.naming import NAMINGS
+from h3_core.weights.reader import Weights
+from h3_core.weights.schemes import take_schemes
+from support import difference, layouts, quantise, runs
+from support.formula import relative_error
+
+INPUTS, OUTPUTS = 768, 400  # three rotation groups, and scale tiles that end part-way
+RANDOM = torch.Generator().manual_seed(0)
+WEIGHT, BIAS, X = (torch.randn(size, generator=RANDOM) for size in ((OUTPUTS, INPUTS), (OUTPUTS,), (32, INPUTS)))
+KINDS = ["int8", "plain int8", "fp8", "nvfp4"]
+
+
+class OneLayer:
+    def __init__(self, folder, tensors, metadata=None):
+        path = layouts.save(
+            folder / "layer.safetensors", {f"a.{name}": x for name, x in (tensors | {"bias": BIAS}).items()}, metadata
+        )
+        header = read_header(path)
+        self.tensors, self.schemes = header.tensors, take_schemes(path, header.tensors, header.metadata, NAMINGS[0])
+
+    def read(self, name, shape):
+        assert self.tensors[name].shape == shape
+        return Mapper().view(self.tensors[name])
+
+    def linear(self, device_has=LowBits.NONE, bias=True, **cut):
+        return Weights(self, torch.device("cpu"), torch.float32, device_has).linear(
+            "a", INPUTS, OUTPUTS, bias=bias, **cut
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_dequantising_path_is_the_dequantised_layer(tmp_path, kind):
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    layer = OneLayer(tmp_path, tensors).linear()
+    assert difference(layer.dense(), plain) < 1e-5 and relative_error(layer(X), F.linear(X, plain, BIAS)) < 1e-5
+    assert layer.codes.nbytes == tensors["weight"].nbytes
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("int8", 0.012), ("plain int8", 0.012), ("fp8", 0.04)])
+def test_the_kernels_add_only_the_rounding_of_activations(tmp_path, kind, limit):
+    """Gaussian values lose about 0.8% to 8 bits scaled by their maximum, and about 2.7% to 3 bits of mantissa."""
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    layer = OneLayer(tmp_path, tensors).linear(LowBits.INT8 | LowBits.FLOAT8)
+    assert limit / 4 < relative_error(layer(X), F.linear(X, plain, BIAS)) < limit
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_slices_add_up_at_cuts_that_split_groups_and_scale_tiles(tmp_path, kind):
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    source, expected = OneLayer(tmp_path, tensors), F.linear(X, plain)
+    by_rows = [source.linear(bias=False, rows=range(*cut))(X) for cut in ((0, 37), (37, 300), (300, OUTPUTS))]
+    by_columns = [
+        source.linear(bias=False, columns=range(*cut))(X[:, slice(*cut)])
+        for cut in ((0, 128), (128, 397), (397, INPUTS))
+    ]
+    assert (
+        relative_error(torch.cat(by_rows, dim=1), expected) < 1e-5 and relative_error(sum(by_columns), expected) < 1e-5
+    )
+
+
+def test_older_ways_of_marking_a_layer_mean_the_same(tmp_path):
+    tensors, plain = quantise.layer(WEIGHT, "int8")
+    options = json.loads(bytes(tensors.pop("comfy_quant")))
+    layers = {"layers": {"a": {"format": options.pop("format"), "params": options}}}
+    assert (
+        difference(OneLayer(tmp_path, tensors, {"_quantization_metadata": json.dumps(layers)}).linear().dense(), plain)
+        < 1e-5
+    )
+    tensors, plain = quantise.layer(WEIGHT, "fp8")
+    legacy = {"weight": tensors["weight"], "scale_weight": tensors["weight_scale"], "scaled_fp8": torch.zeros(0)}
+    assert difference(OneLayer(tmp_path, legacy).linear().dense(), plain) == 0
+    assert OneLayer(tmp_path, {"weight": tensors["weight"]}).linear().dense().equal(tensors["weight"].float())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "w6a8_int8"}, "quantised as w6a8_int8.*Use an int8_convrot"),
+        (None, "an unnamed format"),
+        ({"format": "nvfp4"}, "do not fit"),
+        ({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 128}, "do not fit"),
+        ({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": [4]}, "do not fit"),
+    ],
+)
+def test_another_format_is_refused_by_name(tmp_path, options, message):
+    tensors = quantise.layer(WEIGHT, "int8")[0]
+    tensors["comfy_quant"] = torch.tensor(list(json.dumps(options).encode()), dtype=torch.uint8)
+    with pytest.raises(H3Error, match=message):
+        OneLayer(tmp_path, {name: x for name, x in tensors.items() if options or name != "comfy_quant"})
+
+
+@pytest.mark.parametrize(
+    "layout", [{"ulysses": 3}, {"ring": 2}, {"tensor": 2}, {"tensor": 3}, {"tensor": 2, "ulysses": 2}], ids=str
+)
+@pytest.mark.parametrize("kind", ["pruned int8", "pruned fp8", "nvfp4"])
+def test_a_quantised_transformer_runs_in_every_layout(pools, single_files, tmp_path, kind, layout):
+    """Int8 slices each pick their own scale for a token's activations, which moves the result by their rounding."""
+    checkpoint = open_checkpoint(
+        layouts.save(tmp_path / "dit.safetensors", quantise.transformer(single_files["model"], kind)), {}
+    )
+    ranks = layout.get("tensor", 1) * layout.get("ulysses", 1) * layout.get("ring", 1)
+    ours, alone = (
+        runs.sample(runs.on(pools(ranks), checkpoint, **layout))[0],
+        runs.sample(runs.on(pools(1), checkpoint))[0],
+    )
+    assert max(map(relative_error, ours, alone)) < (0.01 if "int8" in kind else 1e-5)
+
+
+LANGUAGE = r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.\w+)_proj"
+
+
+@pytest.mark.parametrize(
+    ("part", "kinds", "limit"),
+    [
+        (Part.TEXT_ENCODER, {LANGUAGE: "nvfp4", r"model\.embed_tokens": "plain int8"}, 1e-5),
+        (Part.TEXT_ENCODER, {LANGUAGE: "int8"}, 1e-5),
+        (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "fp8"}, 1e-5),
+        (
+            Part.VIDEO_VAE,
+            {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "int8"},
+            0.01,
+        ),  # activations are rounded too
+    ],
+)
+def test_a_quantised_encoder_or_vae_gives_the_clip_of_its_dequantised_twin(
+    pools, checkpoint, diffusers_folder, single_files, tmp_path, part, kinds, limit
+):
+    """test_pipeline.py ties plain files to transformers and diffusers."""
+    clips = []
+    for name, tensors in zip(
+        ("quantised", "plain"), quantise.file(load_file(single_files[part.value]), kinds), strict=True
+    ):
+        h3 = runs.on(
+            pools(2), open_checkpoint(diffusers_folder, {part: layouts.save(tmp_path / f"{name}.safetensors", tensors)})
+        )
+        clips.append(
+            h3.generate(
+                "A <d>cat</d>", width=64, height=64, frames=22, steps=1, conditions=[Keyframe(torch.ones(8, 8))]
+            )
+        )
+    assert relative_error(clips[0].video, clips[1].video) < limit
