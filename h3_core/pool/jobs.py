@@ -59,15 +59,8 @@ class Jobs:
         self._store: dist.Store | None = None
         self._loaded: _Loaded | None = None
         self._plan: Plan | None = None
-        jobs: list[Callable[..., Any]] = [
-            self.describe,
-            self.open_store,
-            self.join,
-            self.probe,
-            self.memory,
-            self.choose_kernel,
-        ]
-        jobs += [self.load, self.begin, self.predict, self.end]
+        jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe]
+        jobs += [self.memory, self.choose_kernel, self.load, self.begin, self.predict, self.end]
         jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
         self.table = {job.__name__: job for job in jobs}
 

@@ -1,6 +1,7 @@
 """The pool as its user sees it: started on first use, kept warm, restarted after a failure, gone with its owner."""
 
 import logging
+import os
 import secrets
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
@@ -58,9 +60,16 @@ class _Belongings:
     def __init__(self) -> None:
         self.crew: Crew | None = None
         self.scratch: Path | None = None
-        self.released = False
+        self.released, self._owner = False, os.getpid()
+
+    def poll(self, users_poll: Callable[[], None]) -> None:
+        if self.released:  # perhaps by another thread, while this one starts workers
+            raise H3Error("This H3 has been closed. Load it again.")
+        users_poll()
 
     def release(self) -> None:
+        if os.getpid() != self._owner:  # a forked child is exiting, and these are its parent's
+            return
         self.released = True
         if self.crew is not None:
             self.crew.stop()
@@ -126,16 +135,8 @@ class Pool:
             yield self._workers
 
     def _start(self) -> Workers:
-        def poll() -> None:
-            if belongings.released:  # perhaps by another thread, while this one starts workers
-                raise H3Error("This H3 has been closed. Load it again.")
-            users_poll()
-
-        belongings, users_poll, wanted = (
-            self._belongings,
-            self._poll,
-            self._transport,
-        )  # the crew must not hold the pool
+        belongings, wanted = self._belongings, self._transport
+        poll = partial(belongings.poll, self._poll)  # not our own method: the crew must not keep the pool alive
         poll()
         crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll)
         try:

@@ -59,13 +59,12 @@ class Component:
 
 def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Component:
     """`path` is a safetensors file, or the folder of one network."""
-    folder = path if path.is_dir() else path.parent
     # The official video VAE keeps its weights in source/ and its latent statistics one level up.
     header = read_tensors(path / "source" if (path / "source").is_dir() else path)
     naming = _recognised(part, path, header)
     tensors = {ours: stored for name, stored in header.tensors.items() if (ours := naming.translate(name))}
     schemes = take_schemes(path, tensors, header.metadata, naming)
-    settings = _settings(part, folder, header)
+    settings = _settings(part, path, header)
     config = READERS[part](Evidence(path, tensors, settings))
     qkv, reason = _row_order(naming, path, header, settings, qkv_layout)
 
@@ -94,15 +93,17 @@ def _recognised(part: Part, path: Path, header: Header) -> Naming:
     raise H3Error(f"{path} is {what} MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
 
 
-def _settings(part: Part, folder: Path, header: Header) -> Settings:
+def _settings(part: Part, path: Path, header: Header) -> Settings:
+    folder = path if path.is_dir() else path.parent
     homes = [folder, folder / "source"] + ([folder.parent] if folder.name == "source" else [])
-    # A shared models folder may hold a stray config.json, so one counts only if it names a class of H3's.
+    # A single file may share its folder with another model's config.json, which its class gives away.
     settings = Settings.read(*(home / "config.json" for home in homes))
     classes = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
     settings.sources = [
         (source, values)
         for source, values in settings.sources
-        if any(name in str(values.get("_class_name", values.get("model_type", name))) for name in classes)
+        if path.is_dir()
+        or any(name in str(values.get("_class_name", values.get("model_type", name))) for name in classes)
     ]
     if part is Part.TEXT_ENCODER:
         names = ("preprocessor_config.json", "processor_config.json")
@@ -110,7 +111,7 @@ def _settings(part: Part, folder: Path, header: Header) -> Settings:
             *(home / name for home in (folder.parent / "processor", folder) for name in names)
         ).sources
     if part is Part.DIT and "config" in header.metadata:
-        source = f"The config metadata in {folder}"
+        source = f"The config metadata in {path}"
         settings.sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
     return settings
 

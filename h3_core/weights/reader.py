@@ -51,12 +51,9 @@ class Inventory:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.shapes[name] = shape
         layer, _, suffix = name.rpartition(".")
-        packed = suffix == "weight" or (
-            suffix == "weight_scale" and layer in self.schemes and self.schemes[layer].format == NVFP4
-        )
-        return torch.empty(
-            shape, dtype=torch.uint8 if packed and layer in self.schemes else torch.float32, device="meta"
-        )
+        scheme = self.schemes.get(layer)
+        in_bytes = scheme is not None and (suffix == "weight" or (suffix, scheme.format) == ("weight_scale", NVFP4))
+        return torch.empty(shape, dtype=torch.uint8 if in_bytes else torch.float32, device="meta")
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def _scheme(path: Path, layer: str, options: Any, tensors: dict[str, Stored]) ->
         name,
         int(group),
         bool(options.get("full_precision_matrix_mult")),
-        scale and scale.shape,
-        input_scale and input_scale.shape,
+        None if scale is None else scale.shape,
+        None if input_scale is None else input_scale.shape,
         f"{layer}.pre_quant_scale" in tensors,
     )

@@ -157,6 +157,9 @@ def test_workers_and_files_go_with_their_parent(tmp_path, ending):
         from h3_core import H3
         h3 = H3.load("demo", devices="cpu,cpu", transport="host")
         with h3.pool.use() as workers:
+            if os.fork() == 0:  # a child that exits normally must leave the pool alone
+                sys.exit()
+            os.wait()
             if {"forking" in ending} and os.fork() == 0:  # holds the sockets open until the test ends
                 sys.stdin.read()
                 os._exit(0)
