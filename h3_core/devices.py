@@ -167,7 +167,7 @@ class Device:
         self.vendor = vendor_of(name)
         self.generation = 0  # NVIDIA's major compute capability
         self.torch = torch.device(name)
-        self.low_bits = LowBits.INT8 if importlib.util.find_spec("comfy_kitchen") else LowBits.NONE
+        self.low_bits = LowBits.NONE  # torch's int8 product on a CPU can be far slower than dequantising
 
     def describe(self) -> DeviceFacts:
         return DeviceFacts(self.name, "CPU", self._measure_tflops(torch.float32), True, True, ())
@@ -218,10 +218,9 @@ class Accelerator(Device):
         capability = self._api.get_device_capability(self.torch) if self.vendor is Vendor.NVIDIA else (0, 0)
         self.generation = capability[0]
         # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
-        if capability < (7, 5) or int((torch.version.cuda or "0").partition(".")[0]) < 13:
-            self.low_bits = LowBits.NONE
-        elif self.low_bits and capability >= (8, 9):
-            self.low_bits |= LowBits.FLOAT8
+        built_for = int((torch.version.cuda or "0").partition(".")[0])
+        if capability >= (7, 5) and built_for >= 13 and importlib.util.find_spec("comfy_kitchen"):
+            self.low_bits = LowBits.INT8 | (LowBits.FLOAT8 if capability >= (8, 9) else LowBits.NONE)
 
     def describe(self) -> DeviceFacts:
         # torch also reports bfloat16 on NVIDIA cards that only emulate it.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.devices import Accelerator, Vendor, resolve_devices, vendor_of, worker_environment
+from h3_core.devices import Accelerator, LowBits, Vendor, resolve_devices, vendor_of, worker_environment
 from support import ROOT
 
 
@@ -83,6 +83,24 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
     facts = device.describe()
     assert (device.memory(), facts.peers, facts.bfloat16) == (7, ("cuda:2",), bfloat16)
     torch.cuda.set_device.assert_called_once_with(torch.device("cuda:1"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "cuda", "expected"),
+    [
+        ((7, 0), "13.0", LowBits.NONE),
+        ((8, 6), "13.0", LowBits.INT8),
+        ((8, 9), "13.2", LowBits.INT8 | LowBits.FLOAT8),
+        ((9, 0), "12.8", LowBits.NONE),
+    ],
+)
+def test_low_precision_kernels_need_the_card_and_the_cuda_for_them(monkeypatch, capability, cuda, expected):
+    for name, answer in (("set_device", None), ("Stream", None), ("get_device_capability", capability)):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert Accelerator("cuda:0").low_bits == expected
 
 
 def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):

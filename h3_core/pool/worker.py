@@ -3,6 +3,7 @@
 import os
 import queue
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ BEAT_SECONDS = 1.0
 
 def main() -> None:
     orders = Orders.parse(sys.stdin.buffer.read())
+    signal.signal(signal.SIGTERM, lambda *_: _hang_up(orders))  # often sent to the parent's whole process group
     torch.set_num_threads(orders.threads)
     threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
     channel = _connect(orders)

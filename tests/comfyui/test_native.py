@@ -103,9 +103,9 @@ def test_conditioning_that_cannot_be_honoured_is_refused(comfy, workflow, tmp_pa
 @pytest.mark.parametrize("kind", ["pruned", "int8", "pruned int8", "pruned fp8", "nvfp4"])
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
 def test_a_pruned_or_quantised_file_gives_comfyuis_own_latents(comfy, workflow, single_files, tmp_path, kind, devices):
-    """Int8 also rounds activations, where a last-bit difference flips roundings that then spread.
+    """For int8, ComfyUI also rounds activations on a CPU, where we dequantise instead.
 
-    So its limit is how far ComfyUI moves from itself when the shift changes by two parts in a million.
+    That rounding shows as how far ComfyUI moves from itself when the shift changes by two parts in a million.
     """
     name = f"{kind}.safetensors"
     layouts.save(comfy.base / "models" / "diffusion_models" / name, quantise.transformer(single_files["model"], kind))

@@ -150,7 +150,7 @@ def test_a_transport_asked_for_by_name_does_not_fall_back(spy):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
-@pytest.mark.parametrize("ending", ["killed", "killed after forking", "returns without closing"])
+@pytest.mark.parametrize("ending", ["killed", "killed after forking", "group terminated", "returns without closing"])
 def test_workers_and_files_go_with_their_parent(tmp_path, ending):
     script = f"""if True:
         import os, sys
@@ -168,12 +168,20 @@ def test_workers_and_files_go_with_their_parent(tmp_path, ending):
     """
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(
-        [sys.executable, "-c", script], cwd=ROOT, env=environment, stdin=-1, stdout=-1, text=True
+        [sys.executable, "-c", script],
+        cwd=ROOT,
+        env=environment,
+        stdin=-1,
+        stdout=-1,
+        text=True,
+        start_new_session=True,
     ) as parent:
         workers = [int(pid) for pid in parent.stdout.readline().split()]
         assert len(workers) == 2 and all(map(alive, workers)) and list(tmp_path.glob("h3-pool-*/demo"))
         if "killed" in ending:
             parent.send_signal(signal.SIGKILL)
+        elif ending == "group terminated":
+            os.killpg(parent.pid, signal.SIGTERM)
         else:
             print(file=parent.stdin, flush=True)
         assert eventually(lambda: not any(map(alive, workers)) and not list(tmp_path.glob("h3-pool-*")))

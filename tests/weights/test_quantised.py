@@ -108,7 +108,6 @@ def test_another_format_is_refused_by_name(tmp_path, options, message):
 )
 @pytest.mark.parametrize("kind", ["pruned int8", "pruned fp8", "nvfp4"])
 def test_a_quantised_transformer_runs_in_every_layout(pools, single_files, tmp_path, kind, layout):
-    """Int8 slices each pick their own scale for a token's activations, which moves the result by their rounding."""
     checkpoint = open_checkpoint(
         layouts.save(tmp_path / "dit.safetensors", quantise.transformer(single_files["model"], kind)), {}
     )
@@ -117,27 +116,23 @@ def test_a_quantised_transformer_runs_in_every_layout(pools, single_files, tmp_p
         runs.sample(runs.on(pools(ranks), checkpoint, **layout))[0],
         runs.sample(runs.on(pools(1), checkpoint))[0],
     )
-    assert max(map(relative_error, ours, alone)) < (0.01 if "int8" in kind else 1e-5)
+    assert max(map(relative_error, ours, alone)) < 1e-5
 
 
 LANGUAGE = r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.\w+)_proj"
 
 
 @pytest.mark.parametrize(
-    ("part", "kinds", "limit"),
+    ("part", "kinds"),
     [
-        (Part.TEXT_ENCODER, {LANGUAGE: "nvfp4", r"model\.embed_tokens": "plain int8"}, 1e-5),
-        (Part.TEXT_ENCODER, {LANGUAGE: "int8"}, 1e-5),
-        (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "fp8"}, 1e-5),
-        (
-            Part.VIDEO_VAE,
-            {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "int8"},
-            0.01,
-        ),  # activations are rounded too
+        (Part.TEXT_ENCODER, {LANGUAGE: "nvfp4", r"model\.embed_tokens": "plain int8"}),
+        (Part.TEXT_ENCODER, {LANGUAGE: "int8"}),
+        (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "fp8"}),
+        (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "int8"}),
     ],
 )
 def test_a_quantised_encoder_or_vae_gives_the_clip_of_its_dequantised_twin(
-    pools, checkpoint, diffusers_folder, single_files, tmp_path, part, kinds, limit
+    pools, checkpoint, diffusers_folder, single_files, tmp_path, part, kinds
 ):
     """test_pipeline.py ties plain files to transformers and diffusers."""
     clips = []
@@ -152,4 +147,4 @@ def test_a_quantised_encoder_or_vae_gives_the_clip_of_its_dequantised_twin(
                 "A <d>cat</d>", width=64, height=64, frames=22, steps=1, conditions=[Keyframe(torch.ones(8, 8))]
             )
         )
-    assert relative_error(clips[0].video, clips[1].video) < limit
+    assert relative_error(clips[0].video, clips[1].video) < 1e-5
