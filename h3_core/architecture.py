@@ -37,6 +37,10 @@ class DiTConfig:
     final_norm_eps: float = 1e-5
     time_table: int = 0  # a pruned transformer has a table of this many rows in place of the time embedder
 
+    def block_weights(self, heads: int, ffn: int) -> int:
+        """In one block's attention and feed-forward matrices, for this many heads and feed-forward channels."""
+        return self.hidden * (4 * heads * self.head_dim + 3 * ffn)
+
 
 def rope_frequencies(count: int, theta: float) -> tuple[float, ...]:
     return tuple(theta ** (-index / count) for index in range(count))

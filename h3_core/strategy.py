@@ -34,7 +34,7 @@ class Model:
     def of(checkpoint: Checkpoint) -> "Model":
         dit, transformer = checkpoint.dit, checkpoint.components[Part.DIT]
         values, packed = _sizes(transformer, r"blocks\.\d+\.(attn|mlp)\.")
-        weights = dit.blocks * dit.hidden * (4 * dit.heads * dit.head_dim + 3 * dit.ffn)
+        weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
         vae = checkpoint.components.get(Part.VIDEO_VAE)
         decoder = _sizes(vae, r"decoder\.") if vae else (0, 0)
         return Model(dit, transformer.dtype, *decoder, (packed + 2 * values) / weights if packed else None)

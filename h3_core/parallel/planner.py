@@ -134,11 +134,12 @@ def estimate(layout: Layout, work: Workload, hardware: Hardware) -> Estimate:
 def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) -> RankCost:
     dit, place = work.dit, layout.place(rank)
     rows, ffn = len(layout.rows(rank, work.rows)), len(layout.ffn(rank, dit.ffn))
-    inner = len(layout.heads(rank, dit.heads)) * dit.head_dim
+    heads = len(layout.heads(rank, dit.heads))
+    inner = heads * dit.head_dim
     chunks = layout.ring_rows(work.rows)
     queries = chunks[place.ring]
     attended = layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim
-    block_weights = dit.hidden * (4 * inner + 3 * ffn)
+    block_weights = dit.block_weights(heads, ffn)
 
     sent = {  # values per block
         "tensor": 2 * rows * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor,
