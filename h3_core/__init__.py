@@ -4,6 +4,7 @@ from .clip import Clip
 from .conditions import Keyframe
 from .errors import H3Error
 from .geometry import Latents
+from .loras import Lora
 from .pipeline import H3
 
-__all__ = ["H3", "Clip", "H3Error", "Keyframe", "Latents"]
+__all__ = ["H3", "Clip", "H3Error", "Keyframe", "Latents", "Lora"]

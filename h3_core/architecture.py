@@ -36,6 +36,7 @@ class DiTConfig:
     qk_norm_eps: float = 1e-5
     final_norm_eps: float = 1e-5
     time_table: int = 0  # a pruned transformer has a table of this many rows in place of the time embedder
+    time_basis: int = 0  # and may have a basis that leads from its rows back to the unpruned embedding, this wide
 
     def block_weights(self, heads: int, ffn: int) -> int:
         """In one block's attention and feed-forward matrices, for this many heads and feed-forward channels."""
@@ -61,7 +62,6 @@ PUBLISHED_DIT = DiTConfig(
     time_dim=2688,
     rope_frequencies=rope_frequencies(16, 10_000.0),
 )
-PUBLISHED_DECODER_VALUES = 2_423_000_000  # parameters of the video VAE's decoder
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,23 @@ class VideoVAEConfig:
     rope_share: float = 0.75  # of a head's channels that rotate
     tile: int = 256  # pixels
     tile_overlap: int = 64
+
+    @property
+    def block_weights(self) -> int:
+        """In one decoder block's matrices."""
+        return self.decoder_width * (4 * self.decoder_width + 3 * self.decoder_ffn)
+
+
+PUBLISHED_VIDEO_VAE = VideoVAEConfig(
+    mean=(),  # the statistics come with the weights
+    std=(),
+    widths=(128, 256, 256, 512, 512, 1024),
+    blocks_per_level=2,
+    decoder_blocks=36,
+    decoder_width=2048,
+    decoder_ffn=8192,
+    registers=4,
+)
 
 
 @dataclass(frozen=True)
@@ -129,5 +146,18 @@ class TextEncoderConfig:
 
 
 CONDITIONING_LAYER = 50  # H3 reads Qwen3-VL's unnormalised state after this many layers
+PUBLISHED_TEXT_ENCODER = TextEncoderConfig(
+    vocabulary=151_936,
+    hidden=5120,
+    layers=CONDITIONING_LAYER,
+    heads=64,
+    kv_heads=8,
+    head_dim=128,
+    ffn=25_600,
+    vision_hidden=1152,
+    vision_blocks=27,
+    vision_ffn=4304,
+    vision_positions=2304,
+)
 
 Config = DiTConfig | VideoVAEConfig | AudioVAEConfig | TextEncoderConfig

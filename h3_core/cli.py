@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 import signal
 import sys
 import tempfile
@@ -19,10 +20,12 @@ from .commands import doctor, download, plan
 from .conditions import Keyframe
 from .devices import EXAMPLES, REMOTE, resolve_devices
 from .errors import H3Error
+from .loras import Lora
 from .parallel.mesh import TRANSPORTS
 from .pipeline import H3
 from .pool.guest import lend
 from .pool.network import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
+from .pool.shelf import LORAS
 from .sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from .sampling.schedule import STEPS
 from .strategy import DTYPES
@@ -41,10 +44,25 @@ def _keyframe(text: str) -> Keyframe:
     return Keyframe(path, int(frame)) if path and frame.removeprefix("-").isdecimal() else Keyframe(text)
 
 
+def _lora(text: str) -> Lora:
+    match = re.fullmatch(r"(.+)@([-+]?[0-9]*\.?[0-9]+)(?:,([0-9]*\.?[0-9]+))?", text)
+    return Lora(match[1], float(match[2]), float(match[3]) if match[3] else None) if match else Lora(text)
+
+
+PARTS: Flags = {
+    part.value: {"help": "file or folder (default: the model folder's own)"} for part in Part if part is not Part.DIT
+}
+LORA: Flags = {
+    "lora": {
+        "type": _lora,
+        "action": "append",
+        "dest": "loras",
+        "metavar": "FILE[@STRENGTH[,ALPHA]]",
+        "help": "may repeat; a Turbo LoRA brings its steps and shifts",
+    }
+}
 FILES: Flags = {
-    "text_encoder": {"help": "file or folder (default: the model folder's own)"},
-    "video_vae": {"help": "file or folder (default: the model folder's own)"},
-    "audio_vae": {"help": "file or folder (default: the model folder's own)"},
+    **PARTS,
     "tokenizer": {"help": "folder (default: found beside the text encoder or in ComfyUI)"},
     "variant": {"choices": folders.VARIANTS, "help": "which of a folder's two transformers to use"},
     "qkv_layout": {"choices": QKV_LAYOUTS, "help": "row order of a single transformer file"},
@@ -61,6 +79,7 @@ LAYOUT: Flags = {
     "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
     "attention": {"choices": BACKENDS, "help": "auto takes the fastest exact backend"},
     "transport": {"choices": TRANSPORTS, "help": "how ranks exchange tensors"},
+    "memory": {"help": "each device's budget, like 14GiB or 14GiB,22GiB (default: what is free)"},
     **PRECISION,
 }
 SIZE: Flags = {
@@ -72,11 +91,11 @@ SIZE: Flags = {
     "seconds": {"type": float, "help": "in place of --frames (default: 5)"},
 }
 SAMPLING: Flags = {
-    "steps": {"type": int, "help": f"default: {STEPS}"},
+    "steps": {"type": int, "help": f"default: the LoRA's or the checkpoint's, else {STEPS}"},
     "seed": {"type": int, "help": "default: 0"},
     "sampler": {"choices": SAMPLERS, "help": f"default: {DEFAULT_SAMPLER}"},
-    "video_shift": {"type": float, "help": "default: the checkpoint's, 12"},
-    "audio_shift": {"type": float, "help": "default: the checkpoint's, 3"},
+    "video_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 12"},
+    "audio_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 3"},
     "sigmas": {"type": _numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
 }
 DESCRIBED: Flags = {
@@ -85,6 +104,7 @@ DESCRIBED: Flags = {
         "help": "describe hardware instead of measuring it, like 2x80@700 or 1x32@209,1x24@165",
     },
     "link": {"type": float, "help": f"GB/s that a described card can send (default: {plan.LINK_GB:g}, about PCIe 4)"},
+    "ram": {"type": float, "help": "GiB of host memory in each described machine"},
     "machines": {"type": int, "help": "how many machines the described cards are spread over (default: 1)"},
     "network": {
         "type": float,
@@ -106,7 +126,8 @@ def _generate(arguments: argparse.Namespace) -> int:
         if not size.keys() & {"frames", "seconds"}:
             size["frames"] = DEMO_FRAMES
     with H3.load(arguments.model, **_given(arguments, FILES | DEVICES | LAYOUT)) as h3:
-        clip = h3.generate(arguments.prompt, conditions=arguments.keyframe, **size, **_given(arguments, SAMPLING))
+        sampling = _given(arguments, SAMPLING)
+        clip = h3.generate(arguments.prompt, conditions=arguments.keyframe, loras=arguments.loras, **size, **sampling)
     clip.save(target)
     print(json.dumps(clip.report))
     print(f"Saved {target}")
@@ -120,7 +141,7 @@ def _download(arguments: argparse.Namespace) -> int:
 
 def _plan(arguments: argparse.Namespace) -> int:
     groups = (_given(arguments, flags) for flags in (SIZE, LAYOUT, DEVICES, DESCRIBED))
-    print(plan.advise(arguments.model, arguments.video_vae, *groups))
+    print(plan.advise(plan.files_of(arguments.model, _given(arguments, PARTS), arguments.loras or ()), *groups))
     return 0
 
 
@@ -139,6 +160,7 @@ def _worker(arguments: argparse.Namespace) -> int:
             for part, path in folders.every_path(model):
                 library.setdefault(part.value, []).append(str(path))
         library[Part.VIDEO_VAE.value] += [str(as_path("--video-vae", path)) for path in arguments.video_vae]
+        library[LORAS] = [str(as_path("--loras", path)) for path in arguments.loras]
         lend(rendezvous, devices, Path(scratch), library)
 
 
@@ -161,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
         "generate",
         _generate,
         "make a clip with sound",
-        files=FILES,
+        files=FILES | LORA,
         size=SIZE,
         sampling=SAMPLING,
         pool=DEVICES | LAYOUT,
@@ -187,12 +209,14 @@ def _parser() -> argparse.ArgumentParser:
         "plan",
         _plan,
         "show the layout that would be chosen, and its cost",
+        files=PARTS | LORA,
         size=SIZE,
         pool=DEVICES | LAYOUT,
         described=DESCRIBED,
     )
-    planned.add_argument("--model", help="default: H3 in bfloat16")
-    planned.add_argument("--video-vae", help="for a single-file model, so that the decoder's memory is counted")
+    planned.add_argument(
+        "--model", help="a path; or a published set that need not be here: default (int8), or bf16 (if none is given)"
+    )
     command("doctor", _doctor, "check every layout, transport and backend on these devices", pool=DEVICES | PRECISION)
     worker = command("worker", _worker, f"lend this machine's devices to a pool elsewhere; needs ${SECRET_VARIABLE}")
     worker.add_argument("--join", required=True, metavar="HOST:PORT", help="the address that the pool listens on")
@@ -201,6 +225,9 @@ def _parser() -> argparse.ArgumentParser:
         worker.add_argument(
             flag, action="append", default=[], help="this machine's copy, if its path is not the caller's; may repeat"
         )
+    worker.add_argument(
+        "--loras", action="append", default=[], metavar="FOLDER", help="where this machine keeps its LoRAs; may repeat"
+    )
     return parser
 
 

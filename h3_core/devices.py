@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ log = logging.getLogger("h3_pool")
 REMOTE = "remote"  # stands for a device that another machine brings
 EXAMPLES = '"auto", "cuda:0,cuda:1", "npu:0,npu:1" or "cpu,cpu"'
 MAX_DEVICES = 64
+UPLOAD_PROBE_BYTES = 2**26
+
+SideStream = Callable[[], AbstractContextManager[None]]
 
 
 class Vendor(Enum):
@@ -32,11 +36,16 @@ class Vendor(Enum):
 
 
 class LowBits(Flag):
-    """The matrix products on quantised activations that a device has a kernel for."""
+    """The kernels that a device has for quantised layers. All but the last also round the activations."""
 
     NONE = 0
     INT8 = auto()
     FLOAT8 = auto()
+    FLOAT4 = auto()
+    UNPACK = auto()  # dequantises NVFP4
+
+
+_LEAST_CAPABILITY = {LowBits.INT8 | LowBits.UNPACK: (7, 5), LowBits.FLOAT8: (8, 9), LowBits.FLOAT4: (10, 0)}
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class DeviceFacts:
     bfloat16: bool
     has_library: bool
     peers: tuple[str, ...]  # devices of the same machine whose memory it reaches directly
+    upload: float | None = None  # bytes a second from ordinary host memory; None where weights are used in place
 
 
 def _family_of(name: str) -> str:
@@ -133,6 +143,11 @@ def _checked(name: str) -> str:
     return f"{family}:{index}"
 
 
+def is_out_of_memory(error: str) -> bool:
+    """Judged by its text, because each vendor and library raises its own class."""
+    return bool(re.search(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED|can't allocate memory", error))
+
+
 def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
     """The parent's environment, visibility masks included, made fit for a worker."""
     environment = dict(parent)
@@ -172,8 +187,8 @@ class Device:
     def describe(self) -> DeviceFacts:
         return DeviceFacts(self.name, "CPU", self._measure_tflops(torch.float32), True, True, ())
 
-    def memory(self) -> int | None:
-        """Bytes that this process could use, those it holds included. None where weights stay memory-mapped."""
+    def memory(self) -> tuple[int, int] | None:
+        """The bytes that are free, and those that this process holds. None where weights stay memory-mapped."""
         return None
 
     def synchronize(self) -> None:
@@ -185,20 +200,30 @@ class Device:
     def pin(self, buffer: Tensor) -> None:
         """Page-lock host memory for the life of the process, so that copies to and from it use DMA."""
 
-    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
-        """A context for another thread, whose copies follow the work queued so far and overlap what comes next."""
+    def side_stream(self, lane: str = "exchange") -> SideStream:
+        """A context for another thread, whose copies follow the work queued so far and overlap what comes next.
+
+        Copies in one lane do not wait for those in another.
+        """
         return nullcontext
 
-    def _measure_tflops(self, dtype: torch.dtype) -> float:
-        matrix = torch.randn(self._MATMUL_SIDE, self._MATMUL_SIDE, dtype=dtype, device=self.torch)
+    def _seconds(self, work: Callable[[], object]) -> float:
         seconds = []
         for _ in range(8):
             self.synchronize()
             start = time.perf_counter()
-            torch.mm(matrix, matrix)
+            work()
             self.synchronize()
             seconds.append(time.perf_counter() - start)
-        return 2 * self._MATMUL_SIDE**3 / min(seconds) / 1e12
+        return min(seconds)
+
+    def _measure_tflops(self, dtype: torch.dtype) -> float:
+        matrix = torch.randn(self._MATMUL_SIDE, self._MATMUL_SIDE, dtype=dtype, device=self.torch)
+        return 2 * self._MATMUL_SIDE**3 / self._seconds(lambda: torch.mm(matrix, matrix)) / 1e12
+
+    def _measure_upload(self) -> float:
+        data = torch.ones(UPLOAD_PROBE_BYTES, dtype=torch.uint8)
+        return data.nbytes / self._seconds(lambda: data.to(self.torch))
 
 
 class Accelerator(Device):
@@ -208,7 +233,7 @@ class Accelerator(Device):
         self._api = _api(_family_of(name))  # first: torch knows "npu" only once torch_npu is imported
         super().__init__(name)
         self._api.set_device(self.torch)
-        self._copies = self._api.Stream()
+        self._lanes = defaultdict[str, Any](self._api.Stream)
         # The convolutions that we run in float32 are meant to be float32, not each vendor's shorter default.
         if self.vendor is Vendor.ASCEND:
             self._api.set_compile_mode(jit_compile=False)
@@ -219,13 +244,14 @@ class Accelerator(Device):
         self.generation = capability[0]
         # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
         built_for = int((torch.version.cuda or "0").partition(".")[0])
-        if capability >= (7, 5) and built_for >= 13 and importlib.util.find_spec("comfy_kitchen"):
-            self.low_bits = LowBits.INT8 | (LowBits.FLOAT8 if capability >= (8, 9) else LowBits.NONE)
+        for kernels, least in _LEAST_CAPABILITY.items():
+            if capability >= least and built_for >= 13 and importlib.util.find_spec("comfy_kitchen"):
+                self.low_bits |= kernels
 
     def describe(self) -> DeviceFacts:
         # torch also reports bfloat16 on NVIDIA cards that only emulate it.
         bfloat16 = self.generation >= 8 if self.vendor is Vendor.NVIDIA else bool(self._api.is_bf16_supported())
-        tflops = self._measure_tflops(torch.bfloat16 if bfloat16 else torch.float32)
+        tflops, upload = self._measure_tflops(torch.bfloat16 if bfloat16 else torch.float32), self._measure_upload()
         self.release()
         others = [index for index in range(self._api.device_count()) if index != self.torch.index]
         peers = [index for index in others if self._api.can_device_access_peer(self.torch.index, index)]
@@ -236,10 +262,11 @@ class Accelerator(Device):
             bfloat16=bfloat16,
             has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
+            upload=upload,
         )
 
-    def memory(self) -> int | None:
-        return int(self._api.mem_get_info(self.torch.index)[0] + self._api.memory_reserved(self.torch.index))
+    def memory(self) -> tuple[int, int] | None:
+        return int(self._api.mem_get_info(self.torch.index)[0]), int(self._api.memory_reserved(self.torch.index))
 
     def synchronize(self) -> None:
         self._api.synchronize()
@@ -259,16 +286,16 @@ class Accelerator(Device):
             except RuntimeError as error:
                 log.debug("Cleared: %s", error)
 
-    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
-        queued = self._api.current_stream().record_event()
+    def side_stream(self, lane: str = "exchange") -> SideStream:
+        copies, queued = self._lanes[lane], self._api.current_stream().record_event()
 
         @contextmanager
         def context() -> Iterator[None]:
             self._api.set_device(self.torch)  # the current device is per thread
-            with self._api.stream(self._copies):
-                self._copies.wait_event(queued)
+            with self._api.stream(copies):
+                copies.wait_event(queued)
                 yield
-                self._copies.synchronize()
+                copies.synchronize()
 
         return context
 

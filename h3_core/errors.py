@@ -13,6 +13,10 @@ class UnavailableError(H3Error):
     """What was asked for does not exist on this machine, as opposed to existing and failing."""
 
 
+class OutOfMemoryError(H3Error):
+    """A worker ran out of memory, and the pool has stopped."""
+
+
 def whole_number(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise H3Error(f"{name} is {value!r}. Give a whole number from {low} to {high}.")
@@ -22,6 +26,12 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
 def positive_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise H3Error(f"{name} is {value!r}. Give a number above 0.")
+    return float(value)
+
+
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise H3Error(f"{name} is {value!r}. Give a number.")
     return float(value)
 
 

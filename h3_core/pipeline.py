@@ -19,8 +19,10 @@ from .architecture import Part
 from .checkpoint import Checkpoint, PathLike, open_checkpoint
 from .clip import Clip
 from .conditions import Keyframe, fit_keyframes, leading_size, load_keyframes
-from .errors import H3Error, one_of, whole_number
+from .errors import H3Error, OutOfMemoryError, one_of, whole_number
 from .geometry import ClipShape, Latents, resolve_shape
+from .loras import Lora, notices, open_loras, recipe_of
+from .memory import Budget, budgets
 from .model.packing import Anchor, Conditioning
 from .model.prompt import check_prompt
 from .parallel.planner import Wishes
@@ -29,8 +31,10 @@ from .pool.run import Run, finite
 from .pool.supervisor import Pool
 from .sampling import samplers
 from .sampling.noise import MAX_SEED, initial_noise, latent_shapes, with_noised_anchors
-from .sampling.schedule import Schedule, make_schedule
+from .sampling.recipe import Recipe, schedule_for
+from .sampling.schedule import Schedule
 from .strategy import Model, Strategy
+from .weights.lora import Adapter
 
 log = logging.getLogger("h3_pool")
 
@@ -44,6 +48,7 @@ class Sampling:
     schedule: Schedule
     sampler: str
     seed: int
+    loras: tuple[Adapter, ...] = ()
 
 
 class H3:
@@ -73,13 +78,14 @@ class H3:
         dtype: str = "auto",
         transport: str = "auto",
         shares: str | Sequence[float] | None = None,
+        memory: Budget = None,
         qkv_layout: str = "auto",
         listen: str | None = None,
         secret: str | None = None,
         progress: bool = True,
     ) -> H3:
         """Check the files and settings. No process starts and no weight is read until the first use."""
-        strategy = Strategy(Wishes.checked(tensor, ulysses, ring, shares), attention, dtype)
+        strategy = Strategy(Wishes.checked(tensor, ulysses, ring, shares), attention, dtype, budgets(memory))
         pool = Pool(devices, transport, listen, secret)
         given = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         try:
@@ -93,6 +99,10 @@ class H3:
     def close(self) -> None:
         """End the workers and free their memory."""
         self.pool.close()
+
+    def unload(self) -> None:
+        """Free the devices' memory but keep the workers. The next run loads the weights again."""
+        self.pool.unload()
 
     def __enter__(self) -> H3:
         return self
@@ -117,6 +127,7 @@ class H3:
         video_shift: float | None = None,
         audio_shift: float | None = None,
         sigmas: Iterable[float] | None = None,
+        loras: Iterable[Lora] | None = None,
         noise: tuple[Tensor, Tensor] | None = None,
         on_step: Callable[[int, Latents], object] | None = None,
     ) -> Clip:
@@ -131,7 +142,7 @@ class H3:
         }
         shape = resolve_shape(**size, frames=frames, seconds=seconds, keyframe_size=leading_size(keyframes))
         pictures = fit_keyframes(keyframes, shape)
-        sampling = self.sampling(seed, steps, sampler, video_shift, audio_shift, sigmas)
+        sampling = self.sampling(seed, steps, sampler, video_shift, audio_shift, sigmas, loras)
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
             self.checkpoint.need(part)
@@ -164,14 +175,13 @@ class H3:
         video_shift: float | None = None,
         audio_shift: float | None = None,
         sigmas: Iterable[float] | None = None,
+        loras: Iterable[Lora] | None = None,
     ) -> Sampling:
-        own = self.checkpoint
-        shifts = (
-            own.video_shift if video_shift is None else video_shift,
-            own.audio_shift if audio_shift is None else audio_shift,
-        )
+        checkpoint, adapters = self.checkpoint, open_loras(loras, self.checkpoint)
+        own = Recipe("the checkpoint", None, checkpoint.video_shift, checkpoint.audio_shift)
+        schedule = schedule_for(own, [*map(recipe_of, adapters)], steps, sigmas, video_shift, audio_shift)
         sampler = one_of("sampler", samplers.DEFAULT_SAMPLER if sampler is None else sampler, samplers.SAMPLERS)
-        return Sampling(make_schedule(steps, sigmas, *shifts), sampler, whole_number("seed", seed, 0, MAX_SEED))
+        return Sampling(schedule, sampler, whole_number("seed", seed, 0, MAX_SEED), adapters)
 
     def encode(self, prompt: str, pictures: dict[int, Tensor]) -> Conditioning:
         """`pictures` comes from `fit_keyframes`. Recent results are remembered, so the result must not be modified."""
@@ -184,6 +194,7 @@ class H3:
         conditioning = self._remembered.pop(key, None)
         if conditioning is None:
             with self.pool.use() as workers:
+                self.strategy.allot(workers)
                 crew, dtype = workers.crew, self.strategy.precision(workers, encoder.dtype)
                 files = {"model": encoder.address, "tokenizer": str(self.checkpoint.tokenizer), "dtype": dtype}
                 [(text, tags)] = crew.wait(
@@ -213,16 +224,23 @@ class H3:
             log.warning("Keyframes are what FL2VA was trained for, and this transformer is Ref2VA.")
         latents, rows = initial_noise(checkpoint.dit, shape, sampling.seed, noise), conditioning.rows(shape)
         with self.pool.use() as workers:
-            kernels, chosen = self.strategy.plan(workers, self._model, rows)
+            kernels, chosen = self.strategy.plan(workers, self._model, rows, sampling.loras)
             layout, dtype = chosen.layout, self.strategy.precision(workers, self._model.stored)
-            for warning in chosen.warnings:
+            of_loras = [notice for adapter in sampling.loras for notice in notices(adapter, checkpoint.variant)]
+            for warning in (*of_loras, *chosen.warnings):
                 log.warning("%s", warning)
             log.info("Sampling %s, %d tokens: %s, %s attention, %s.", shape, rows, layout, kernels.label, dtype)
+            log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
             run = Run(workers.crew, layout, with_noised_anchors(conditioning, sampling.seed), shape)
             try:
                 with _timed(timings, "load"):
                     planned = [(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]]
-                    run.begin(checkpoint.components[Part.DIT].address, dtype, planned, tight=chosen.load > 1)
+                    model, loras = checkpoint.components[Part.DIT].address, [lora.address for lora in sampling.loras]
+                    run.begin(model, loras, dtype, planned, [cost.activations for cost in chosen.ranks])
+                if any(run.streamed_blocks):
+                    log.info(
+                        "%d of %d blocks stream from host memory.", max(run.streamed_blocks), checkpoint.dit.blocks
+                    )
                 with (
                     _timed(timings, "sample"),
                     tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
@@ -239,6 +257,14 @@ class H3:
             "worker_pids": [member.pid for member in workers.crew.members],
             "seconds": timings,
             "tokens": rows,
+            "steps": schedule.steps,
+            "video_shift": schedule.video_shift,
+            "audio_shift": schedule.audio_shift,
+            "loras": [
+                {"path": lora.address.path, "strength": lora.address.strength, "left_out": list(lora.left_out)}
+                for lora in sampling.loras
+            ],
+            "streamed_blocks": run.streamed_blocks,
             "layout": {
                 "tensor": layout.tensor,
                 "ulysses": layout.ulysses,
@@ -261,10 +287,19 @@ class H3:
             )
         video_vae, audio_vae = (self.checkpoint.need(part).address for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
         video, audio = (x.detach().to("cpu", torch.float32) for x in latents)
-        with self.pool.use() as workers:
-            dtype = self.strategy.decoder_precision(workers)
-            frames = codec.decode_video(workers.crew, video_vae, dtype, video, shape, on_frames)
-            return frames, codec.decode_audio(workers.crew, audio_vae, audio)
+
+        def attempt() -> tuple[Tensor, Tensor]:
+            with self.pool.use() as workers:
+                self.strategy.allot(workers)
+                dtype = self.strategy.decoder_precision(workers)
+                frames = codec.decode_video(workers.crew, video_vae, dtype, video, shape, on_frames)
+                return frames, codec.decode_audio(workers.crew, audio_vae, audio)
+
+        try:
+            return attempt()
+        except OutOfMemoryError:  # workers make room by themselves, except inside an exchange
+            log.warning("Decoding ran out of memory. Trying again on new workers, which hold no transformer.")
+        return attempt()
 
 
 def locate(model: PathLike, pool: Pool) -> PathLike:

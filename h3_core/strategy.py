@@ -1,7 +1,5 @@
 """How a model runs on a pool: its precision, attention kernel and layout."""
 
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,48 +11,32 @@ from .checkpoint import Checkpoint
 from .devices import vendor_of
 from .errors import H3Error, one_of
 from .parallel import planner
+from .parallel.costs import Estimate, Hardware, Workload
 from .pool.supervisor import Workers
-from .weights.component import Component
+from .weights.lora import Adapter
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 KERNEL_SECONDS = 600.0  # some kernels are compiled at their first call
+BLOCK_LAYERS = r"blocks\.\d+\.(attn|mlp)\."
 
 
 @dataclass(frozen=True)
 class Model:
-    """As much of a checkpoint as planning needs."""
+    """As much of a transformer as planning needs."""
 
     dit: DiTConfig
     stored: torch.dtype
-    decoder_values: int  # that are not quantised
-    decoder_bytes: int = 0  # that are
-    weight_bytes: float | None = None  # per weight of a quantised transformer's blocks
+    weight_bytes: float  # per weight of its blocks, in the file
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Model":
         dit, transformer = checkpoint.dit, checkpoint.components[Part.DIT]
-        values, packed = _sizes(transformer, r"blocks\.\d+\.(attn|mlp)\.")
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
-        vae = checkpoint.components.get(Part.VIDEO_VAE)
-        decoder = _sizes(vae, r"decoder\.") if vae else (0, 0)
-        return Model(dit, transformer.dtype, *decoder, (packed + 2 * values) / weights if packed else None)
+        return Model(dit, transformer.dtype, transformer.bytes_in(BLOCK_LAYERS) / weights)
 
-    def workload(self, rows: int, value_bytes: int, decoder_value_bytes: int) -> planner.Workload:
-        decoder = self.decoder_values * decoder_value_bytes + self.decoder_bytes
-        return planner.Workload(self.dit, rows, value_bytes, decoder, self.weight_bytes)
-
-
-def _sizes(component: Component, pattern: str) -> tuple[int, int]:
-    """Of the tensors whose names match: the values in plain layers, and the bytes in quantised ones."""
-    values = packed = 0
-    for name, stored in component.tensors.items():
-        if not re.match(pattern, name):
-            continue
-        if name.rpartition(".")[0] in component.schemes:
-            packed += stored.nbytes
-        else:
-            values += math.prod(stored.shape)
-    return values, packed
+    def workload(self, rows: int, value_bytes: int, loras: Sequence[Adapter] = ()) -> Workload:
+        narrower = self.weight_bytes if self.weight_bytes < value_bytes else None
+        return Workload(self.dit, rows, value_bytes, narrower, sum(lora.bytes_in(BLOCK_LAYERS) for lora in loras))
 
 
 @dataclass(frozen=True)
@@ -68,11 +50,17 @@ class Strategy:
     wishes: planner.Wishes = field(default_factory=planner.Wishes)
     attention: str = "auto"
     dtype: str = "auto"
+    memory: tuple[int, ...] = ()  # bytes: for all ranks, for each, or unset
+
+    def check_memory(self, devices: int) -> None:
+        if len(self.memory) not in (0, 1, devices):
+            raise H3Error(f"memory has {len(self.memory)} sizes for {devices} device(s). Give one, or one per device.")
 
     def check(self, devices: Sequence[str], dit: DiTConfig) -> None:
         """Everything that can be refused without starting a worker."""
         if self.dtype == "float16":
             raise H3Error("dtype=float16 overflows in H3's transformer and gives black clips. Use bfloat16 or float32.")
+        self.check_memory(len(devices))
         dtype = DTYPES[one_of("dtype", self.dtype, DTYPES)]
         choice.candidates(self.attention, vendor_of(devices[0]), dtype, self._needs_ring(len(devices), dit))
 
@@ -104,11 +92,16 @@ class Strategy:
         labels, lse = zip(*workers.crew.wait(request, KERNEL_SECONDS), strict=True)
         return Kernels(", ".join(dict.fromkeys(labels)), all(lse))
 
-    def workload(self, workers: Workers, model: Model, rows: int) -> planner.Workload:
-        return model.workload(
-            rows, self.precision(workers, model.stored).itemsize, self.decoder_precision(workers).itemsize
-        )
+    def allot(self, workers: Workers) -> Hardware:
+        """Tell each rank how much memory it may use for the stage that follows."""
+        hardware = workers.hardware().within(self.memory)
+        rooms = {rank: {"room": None if card.memory is None else card.room} for rank, card in enumerate(hardware.cards)}
+        workers.crew.wait(workers.crew.ask("allow", rooms))
+        return hardware
 
-    def plan(self, workers: Workers, model: Model, rows: int) -> tuple[Kernels, planner.Estimate]:
+    def plan(
+        self, workers: Workers, model: Model, rows: int, loras: Sequence[Adapter] = ()
+    ) -> tuple[Kernels, Estimate]:
         kernels = self.choose_kernels(workers, model)
-        return kernels, planner.plan(self.workload(workers, model, rows), workers.hardware(), self.wishes, kernels.lse)
+        work = model.workload(rows, self.precision(workers, model.stored).itemsize, loras)
+        return kernels, planner.plan(work, self.allot(workers), self.wishes, kernels.lse)

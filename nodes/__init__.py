@@ -5,10 +5,11 @@ from comfy_api.latest import ComfyExtension, io
 from .decode import Decode
 from .keyframe import KeyframeCondition
 from .load import Load
+from .lora import H3Lora
 from .sampler import ParallelSampler
 from .text_encode import TextEncode
 
 
 class H3PoolExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [Load, KeyframeCondition, TextEncode, ParallelSampler, Decode]
+        return [Load, KeyframeCondition, TextEncode, H3Lora, ParallelSampler, Decode]

@@ -8,6 +8,7 @@ from ..h3_core.architecture import Part
 from ..h3_core.attention.choice import BACKENDS
 from ..h3_core.devices import EXAMPLES, MAX_DEVICES
 from ..h3_core.errors import H3Error
+from ..h3_core.memory import budgets
 from ..h3_core.parallel.mesh import TRANSPORTS
 from ..h3_core.parallel.planner import Wishes
 from ..h3_core.strategy import DTYPES, Strategy
@@ -92,6 +93,14 @@ class Load(io.ComfyNode):
                     QKV_LAYOUTS,
                     "Row order of a single transformer file: ComfyUI's are stacked, the official shards interleaved.",
                 ),
+                io.String.Input(
+                    "memory",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="The most that each worker uses on its device, like 14GiB, or 14GiB,22GiB. Empty takes "
+                    "what is free. Blocks that do not fit stream from RAM.",
+                ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="The model and its pool, for the other H3 Pool nodes.")],
         )
@@ -120,13 +129,12 @@ class Load(io.ComfyNode):
         transport: str = AUTO,
         shares: str = "",
         qkv_layout: str = AUTO,
+        memory: str = "",
     ) -> io.NodeOutput:
         transformer = str(path_of(Part.DIT, model))
         names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         parts = {part: path_of(part, name) for part, name in names.items()}
-        strategy = Strategy(
-            Wishes.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None), attention, dtype
-        )
+        wishes = Wishes.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None)
         handle = Handle(
             transformer,
             tuple(parts.items()),
@@ -135,7 +143,7 @@ class Load(io.ComfyNode):
             qkv_layout,
             devices,
             transport,
-            strategy,
+            Strategy(wishes, attention, dtype, budgets(memory)),
         )
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
         return io.NodeOutput(handle)

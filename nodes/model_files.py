@@ -17,8 +17,12 @@ AUTO = "auto"
 Stamp = tuple[str, tuple[int, int] | None]
 
 
+def _listed(folder: str) -> list[str]:
+    return [name for name in folder_paths.get_filename_list(folder) if name.lower().endswith(".safetensors")]
+
+
 def _files(part: Part) -> list[str]:
-    return [name for name in folder_paths.get_filename_list(subfolder(part)) if name.lower().endswith(".safetensors")]
+    return _listed(subfolder(part))
 
 
 def _model_folders() -> dict[str, str]:
@@ -47,6 +51,16 @@ def path_of(part: Part, name: str) -> str | None:
     if name in _files(part):
         return str(folder_paths.get_full_path_or_raise(subfolder(part), name))
     return None if name == AUTO else _model_folders().get(name, name)
+
+
+def lora_choices() -> list[str]:
+    return _listed("loras")
+
+
+def lora_path(name: str) -> str:
+    if name not in lora_choices():
+        raise H3Error(f"{name} is not in ComfyUI's models/loras. Put it there and refresh, or choose another LoRA.")
+    return str(folder_paths.get_full_path_or_raise("loras", name))
 
 
 def stamps(*paths: str | None) -> tuple[Stamp, ...]:

@@ -19,7 +19,8 @@ from .sockets import CATEGORY, h3_input
 
 
 def _shift(stream: str, usual: int) -> io.Input:
-    tooltip = f"Higher spends more of the {stream}'s steps at high noise. 0 is the checkpoint's value, usually {usual}."
+    tooltip = f"Higher spends more of the {stream}'s steps at high noise. 0 is the LoRA's or the checkpoint's value, "
+    tooltip += f"usually {usual}."
     return io.Float.Input(
         f"{stream}_shift", default=0.0, min=0.0, max=100.0, step=0.1, optional=True, advanced=True, tooltip=tooltip
     )
@@ -53,7 +54,7 @@ class ParallelSampler(io.ComfyNode):
                     min=0,
                     max=MAX_STEPS,
                     optional=True,
-                    tooltip=f"0 is the checkpoint's value, usually {STEPS}.",
+                    tooltip=f"0 is the LoRA's or the checkpoint's value, usually {STEPS}.",
                 ),
                 io.Combo.Input(
                     "sampler",
@@ -87,9 +88,8 @@ class ParallelSampler(io.ComfyNode):
                 "sampler."
             )
         model, shape = at_work(h3), ClipShape.of(native.from_latent(latent))
-        sampling = model.sampling(
-            seed, steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
-        )
+        settings = steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
+        sampling = model.sampling(seed, *settings, loras=h3.loras)
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 

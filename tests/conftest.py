@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from h3_core import demo
+from h3_core import Lora, demo
 from h3_core.checkpoint import open_checkpoint
 from h3_core.pool.supervisor import Pool
 from support import ROOT, runs
@@ -58,6 +58,15 @@ def single_files(pipeline, tmp_path_factory):
     from support import layouts
 
     return layouts.write_single_files(pipeline, tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def lora(pipeline, tmp_path_factory):
+    """On every layer. weights/test_lora.py ties it to weights merged by hand."""
+    from support import layouts, loras
+
+    tensors, _ = loras.comfyui(loras.invent(pipeline.transformer, loras.EVERY))
+    return Lora(layouts.save(tmp_path_factory.mktemp("loras") / "every layer.safetensors", tensors))
 
 
 @pytest.fixture(scope="session")

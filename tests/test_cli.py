@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from h3_core import Keyframe, cli
+from h3_core import Keyframe, Lora, cli
 from support import ROOT, runs
 from support.media import read_mp4
 
@@ -23,10 +23,10 @@ def test_the_demo_command_makes_a_clip_and_says_that_it_is_noise(tmp_path):
     )
 
 
-def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder, tmp_path, capsys):
+def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder, lora, tmp_path, capsys):
     Image.effect_noise((80, 40), 50).save(picture := tmp_path / "me@home.png")
     flags = "--devices cpu,cpu --ring 2 --shares 2,1 --transport host --dtype float32 --short-edge 64 --seconds 0.9 "
-    flags += "--sigmas 1,0.8,0.3,0 --seed 4 --sampler res_multistep --audio-shift 2 --prompt Cats"
+    flags += "--sigmas 1,0.8,0.3,0 --seed 4 --sampler res_multistep --audio-shift 2 --prompt Cats --memory 2MiB,1GiB"
     files = [
         "--model",
         diffusers_folder,
@@ -36,6 +36,10 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
         picture,
         "--keyframe",
         f"{picture}@-1",
+        "--lora",
+        lora.path,
+        "--lora",
+        f"{lora.path}@-0.5,2",
     ]
     assert cli.main(["generate", *flags.split(), *map(str, files)]) == 0
     report = json.loads(capsys.readouterr().out.splitlines()[0])
@@ -43,6 +47,8 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
         report["layout"] == {"tensor": 1, "ulysses": 1, "ring": 2, "shares": [2, 1]} and report["transport"] == "host"
     )
     options = {"sigmas": [1, 0.8, 0.3, 0], "seed": 4, "sampler": "res_multistep", "audio_shift": 2}
+    assert report["streamed_blocks"] == [3, 0]
+    options["loras"] = [lora, Lora(lora.path, -0.5, 2)]
     keyframes = [Keyframe(picture), Keyframe(picture, -1)]
     expected = runs.on(pools(1), checkpoint).generate(
         "Cats", width=128, height=64, frames=22, conditions=keyframes, **options
@@ -59,6 +65,9 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
         ("generate --model nowhere --prompt a", "does not exist"),
         ("generate --model demo --prompt a --output clip.avi", "ends in .mp4"),
         ("generate --model demo --prompt a --width 7 --height 7", "width is 7"),
+        ("generate --model demo --prompt a --memory lots", "Give a size like"),
+        ("generate --model demo --prompt a --devices cpu --memory 8,8", "2 sizes for 1 device"),
+        ("generate --model demo --prompt a --lora nowhere@0.5", "nowhere: No such file"),
         ("plan --cards 4090", "COUNTxGIB@TFLOPS"),
         ("plan --link 5", "Describe hardware with --cards"),
         ("plan --cards 2x80@700 --attention laser --ring 2", "no log-sum-exp"),
@@ -74,7 +83,22 @@ def test_a_mistake_is_one_line_and_exit_code_one(no_workers, capsys, monkeypatch
 def test_plan_describes_hardware_that_is_not_here(no_workers, capsys):
     assert cli.main(["plan", "--cards", "8x64@300", "--link", "50", "--attention", "laser", "--tensor", "2"]) == 0
     output = capsys.readouterr().out
-    assert "Chosen: TP 2 x Ulysses 4, about" in output and output.count("| 22.5 GiB") == 8 and "Ring" not in output
+    assert "Chosen: TP 2 x Ulysses 4, about" in output and output.count("| 17.9 GiB") == 8 and "Ring" not in output
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model default --cards 2x16@90 --ram 64",
+        "--cards 4x80@750 --link 350 --ram 256",
+        "--cards 8x64@300 --link 50 --attention laser --ram 256",
+    ],
+)
+def test_plan_fits_the_standard_clip_on_the_usual_machines(no_workers, capsys, flags):
+    assert cli.main(["plan", *flags.split()]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("1344x768, 124 frames") and "enough for both" in output and "| no " not in output
+    assert ("blocks" in output) == ("by turns" in output) == ("2x16" in flags)
 
 
 def test_plan_measures_the_devices_that_are(capsys):

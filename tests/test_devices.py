@@ -79,9 +79,10 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(Accelerator, "_measure_tflops", lambda self, dtype: 1.0)
+    monkeypatch.setattr(Accelerator, "_measure_upload", lambda self: 1.0)
     device = Accelerator("cuda:1")
     facts = device.describe()
-    assert (device.memory(), facts.peers, facts.bfloat16) == (7, ("cuda:2",), bfloat16)
+    assert (device.memory(), facts.peers, facts.bfloat16) == ((5, 2), ("cuda:2",), bfloat16)
     torch.cuda.set_device.assert_called_once_with(torch.device("cuda:1"))
 
 
@@ -89,8 +90,9 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
     ("capability", "cuda", "expected"),
     [
         ((7, 0), "13.0", LowBits.NONE),
-        ((8, 6), "13.0", LowBits.INT8),
-        ((8, 9), "13.2", LowBits.INT8 | LowBits.FLOAT8),
+        ((8, 6), "13.0", LowBits.INT8 | LowBits.UNPACK),
+        ((8, 9), "13.2", ~LowBits.FLOAT4),
+        ((12, 0), "13.0", ~LowBits.NONE),
         ((9, 0), "12.8", LowBits.NONE),
     ],
 )
@@ -130,7 +132,7 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
         sys.path.insert(0, sys.argv[1])
         os.environ.update(ASCEND_RT_VISIBLE_DEVICES="4,6", CUDA_VISIBLE_DEVICES="")
         from h3_core import devices
-        devices.Accelerator._measure_tflops = lambda self, dtype: 1.0
+        devices.Accelerator._measure_tflops = devices.Accelerator._measure_upload = lambda *_: 1.0
         assert "torch_npu" not in sys.modules
         names = devices.resolve_devices("auto")
         device = devices.open_device(names[1])
@@ -140,4 +142,4 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
         print(facts.model, device.memory(), facts.peers)
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
-    assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B 61 ('npu:0',)"
+    assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B (60, 1) ('npu:0',)"

@@ -11,9 +11,8 @@ from support import ROOT, comfyui_path
 
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those before it
-    "errors sockets geometry architecture devices attention parallel weights model sampling pool conditions clip "
-    "checkpoint "
-    "demo strategy pipeline commands cli __init__ __main__"
+    "errors memory sockets geometry architecture devices attention parallel weights model sampling pool conditions "
+    "clip checkpoint loras demo strategy pipeline commands cli __init__ __main__"
 )
 
 

@@ -17,8 +17,9 @@ from ..clip import Clip
 from ..conditions import Keyframe
 from ..devices import Vendor, library_of, resolve_devices, vendor_of
 from ..errors import H3Error, UnavailableError
+from ..memory import GIB
 from ..parallel.layout import Layout
-from ..parallel.planner import GIB, Wishes, layouts
+from ..parallel.planner import Wishes, layouts
 from ..pipeline import H3
 from ..pool.supervisor import Pool
 from ..strategy import Strategy

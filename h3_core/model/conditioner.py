@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..architecture import TextEncoderConfig
+from ..devices import LowBits
 from ..errors import H3Error
 from ..weights.reader import Weights
 from .prompt import PICTURE, VIDEO, VISION_END, VISION_START, Tokenizer
@@ -124,10 +126,11 @@ def _fill(module: nn.Module, weights: Weights) -> None:
     module.load_state_dict(tensors, strict=False, assign=True)
 
 
-def _empty(module: nn.Module) -> None:
+def _empty(module: nn.Module, weights: Weights) -> None:
     module.load_state_dict(
         {name: _weightless(value) for name, value in module.named_parameters()}, strict=False, assign=True
     )
+    weights.used()
 
 
 class _HostEmbedding(nn.Module):
@@ -135,8 +138,8 @@ class _HostEmbedding(nn.Module):
 
     def __init__(self, config: TextEncoderConfig, weights: Weights) -> None:
         super().__init__()
-        self._weights = weights
-        self._table = weights.as_stored().linear("language_model.embed_tokens", config.hidden, config.vocabulary)
+        self._weights, on_host = weights, replace(weights, device=torch.device("cpu"), device_has=LowBits.NONE)
+        self._table = on_host.matrix("language_model.embed_tokens", config.hidden, config.vocabulary)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self._weights.place(self._table.dense(ids.cpu()))
@@ -151,7 +154,7 @@ class Conditioner:
         for index, layer in enumerate(language.layers):
             own = weights.at(f"language_model.layers.{index}")
             layer.register_forward_pre_hook(lambda module, inputs, own=own: _fill(module, own))
-            layer.register_forward_hook(lambda module, inputs, output: _empty(module), always_call=True)
+            layer.register_forward_hook(lambda module, inputs, output, own=own: _empty(module, own), always_call=True)
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(weights.device))
@@ -174,7 +177,7 @@ class Conditioner:
             inputs = {name: value.to(self._weights.device) for name, value in inputs.items()}
             states = self.model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False)
         finally:
-            _empty(self.model.visual)
+            _empty(self.model.visual, self._weights.at("visual"))
         return states.last_hidden_state[0].cpu(), torch.tensor(tags)
 
     def _picture_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Tensor]:

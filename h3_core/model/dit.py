@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,17 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention import sdpa
 from ..geometry import PATCH
+from ..memory import chunks
+from ..parallel.ulysses import Project
+from ..weights.linear import Linear
 from ..weights.reader import Weights
+from ..weights.stack import Stack
 from .layers import RMSNorm, Rotary, swiglu
 from .modulation import Modulation
 from .packing import Level, Run
 
-AttentionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # three of [rows, heads, D] -> [rows, heads × D]
+# Gives [rows, heads × D]. It asks for q, k and v itself, so that it can free them as soon as they are sent.
+AttentionFunction = Callable[[Project], Tensor]
 
 
 @dataclass(frozen=True)
@@ -56,23 +62,25 @@ class Block:
         self.gate, self.value = mlp.gated("fc1", hidden, config.ffn, keep=held.ffn)
         self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
 
-    def attend(self, x: Tensor, attention: AttentionFunction, rotary: Rotary | None = None) -> Tensor:
-        q, k, v = self.qkv(x)
-        q, k = self.q_norm(q), self.k_norm(k)
-        if rotary is not None:
-            q, k = rotary.rotate_(q), rotary.rotate_(k)
-        return self.out(attention(q, k, v))
+    def project(self, h: Tensor, rotary: Rotary | None = None) -> Sequence[Tensor]:
+        q, k, v = self.qkv(h)
+        for x, norm in ((q, self.q_norm), (k, self.k_norm)):
+            for rows in chunks(len(x)):
+                x[rows] = norm(x[rows]) if rotary is None else rotary.rotate_(norm(x[rows]), rows)
+        return q, k, v
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return swiglu(x, self.gate, self.value, self.down)
+    def feed_forward_(self, h: Tensor) -> Tensor:
+        for rows in chunks(len(h)):
+            h[rows] = swiglu(h[rows], self.gate, self.value, self.down)
+        return h
 
     def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
         """`x` [rows, hidden], in place."""
         first, second = modulation
-        h = self.attend(_modulate_(self.norm1(x), first, plan.runs), plan.attention, plan.rotary)
+        h = self.out(plan.attention(lambda: self.project(_modulate_(self.norm1(x), first, plan.runs), plan.rotary)))
         _add_gated_(x, plan.sum_slices(h), first, plan.runs)
         del h
-        h = self.feed_forward(_modulate_(self.norm2(x), second, plan.runs))
+        h = self.feed_forward_(_modulate_(self.norm2(x), second, plan.runs))
         _add_gated_(x, plan.sum_slices(h), second, plan.runs)
 
 
@@ -88,46 +96,62 @@ def _add_gated_(x: Tensor, h: Tensor, modulation: Tensor, runs: Sequence[Run]) -
         x[rows].addcmul_(h[rows], modulation[level, modality, 2])
 
 
+def block_stack(config: DiTConfig, weights: Weights, held: Slice) -> Stack[Block]:
+    return Stack(weights.at("blocks"), config.blocks, partial(Block, config, held=held))
+
+
 class DiT:
-    def __init__(self, config: DiTConfig, weights: Weights, held: Slice) -> None:
+    """The blocks outlast a run. The few other layers are small, and are read for each."""
+
+    def __init__(self, config: DiTConfig, weights: Weights, blocks: Stack[Block]) -> None:
         self.config, self.device, self.dtype = config, weights.device, weights.dtype
         hidden, patch = config.hidden, config.video_channels * PATCH**2
         exact = weights.in_float32()  # the checkpoint keeps what touches latents in float32
         self.video_in = exact.linear("video_patch_proj", patch, hidden, bias=True)
         self.audio_in = exact.linear("audio_patch_proj", config.audio_channels, hidden, bias=True)
-        self.blocks = [Block(config, weights.at(f"blocks.{index}"), held) for index in range(config.blocks)]
+        self.blocks = blocks
         self.final_norm = RMSNorm(weights.at("final_layer.norm"), hidden, config.final_norm_eps)
         self.video_out = exact.linear("final_layer.video_out", hidden, patch, bias=True)
         self.audio_out = exact.linear("final_layer.audio_out", hidden, config.audio_channels, bias=True)
 
     def __call__(self, video: Tensor, audio: Tensor, modulation: Modulation, plan: Plan) -> tuple[Tensor, Tensor]:
         """This rank's noisy rows, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
-        x = torch.cat((plan.fixed, self.audio_in(audio).to(self.dtype), self.video_in(video).to(self.dtype)))
-        for block, rows in zip(self.blocks, modulation.blocks, strict=True):
-            block.update_(x, rows, plan)
+        lengths = [len(plan.fixed), len(audio), len(video)]
+        x = plan.fixed.new_empty(sum(lengths), self.config.hidden)
+        fixed, audio_rows, video_rows = x.split(lengths)
+        fixed.copy_(plan.fixed)
+        for own, latents, embed in ((audio_rows, audio, self.audio_in), (video_rows, video, self.video_in)):
+            for rows in chunks(len(own)):
+                own[rows] = embed(latents[rows])
+        self.blocks.run(lambda index, block: block.update_(x, modulation.blocks[index], plan))
 
-        def finish(h: Tensor, level: Level) -> Tensor:
+        def finish(h: Tensor, level: Level, out: Linear) -> Tensor:
             shift, scale = modulation.final[level]
-            return torch.addcmul(shift, self.final_norm(h), scale).float()
+            return torch.cat(
+                [out(torch.addcmul(shift, self.final_norm(h[rows]), scale).float()) for rows in chunks(len(h))]
+            )
 
-        _, audio, video = x.split([len(plan.fixed), len(audio), len(video)])
-        return self.video_out(finish(video, Level.VIDEO)), self.audio_out(finish(audio, Level.AUDIO))
+        return finish(video_rows, Level.VIDEO, self.video_out), finish(audio_rows, Level.AUDIO, self.audio_out)
 
 
 class TextRefiner:
     """Brings the text encoder's states to the transformer's width. It runs once a run, so it is built and dropped."""
 
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        refiner = weights.at("token_refiner")
+        self._config, self._refiner = config, weights.at("token_refiner")
         self.project = weights.linear("condition_proj", config.text_dim, config.hidden, bias=True)
-        self.blocks = [
-            Block(config, refiner.at(f"blocks.{i}"), Slice.whole(config)) for i in range(config.refiner_blocks)
-        ]
-        self.norm = RMSNorm(refiner.at("final_norm"), config.hidden, config.final_norm_eps)
+        self.norm = RMSNorm(self._refiner.at("final_norm"), config.hidden, config.final_norm_eps)
+
+    def block(self, index: int) -> Block:
+        return Block(self._config, self._refiner.at(f"blocks.{index}"), Slice.whole(self._config))
 
     def __call__(self, text: Tensor) -> Tensor:
         x = self.project(text)
-        for block in self.blocks:
-            x += block.attend(block.norm1(x), lambda q, k, v: sdpa.plain(q, k, v, False)[0].flatten(1))
-            x += block.feed_forward(block.norm2(x))
+        for index in range(self._config.refiner_blocks):
+            block = self.block(index)
+            q, k, v = block.project(block.norm1(x))
+            x += block.out(sdpa.plain(q, k, v, False)[0].flatten(1))
+            x += block.feed_forward_(block.norm2(x))
+            del block  # before the next takes its room
+            self._refiner.used()
         return self.norm(x)

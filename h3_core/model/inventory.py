@@ -1,5 +1,6 @@
 """Which tensors each network needs, and whether a file holds exactly those."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -12,9 +13,9 @@ from ..weights.reader import Inventory, Weights
 from ..weights.schemes import Scheme
 from . import conditioner
 from .audio_vae import AudioDecoder, AudioEncoder
-from .dit import DiT, Slice, TextRefiner
+from .dit import DiT, Slice, TextRefiner, block_stack
 from .modulation import ModulationTable
-from .video_vae import VideoDecoder, VideoEncoder
+from .video_vae import VideoDecoder, VideoEncoder, decoder_stack
 
 
 def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str, Scheme]) -> dict[str, tuple[int, ...]]:
@@ -22,20 +23,28 @@ def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str,
     weights = Weights(inventory, torch.device("meta"), torch.float32)
     match config:
         case DiTConfig():
-            DiT(config, weights, Slice.whole(config))
-            TextRefiner(config, weights)
+            DiT(config, weights, block_stack(config, weights, Slice.whole(config))).blocks.measure()
+            list(map(TextRefiner(config, weights).block, range(config.refiner_blocks)))
             table = ModulationTable(config, weights)
             table.time_curve()
+            table.unpruned(config.time_basis)
             list(table.projections())
         case VideoVAEConfig():
             VideoEncoder(config, weights)
-            VideoDecoder(config, weights)
+            VideoDecoder(config, weights, decoder_stack(config, weights)).blocks.measure()
         case AudioVAEConfig():
             AudioEncoder(config, weights)
             AudioDecoder(config, weights)
         case TextEncoderConfig():
             conditioner.list_tensors(config, weights)
     return inventory.shapes
+
+
+@functools.lru_cache(4)
+def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
+    """What a LoRA may change, whichever way the transformer's own file is laid out or quantised."""
+    fused, apart = (needed_tensors(config, order, Rows.STACKED, {}) for order in (Rows.STACKED, Rows.SEPARATE))
+    return fused | apart
 
 
 def audit(component: Component) -> None:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..weights.reader import Linear, Weights
+from ..weights.linear import Linear
+from ..weights.reader import Weights
 
 
 class RMSNorm:
@@ -23,13 +24,13 @@ class Rotary:
         angles = (positions.float()[:, :, None] * frequencies).flatten(1)[:, None]  # [rows, 1, n]
         self.cos, self.sin = angles.cos().to(device, dtype), angles.sin().to(device, dtype)
 
-    def rotate_(self, x: Tensor) -> Tensor:
+    def rotate_(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
         """[rows, heads, D], in place."""
-        n = self.cos.shape[-1]
+        cos, sin, n = self.cos[rows], self.sin[rows], self.cos.shape[-1]
         first, second = x[..., :n], x[..., n : 2 * n]
-        first_sin = first * self.sin
-        first.mul_(self.cos).addcmul_(second, self.sin, value=-1)
-        second.mul_(self.cos).add_(first_sin)
+        first_sin = first * sin
+        first.mul_(cos).addcmul_(second, sin, value=-1)
+        second.mul_(cos).add_(first_sin)
         return x
 
 

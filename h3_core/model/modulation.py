@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..weights.reader import Linear, Weights
+from ..weights.linear import Dense, Linear
+from ..weights.reader import Weights
 from .packing import Modality
 
 # Times are always projected this many at once. A matrix product rounds differently at another height, and a row must
 # not depend on which others happened to be missing with it.
 BATCH = 16
 KEPT_TIMES = 128  # beyond the current run's; a row is 10 MB of host memory at true size
+TIME_LAYERS = r"adaln_proj|time_embedder"  # a LoRA that changes none of these leaves the table as it is
 
 
 class Modulation(NamedTuple):
@@ -47,12 +49,21 @@ class ModulationTable:
         second = weights.linear("time_embedder.proj_out", config.time_hidden, config.time_dim, bias=True)
         return lambda times: F.silu(second(F.silu(first(_sinusoids(times, config.time_features).to(weights.device)))))
 
+    def unpruned(self, width: int) -> Linear | None:
+        """From a pruned transformer's table to the embedding that it stands for, for a LoRA that takes this width."""
+        config, weights = self._config, self._weights
+        if not width or width != config.time_basis:
+            return None
+        return Dense(weights.tensor("adaln_basis", config.time_dim, width).T, weights.tensor("adaln_mean", width))
+
     def projections(self) -> Iterator[Linear]:
         """Each is on the device only until the next is asked for."""
         config = self._config
         outputs = {f"blocks.{index}": len(Modality) * 6 * config.hidden for index in range(config.blocks)}
         for name, width in (outputs | {"final_layer": 2 * config.hidden}).items():
-            yield self._weights.linear(f"{name}.adaln_proj.linear", config.time_dim, width, bias=True)
+            own = self._weights.at(f"{name}.adaln_proj")
+            yield own.linear("linear", config.time_dim, width, bias=True, widen=self.unpruned)
+            own.forget()
 
     def plan(self, times: Iterable[float]) -> None:
         """Have rows for all these times, in one pass over the weights."""
@@ -77,12 +88,13 @@ class ModulationTable:
             return
         curve, padded = self.time_curve(), torch.tensor(missing + [0.0] * (-len(missing) % BATCH))
         batches = [curve(batch).to(self._weights.dtype) for batch in padded.split(BATCH)]
-        columns = [
-            torch.cat([project(batch) for batch in batches])[: len(missing)].to("cpu", self._dtype)
-            for project in self.projections()
-        ]
+
+        def column(project: Linear) -> Tensor:
+            return torch.cat([project(batch) for batch in batches])[: len(missing)].to("cpu", self._dtype)
+
+        columns = list(map(column, self.projections()))
         for index, time in enumerate(missing):
-            self._rows[time] = torch.cat([column[index] for column in columns])
+            self._rows[time] = torch.cat([own[index] for own in columns])
 
 
 def _sinusoids(times: Tensor, features: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The video VAE's two networks, each over one tile: a causal convolutional encoder and a transformer decoder."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,9 @@ from torch import Tensor
 from ..architecture import VideoVAEConfig, rope_frequencies
 from ..attention import sdpa
 from ..geometry import PIXELS_PER_LATENT
-from ..weights.reader import Dense, Weights
+from ..weights.linear import Dense
+from ..weights.reader import Weights
+from ..weights.stack import Stack
 from .layers import RMSNorm, Rotary, swiglu
 
 FRAMES_PER_LATENT = 4
@@ -124,8 +127,12 @@ class DecoderBlock:
         x += swiglu(self.norm2(x).to(self.dtype), self.gate, self.value, self.down) * self.scale2
 
 
+def decoder_stack(config: VideoVAEConfig, weights: Weights) -> Stack[DecoderBlock]:
+    return Stack(weights.at("decoder.transformer_blocks"), config.decoder_blocks, partial(DecoderBlock, config))
+
+
 class VideoDecoder:
-    def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
+    def __init__(self, config: VideoVAEConfig, weights: Weights, blocks: Stack[DecoderBlock]) -> None:
         self.config, self.dtype = config, weights.dtype
         channels, width, exact = len(config.mean), config.decoder_width, weights.in_float32()
         self.mix = Dense(
@@ -134,9 +141,7 @@ class VideoDecoder:
         )
         self.embed = exact.linear("decoder.x_embedder", channels, width, bias=True)
         self.registers = exact.tensor("decoder.register_tokens", 1, config.registers, width)[0]
-        self.blocks = [
-            DecoderBlock(config, weights.at(f"decoder.transformer_blocks.{i}")) for i in range(config.decoder_blocks)
-        ]
+        self.blocks = blocks
         self.norm = exact.tensor("decoder.norm_out.weight", width), exact.tensor("decoder.norm_out.bias", width)
         self.out = weights.linear("decoder.proj_out", width, 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2, bias=True)
 
@@ -152,12 +157,10 @@ class VideoDecoder:
         centres = torch.cartesian_prod(*((2 * torch.arange(side) + 1) / side - 1 for side in (frames, height, width)))
         frequencies = torch.tensor(rope_frequencies(int(config.head_dim * config.rope_share) // 6, config.rope_theta))
         rotary = Rotary(2 * math.pi * F.pad(centres, (0, 0, 0, len(x) - patches)), frequencies, x.device, self.dtype)
-        for block in self.blocks:
-            block.update_(x, rotary)
+        self.blocks.run(lambda _, block: block.update_(x, rotary))
 
-        x = self.out(F.layer_norm(x[:patches], x.shape[-1:], *self.norm, config.decoder_eps).to(self.dtype))
         pixels = rearrange(
-            x,
+            self.out(F.layer_norm(x[:patches], x.shape[-1:], *self.norm, config.decoder_eps).to(self.dtype)),
             "(t h w) (c f p q) -> c (t f) (h p) (w q)",
             h=height,
             w=width,

@@ -50,10 +50,13 @@ class Layout:
 
     def groups(self, axis: str) -> tuple[tuple[int, ...], ...]:
         """The ranks, parted into the groups that differ only along `axis`."""
-        groups: dict[Place, list[int]] = {}
-        for rank in range(self.size):
-            groups.setdefault(self.place(rank)._replace(**{axis: 0}), []).append(rank)
-        return tuple(tuple(group) for group in groups.values())
+        stride, count = {
+            "tensor": (1, self.tensor),
+            "ulysses": (self.tensor, self.ulysses),
+            "ring": (self.tensor * self.ulysses, self.ring),
+        }[axis]
+        firsts = (rank for rank in range(self.size) if rank // stride % count == 0)
+        return tuple(tuple(range(first, first + stride * count, stride)) for first in firsts)
 
     def _shares_along(self, axis: str) -> list[float]:
         which = Place._fields.index(axis)
@@ -74,7 +77,8 @@ class Layout:
         return [len(shard) for shard in self._shards(rows)[ring * self.ulysses : (ring + 1) * self.ulysses]]
 
     def ring_rows(self, rows: int) -> list[int]:
-        return [sum(self.ulysses_rows(ring, rows)) for ring in range(self.ring)]
+        shards = self._shards(rows)
+        return [sum(map(len, shards[first : first + self.ulysses])) for first in range(0, len(shards), self.ulysses)]
 
     def heads(self, rank: int, heads: int) -> range:
         """The heads whose weights `rank` holds."""

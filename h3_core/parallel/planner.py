@@ -3,41 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..architecture import DiTConfig
 from ..devices import MAX_DEVICES
 from ..errors import H3Error, positive_number, whole_number
+from ..memory import GIB, size_text
+from .costs import Estimate, Hardware, Workload, estimate
 from .layout import Layout
 
-GIB = 2**30
-EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
-RESERVE = 5 * GIB // 2  # for the libraries' buffers, fragmentation, and the layers that are streamed through
-MERGE_FLOPS = 5000  # what Ring's memory-bound float32 merge of one value costs, in matrix operations of equal time
-MARGIN = 1.05  # how much faster Ring must look to displace Ulysses, so that noise in the timings does not decide
-
-
-@dataclass(frozen=True)
-class Card:
-    model: str
-    memory: int | None  # bytes that one rank may use; None for no limit
-    tflops: float
-    machine: int = 0
-
-
-@dataclass(frozen=True)
-class Hardware:
-    cards: tuple[Card, ...]
-    link: float  # bytes a second that a rank can send within a machine
-    network: float  # and between machines
-    overlaps: bool = True  # transfers proceed during compute; on CPUs they take the same cores
-
-
-@dataclass(frozen=True)
-class Workload:
-    dit: DiTConfig
-    rows: int
-    value_bytes: int
-    decoder_bytes: int = 0  # the video decoder stays loaded beside the transformer
-    weight_bytes: float | None = None  # per weight of a quantised transformer
+MARGIN = 1.05  # how much faster a layout must look to displace a simpler one, so that noise does not decide
+SLACK = 1.25  # the most by which the memory estimate is too high
 
 
 @dataclass(frozen=True)
@@ -62,32 +35,6 @@ class Wishes:
         except (ValueError, TypeError):
             raise H3Error(f"shares is {shares!r}. Give one number per device, like 3,2.") from None
         return Wishes(degree("tensor", tensor), degree("ulysses", ulysses), degree("ring", ring), parts)
-
-
-@dataclass(frozen=True)
-class RankCost:
-    """Of one forward."""
-
-    weights: int
-    activations: int
-    sent: int
-    seconds: float
-
-    @property
-    def memory(self) -> int:
-        return self.weights + self.activations + RESERVE
-
-
-@dataclass(frozen=True)
-class Estimate:
-    layout: Layout
-    ranks: tuple[RankCost, ...]
-    load: float  # of the fullest device: above 1 does not fit
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def seconds(self) -> float:
-        return max(rank.seconds for rank in self.ranks)
 
 
 def layouts(devices: int, heads: int, wishes: Wishes, ring_allowed: bool = True) -> list[Layout]:
@@ -125,52 +72,6 @@ def layouts(devices: int, heads: int, wishes: Wishes, ring_allowed: bool = True)
     return found
 
 
-def estimate(layout: Layout, work: Workload, hardware: Hardware) -> Estimate:
-    costs = tuple(_rank_cost(layout, rank, work, hardware) for rank in range(layout.size))
-    loads = [cost.memory / card.memory for cost, card in zip(costs, hardware.cards, strict=False) if card.memory]
-    return Estimate(layout, costs, max(loads, default=0.0))
-
-
-def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) -> RankCost:
-    dit, place = work.dit, layout.place(rank)
-    rows, ffn = len(layout.rows(rank, work.rows)), len(layout.ffn(rank, dit.ffn))
-    heads = len(layout.heads(rank, dit.heads))
-    inner = heads * dit.head_dim
-    chunks = layout.ring_rows(work.rows)
-    queries = chunks[place.ring]
-    attended = layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim
-    block_weights = dit.block_weights(heads, ffn)
-
-    sent = {  # values per block
-        "tensor": 2 * rows * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor,
-        "ulysses": 3 * rows * (inner - attended) + (queries - rows) * attended,
-        "ring": 2 * attended * (work.rows - chunks[(place.ring + 1) % layout.ring]),
-    }
-    transfer = {}
-    for axis, values in sent.items():
-        group = next(group for group in layout.groups(axis) if rank in group)
-        one_machine = len({hardware.cards[member].machine for member in group}) == 1
-        transfer[axis] = values * work.value_bytes / (hardware.link if one_machine else hardware.network)
-    rate = hardware.cards[rank].tflops * 1e12 * EFFICIENCY
-    attention = 4 * queries * work.rows * attended / rate
-    hidden_ring = min(transfer["ring"], attention * (1 - 1 / layout.ring)) if hardware.overlaps else 0.0
-    merges = (layout.ring - 1) * queries * attended * MERGE_FLOPS
-    seconds = (2 * rows * block_weights + merges) / rate + attention + sum(transfer.values()) - hidden_ring
-
-    in_attention = 6 * rows * inner  # the projection's three, normalised q and k, and the result
-    if layout.ulysses > 1:
-        in_attention += 2 * rows * inner + 3 * queries * attended
-    if layout.ring > 1:
-        in_attention += 4 * max(chunks) * attended + queries * attended * 4 // work.value_bytes
-    activations = 3 * rows * dit.hidden + max(in_attention, 2 * rows * ffn)
-    return RankCost(
-        weights=int(dit.blocks * block_weights * (work.weight_bytes or work.value_bytes)) + work.decoder_bytes,
-        activations=activations * work.value_bytes,
-        sent=dit.blocks * sum(sent.values()) * work.value_bytes,
-        seconds=dit.blocks * seconds,
-    )
-
-
 def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: bool) -> list[Estimate]:
     """An estimate for every possible layout. Unequal cards get shares by speed, unless memory rules that out."""
     cards = hardware.cards
@@ -187,8 +88,7 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
         return estimates
     # Cards of one model share one figure, and tenths absorb the noise of measuring.
     fastest = {card.model: max(other.tflops for other in cards if other.model == card.model) for card in cards}
-    room = [max(1, (card.memory or 0) - work.decoder_bytes - RESERVE) for card in cards]
-    options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths(room)]
+    options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths([card.memory or 1 for card in cards])]
     for index, even in enumerate(estimates):
         degrees = even.layout.tensor, even.layout.ulysses, even.layout.ring
         tried = [even, *(estimate(Layout(*degrees, shares), work, hardware) for shares in options)]
@@ -201,33 +101,42 @@ def _in_tenths(values: Sequence[float]) -> tuple[float, ...]:
 
 
 def best(estimates: Sequence[Estimate]) -> Estimate:
-    """The fastest layout with the least tensor parallelism that fits; failing that, the one nearest to fitting.
+    """The simplest of the fastest layouts that fit; failing that, the one nearest to fitting.
 
-    Tensor parallelism moves more bytes than the other axes and changing it reloads weights, so it serves memory only.
+    Changing the tensor parallelism reloads weights, so no more of it is taken than ends the streaming.
     """
     fitting = [found for found in estimates if found.load <= 1]
     if not fitting:
-        return min(estimates, key=lambda found: found.load)
-    fitting = [found for found in fitting if found.layout.tensor == min(other.layout.tensor for other in fitting)]
+        least = min(found.load for found in estimates)
+        return next(found for found in estimates if found.load <= least * MARGIN)
+    whole = [found.layout.tensor for found in fitting if not found.from_host]
+    fitting = [found for found in fitting if found.layout.tensor <= min(whole, default=found.layout.tensor)]
     quickest = min(found.seconds for found in fitting)
     return next(found for found in fitting if found.seconds <= quickest * MARGIN)
 
 
 def plan(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: bool) -> Estimate:
     chosen = best(survey(work, hardware, wishes, ring_allowed))
-    for cost, card in zip(chosen.ranks, hardware.cards, strict=True):
-        if card.memory is not None and cost.weights > card.memory:
-            raise H3Error(
-                f"The weights take {cost.weights / GIB:.1f} GiB a device under {chosen.layout}, but a {card.model} has "
-                f"{card.memory / GIB:.1f} GiB free. Add devices, leave tensor unset, or close what else uses them."
-            )
     warnings = []
-    if chosen.load > 1:
-        warnings.append(f"This clip may run out of memory: it needs about {chosen.load:.0%} of what is free.")
+    for cost, card in zip(chosen.ranks, hardware.cards, strict=True):
+        needs = f"Even with its blocks streamed, this clip needs about {size_text(cost.memory)} on each {card.model}"
+        if card.free is not None and cost.memory > card.room and cost.memory > card.free * SLACK:
+            raise H3Error(
+                f"{needs}, which has {size_text(card.free)} free. Make the clip smaller, add devices, or close what "
+                "else uses them."
+            )
+        if card.memory is not None and cost.memory > card.room:
+            limit = "memory is set to" if card.memory == card.budget else "it may run out: what is free is"
+            warnings.append(f"{needs}, and a reserve. But {limit} {size_text(card.memory)}.")
+        if card.ram is not None and chosen.from_host > card.ram:
+            warnings.append(
+                f"Each step streams {size_text(chosen.from_host)} of weights, but only {size_text(card.ram)} of RAM is "
+                "available, so they will come from the disk. Use a smaller file, or close other programs."
+            )
     alone = estimate(Layout(1, 1, 1, (1.0,)), work, hardware)
     if alone.load <= 1 and chosen.seconds > max(alone.seconds, 1.0):
         warnings.append(
             f"The link between the devices is too slow to help: about {chosen.seconds:.1f} s a step, against "
             f"{alone.seconds:.1f} s on the first device alone."
         )
-    return replace(chosen, warnings=tuple(warnings))
+    return replace(chosen, warnings=tuple(dict.fromkeys(warnings)))

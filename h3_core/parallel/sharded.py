@@ -18,9 +18,10 @@ class ShardedAttention:
         self._group_heads = layout.ulysses_heads(mesh.rank, heads)
         self._ring_rows = layout.ring_rows(rows)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Three of [own rows, heads, D] -> [own rows, heads × D]."""
+    def __call__(self, project: ulysses.Project) -> Tensor:
+        """[own rows, heads × D]."""
         mesh = self._mesh
-        q, k, v = ulysses.to_heads(mesh.ulysses, q, k, v, self._group_rows, self._group_heads)
+        q, k, v = ulysses.to_heads(mesh.ulysses, project, self._group_rows, self._group_heads)
         out = ring_attention(mesh.ring, self._attend, q, k, v, self._ring_rows)
+        del q, k, v
         return ulysses.to_rows(mesh.ulysses, out, self._group_rows, self._group_heads)

@@ -1,17 +1,18 @@
 """Ulysses: trade all heads of some rows for some heads of all rows, and back. Shares are uneven; nothing is padded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .link import Link
 
+Project = Callable[[], Sequence[Tensor]]  # computes q, k and v, [own rows, heads, D] each
 
-def to_heads(
-    link: Link, q: Tensor, k: Tensor, v: Tensor, rows: Sequence[int], heads: Sequence[int]
-) -> Sequence[Tensor]:
+
+def to_heads(link: Link, project: Project, rows: Sequence[int], heads: Sequence[int]) -> Sequence[Tensor]:
     """Three of [own rows, all heads, D] -> three of [all rows, own heads, D], in one collective."""
+    q, k, v = project()
     if link.size == 1:
         return q, k, v
     own_rows, _, head_dim = q.shape
@@ -20,6 +21,7 @@ def to_heads(
     send = q.new_empty(sum(sizes))
     for packet, *pieces in zip(send.split(sizes), *(x.split(list(heads), dim=1) for x in (q, k, v)), strict=True):
         torch.stack(pieces, dim=1, out=packet.view(own_rows, 3, -1, head_dim))
+    del q, k, v, pieces
     received = link.all_to_all(send, sizes, [count * 3 * own_heads * head_dim for count in rows])
     return received.view(-1, 3, own_heads, head_dim).unbind(1)
 

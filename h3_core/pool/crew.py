@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ..errors import H3Error
+from ..devices import is_out_of_memory
+from ..errors import H3Error, OutOfMemoryError
 from .launch import end_workers
 from .messages import Channel
 
@@ -28,6 +29,7 @@ class Member:
     process: subprocess.Popen[bytes] | None = None  # None on another machine
     label: str = ""
     silence: float = 0.0
+    held: int = 0  # bytes of weights
     outbox: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
 
@@ -67,7 +69,9 @@ class Crew:
         try:
             while True:
                 message, member.silence = member.channel.receive(), 0.0
-                if message is not None:  # None is a heartbeat
+                if isinstance(message, int):  # a heartbeat
+                    member.held = message
+                else:
                     number, outcome, value = message
                     self._events.put((rank, number, outcome, value))
         except OSError as error:
@@ -93,7 +97,7 @@ class Crew:
     def ask_all(self, job: str, *, collective: bool = False, **arguments: Any) -> Request:
         return self.ask(job, dict.fromkeys(range(len(self.members)), arguments), collective=collective)
 
-    def wait(self, request: Request, seconds: float = float("inf")) -> list[Any]:
+    def wait(self, request: Request, seconds: float = float("inf"), *, cancellable: bool = True) -> list[Any]:
         """The results, by rank."""
         deadline = time.monotonic() + seconds
         while not request.answered and (request.collective or not request.refusals):
@@ -108,7 +112,7 @@ class Crew:
                 self._fail(
                     next(iter(request.refusals.values()), f"{', '.join(late)} did not finish '{request.job}' in time.")
                 )
-            self._take_event()
+            self._take_event(cancellable)
         if request.refusals:
             problem = next(iter(request.refusals.values()))
             if request.collective and request.results:
@@ -124,10 +128,11 @@ class Crew:
                 self._fail("The workers are still busy with an abandoned run.")
             self._take_event()
 
-    def _take_event(self) -> None:
+    def _take_event(self, cancellable: bool = True) -> None:
         if not self.running:
             raise H3Error("The pool was stopped during this run. Run it again.")
-        self._poll()
+        if cancellable:
+            self._poll()
         try:
             rank, number, outcome, value = self._events.get(timeout=TICK)
         except queue.Empty:
@@ -139,13 +144,15 @@ class Crew:
                     )
             return
         if outcome in ("lost", "failed"):
-            self._fail(self._first_cause(rank, outcome, value))
+            error = self._first_cause(rank, outcome, value)
+            self.stop()
+            raise error
         request = self._open[number]
         (request.results if outcome == "done" else request.refusals)[rank] = value
         if request.answered:
             del self._open[number]
 
-    def _first_cause(self, rank: int, outcome: str, detail: str) -> str:
+    def _first_cause(self, rank: int, outcome: str, detail: str) -> H3Error:
         """When a worker dies its peers fail too, and their reports may come first."""
         deadline = time.monotonic() + GRACE_SECONDS
         while outcome != "lost" and (left := deadline - time.monotonic()) > 0:
@@ -153,17 +160,22 @@ class Crew:
                 other, _, other_outcome, other_detail = self._events.get(timeout=left)
             except queue.Empty:
                 break
-            if other_outcome == "lost":
+            if other_outcome == "lost" or (other_outcome == "failed" and is_out_of_memory(other_detail)):
                 rank, outcome, detail = other, other_outcome, other_detail
         member = self.members[rank]
         if outcome == "lost":
-            return (
+            return H3Error(
                 f"{member.label} is gone ({_exit_status(member.process) or detail}). If the system killed it, free "
                 "some RAM; its last output is in the console. Run again to start a new pool."
             )
-        if "out of memory" in detail.lower():
-            return f"{member.label} ran out of memory. Make the clip smaller, raise tensor, or add devices.\n{detail}"
-        return f"{member.label} failed. Run again; if it recurs, report it with `h3-pool doctor`'s table.\n{detail}"
+        if is_out_of_memory(detail):
+            return OutOfMemoryError(
+                f"{member.label} ran out of memory. Set memory lower so that more blocks stream, make the clip "
+                f"smaller, or add devices.\n{detail}"
+            )
+        return H3Error(
+            f"{member.label} failed. Run again; if it recurs, report it with `h3-pool doctor`'s table.\n{detail}"
+        )
 
     def _fail(self, problem: str) -> NoReturn:
         self.stop()

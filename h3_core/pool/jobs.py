@@ -3,37 +3,41 @@
 from __future__ import annotations  # some builds of torch have no distributed classes
 
 import hashlib
+import math
 import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..architecture import Part
 from ..attention import choice
 from ..attention.kernel import Attend, Kernel
 from ..devices import Device, DeviceFacts, network_environment, open_device, vendor_of
-from ..geometry import PIXELS_PER_LATENT, ClipShape
+from ..geometry import AUDIO_HOP, PIXELS_PER_LATENT, ClipShape
+from ..model import footprints
 from ..model.audio_vae import AudioDecoder, AudioEncoder
 from ..model.conditioner import Conditioner
-from ..model.dit import DiT, Plan, Slice
-from ..model.modulation import ModulationTable
+from ..model.dit import DiT, Plan, Slice, block_stack
+from ..model.modulation import TIME_LAYERS, ModulationTable
 from ..model.packing import Conditioning, Packing
 from ..model.plan import plan_run
 from ..model.prompt import Tokenizer
 from ..model.tiling import WINDOW_FRAMES, TileGrid, real_frames
-from ..model.video_vae import FRAMES_PER_LATENT, VideoDecoder, VideoEncoder
+from ..model.video_vae import FRAMES_PER_LATENT, VideoDecoder, VideoEncoder, decoder_stack
 from ..parallel.layout import Layout
 from ..parallel.mesh import TIMEOUT, Fabric, Groups, Membership
 from ..parallel.tiles import spread
 from ..weights.component import Address
+from ..weights.lora import LoraAddress
+from ..weights.patches import Patches
 from ..weights.reader import Weights
 from .launch import Orders
 from .network import interface_of
@@ -44,7 +48,7 @@ STORE_OPTIONS: dict[str, Any] = {"timeout": TIMEOUT, "use_libuv": sys.platform !
 
 @dataclass(frozen=True)
 class _Loaded:
-    digest: str
+    digests: tuple[str, ...]
     dit: DiT
     table: ModulationTable
     weights: Weights
@@ -59,8 +63,18 @@ class Jobs:
         self._store: dist.Store | None = None
         self._loaded: _Loaded | None = None
         self._plan: Plan | None = None
+        self.held = 0
         jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe]
-        jobs += [self.memory, self.choose_kernel, self.load, self.begin, self.predict, self.end]
+        jobs += [
+            self.memory,
+            self.allow,
+            self.unload,
+            self.choose_kernel,
+            self.load,
+            self.begin,
+            self.predict,
+            self.end,
+        ]
         jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
         self.table = {job.__name__: job for job in jobs}
 
@@ -72,6 +86,11 @@ class Jobs:
     @cached_property
     def shelf(self) -> Shelf:
         return Shelf(self.device, self._orders.library)
+
+    def take_stock(self) -> bool:
+        """Update `held`, the bytes of weights on the device, and tell whether it changed."""
+        before, self.held = self.held, self.shelf.held if "shelf" in vars(self) else 0
+        return self.held != before
 
     # Starting up
 
@@ -105,9 +124,6 @@ class Jobs:
 
         self.fabric = Fabric(member, self.device, open_store, scratch)
 
-    def memory(self) -> int | None:
-        return self.device.memory()
-
     def probe(self, groups: Groups) -> float | None:
         return self.fabric.probe(groups)
 
@@ -115,29 +131,57 @@ class Jobs:
         self.kernel = choice.choose(backend, self.device, dtype, head_dim, need_lse)
         return self.kernel[0].label, self.kernel[0].lse
 
+    # Memory
+
+    def memory(self) -> tuple[tuple[int, int] | None, int]:
+        return self.device.memory(), psutil.virtual_memory().available
+
+    def allow(self, room: float | None) -> None:
+        self.shelf.room = math.inf if room is None else room
+
+    def unload(self) -> None:
+        self._loaded = self._plan = None
+        self.shelf.clear()
+
     # A run
 
-    def load(self, model: Address, dtype: torch.dtype, layout: Layout, times: Sequence[float], tight: bool) -> None:
-        """The slow part of starting a run. It has no collective, so ranks may take very different times."""
+    def load(
+        self,
+        model: Address,
+        loras: Sequence[LoraAddress],
+        dtype: torch.dtype,
+        layout: Layout,
+        times: Sequence[float],
+        activations: int,
+    ) -> int:
+        """The slow part of starting a run. It has no collective, so ranks may take very different times.
+
+        Returns how many blocks stream.
+        """
         self._loaded = self._plan = None
-        if tight:
-            self.shelf.drop(Part.VIDEO_VAE)
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
+        weights = replace(weights, patches=Patches([self.shelf.adapter(address, config) for address in loras]))
         held = Slice(layout.heads(self.fabric.rank, config.heads), layout.ffn(self.fabric.rank, config.ffn))
-        dit = entry.keep("transformer", (dtype, held), lambda: DiT(config, weights, held))
-        table = entry.keep("modulation", dtype, lambda: ModulationTable(config, weights))
-        table.plan(times)
-        self._loaded = _Loaded(model.digest, dit, table, weights)
+        blocks = entry.keep("blocks", (dtype, held), lambda: block_stack(config, weights, held))
+        blocks.patch(weights.patches)
+        self.shelf.insisting(lambda: self.shelf.make_room(activations, blocks))
+        key = dtype, weights.patches.identity(TIME_LAYERS)
+        table = entry.keep("modulation", key, lambda: ModulationTable(config, weights))
+        self.shelf.insisting(lambda: table.plan(times), blocks)
+        digests = model.digest, *(address.digest for address in loras)
+        self._loaded = _Loaded(digests, DiT(config, weights, blocks), table, weights)
+        return blocks.streamed
 
     def begin(self, layout: Layout, conditioning: Conditioning, shape: ClipShape) -> tuple[int, int, int, int]:
         """Returns which of the clip's video rows and audio rows this rank wants at each step."""
         assert self._loaded is not None
         loaded, packing = self._loaded, Packing(conditioning, shape)
-        premises = layout, shape, packing.runs(range(len(packing))), loaded.digest, loaded.dit.dtype
+        premises = layout, shape, packing.runs(range(len(packing))), loaded.digests, loaded.dit.dtype
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
-        plan = self._plan = plan_run(
-            loaded.dit, loaded.weights, conditioning.text, packing, self.fabric.mesh(layout), self.kernel[1]
+        mesh, attend = self.fabric.mesh(layout), self.kernel[1]
+        plan = self._plan = self.shelf.insisting(
+            lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend), loaded.dit.blocks
         )
         return plan.video.start, plan.video.stop, plan.audio.start, plan.audio.stop
 
@@ -148,7 +192,7 @@ class Jobs:
         return video.cpu(), audio.cpu()
 
     def end(self) -> None:
-        self._plan = None
+        self._loaded = self._plan = None
         self.device.release()
 
     # The other networks
@@ -157,36 +201,59 @@ class Jobs:
         self, model: Address, tokenizer: str, dtype: torch.dtype, prompt: str, pictures: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
         entry = self.shelf[model]
+        config, weights = entry.read(dtype)
         conditioner = entry.keep(
-            "conditioner", (tokenizer, dtype), lambda: Conditioner(*entry.read(dtype), Tokenizer(Path(tokenizer)))
+            "conditioner", (tokenizer, dtype), lambda: Conditioner(config, weights, Tokenizer(Path(tokenizer)))
         )
-        return conditioner(prompt, pictures)
+        pixels = sum(picture[..., 0].numel() for picture in pictures)
+        self.shelf.make_room(footprints.text_encoder(config, dtype.itemsize, len(prompt), pixels))
+        return self.shelf.insisting(lambda: conditioner(prompt, pictures))
 
     def encode_video(self, model: Address, pixels: Tensor, turn: int) -> Tensor | None:
         """One chunk, uint8 [3, T, H, W]. All ranks share its tiles, and one returns the posterior's moments."""
-        config, weights = self.shelf[model].read()
-        encoder, pixels = VideoEncoder(config, weights), pixels.to(self.device.torch)
+        (config, weights), shelf = self.shelf[model].read(), self.shelf
+        shelf.make_room(footprints.video_encoder(config, pixels.shape[1]))
+        encoder, pixels = shelf.insisting(lambda: VideoEncoder(config, weights)), pixels.to(self.device.torch)
         grid = TileGrid(config, *(side // PIXELS_PER_LATENT for side in pixels.shape[2:]))
         frames = -(-pixels.shape[1] // FRAMES_PER_LATENT)
         like = torch.empty(2 * len(config.mean), frames, *grid.tile_size(1), device=pixels.device)
-        tiles = spread(
-            self.fabric.world, turn, len(grid), lambda i: encoder(grid.cut(pixels, i, PIXELS_PER_LATENT)), like
-        )
+
+        def tile(index: int) -> Tensor:
+            return shelf.insisting(lambda: encoder(grid.cut(pixels, index, PIXELS_PER_LATENT)))
+
+        tiles = spread(self.fabric.world, turn, len(grid), tile, like)
         return None if tiles is None else grid.join(tiles, 1).cpu()
 
     def decode_video(self, model: Address, dtype: torch.dtype, latents: Tensor, turn: int) -> Tensor | None:
         """One window, [24, 7, h, w]. All ranks share its tiles, and one returns its frames, [22, H, W, 3]."""
-        entry = self.shelf[model]
-        decoder = entry.keep("decoder", dtype, lambda: VideoDecoder(*entry.read(dtype)))
-        latents, grid = latents.to(self.device.torch), TileGrid(decoder.config, *latents.shape[2:])
+        entry, shelf = self.shelf[model], self.shelf
+        config, weights = entry.read(dtype)
+        blocks = entry.keep("blocks", dtype, lambda: decoder_stack(config, weights))
+        if turn == 0:  # only then, so that what a shortage has unloaded stays away for the whole clip
+            working = footprints.video_decoder(config, dtype.itemsize, latents[0, 0].numel() * PIXELS_PER_LATENT**2)
+            shelf.insisting(lambda: shelf.make_room(working, blocks))
+        decoder = entry.keep("decoder", dtype, lambda: VideoDecoder(config, weights, blocks))
+        latents, grid = latents.to(self.device.torch), TileGrid(config, *latents.shape[2:])
         like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
-        tiles = spread(
-            self.fabric.world, turn, len(grid), lambda i: real_frames(decoder(grid.cut(latents, i, 1))), like
+
+        def tile(index: int) -> Tensor:
+            return shelf.insisting(lambda: real_frames(decoder(grid.cut(latents, index, 1))), blocks)
+
+        if (tiles := spread(self.fabric.world, turn, len(grid), tile, like)) is None:
+            return None
+        return shelf.insisting(
+            lambda: grid.join(tiles, PIXELS_PER_LATENT).permute(1, 2, 3, 0).contiguous().cpu(), blocks
         )
-        return None if tiles is None else grid.join(tiles, PIXELS_PER_LATENT).permute(1, 2, 3, 0).contiguous().cpu()
 
     def encode_audio(self, model: Address, waveform: Tensor) -> Tensor:
-        return AudioEncoder(*self.shelf[model].read())(waveform.to(self.device.torch)).cpu()
+        return self._through_audio_vae(AudioEncoder, model, waveform, waveform.shape[-1])
 
     def decode_audio(self, model: Address, latents: Tensor) -> Tensor:
-        return AudioDecoder(*self.shelf[model].read())(latents.to(self.device.torch)).cpu()
+        return self._through_audio_vae(AudioDecoder, model, latents, latents.shape[-1] * AUDIO_HOP)
+
+    def _through_audio_vae(
+        self, network: type[AudioEncoder | AudioDecoder], model: Address, x: Tensor, samples: int
+    ) -> Tensor:
+        entry = self.shelf[model]
+        self.shelf.make_room(footprints.audio_vae(entry.component.bytes_in(), samples))
+        return self.shelf.insisting(lambda: network(*entry.read())(x.to(self.device.torch)).cpu())

@@ -17,8 +17,12 @@ from ..parallel.mesh import Membership
 from ..sockets import fill, read
 from ..weights.component import Address
 from ..weights.files import DTYPES
+from ..weights.lora import LoraAddress
 
-RECORDS = {cls.__name__: cls for cls in (Address, Anchor, ClipShape, Conditioning, DeviceFacts, Layout, Membership)}
+RECORDS = {
+    cls.__name__: cls
+    for cls in (Address, Anchor, ClipShape, Conditioning, DeviceFacts, Layout, LoraAddress, Membership)
+}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
 

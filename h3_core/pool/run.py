@@ -1,6 +1,6 @@
 """The caller's side of one run: conditioning goes out once, then each rank gets and returns only its own rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -9,6 +9,7 @@ from ..geometry import ClipShape, Latents
 from ..model.packing import Conditioning, audio_to_rows, rows_to_latents, video_to_rows
 from ..parallel.layout import Layout
 from ..weights.component import Address
+from ..weights.lora import LoraAddress
 from .crew import Crew
 
 
@@ -17,6 +18,7 @@ class Run:
         self._crew, self._layout, self._conditioning, self._shape = crew, layout, conditioning, shape
         self._shards: list[tuple[int, int, int, int]] = []
         self.forwards = 0
+        self.streamed_blocks: list[int] = []  # by rank
 
     def _times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
         """In the order of `Level`. An anchor is never noisier than its stream."""
@@ -29,11 +31,18 @@ class Run:
         )
 
     def begin(
-        self, model: Address, dtype: torch.dtype, planned_sigmas: Iterable[tuple[float, float]], tight: bool
+        self,
+        model: Address,
+        loras: Sequence[LoraAddress],
+        dtype: torch.dtype,
+        planned_sigmas: Iterable[tuple[float, float]],
+        activations: Sequence[int],
     ) -> None:
-        """When memory is `tight`, the video decoder gives up its room until it is next needed."""
+        """Each rank leaves that many bytes free of weights."""
         crew, times = self._crew, [time for sigmas in planned_sigmas for time in self._times(*sigmas)]
-        crew.wait(crew.ask_all("load", model=model, dtype=dtype, layout=self._layout, times=times, tight=tight))
+        common = {"model": model, "loras": loras, "dtype": dtype, "layout": self._layout, "times": times}
+        orders = {rank: common | {"activations": own} for rank, own in enumerate(activations)}
+        self.streamed_blocks = crew.wait(crew.ask("load", orders))
         self._shards = crew.wait(
             crew.ask_all(
                 "begin", layout=self._layout, conditioning=self._conditioning, shape=self._shape, collective=True

@@ -1,19 +1,29 @@
-"""A worker's networks: opened on first use, and at most one of each kind kept."""
+"""A worker's networks: opened on first use, at most one of each kind kept, and taking turns within its budget."""
 
+import logging
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from ..architecture import Part
-from ..devices import Device
+from ..architecture import DiTConfig, Part
+from ..devices import Device, is_out_of_memory
 from ..errors import H3Error
+from ..model.inventory import patchable_tensors
 from ..weights.component import Address, Component, open_component
+from ..weights.lora import Adapter, LoraAddress, file_name, open_adapter
 from ..weights.reader import OnDisk, Weights
+from ..weights.stack import Stack
+
+log = logging.getLogger("h3_pool")
 
 T = TypeVar("T")
+
+LORAS = "loras"  # in a library: files, or folders of them
 
 
 @dataclass
@@ -27,7 +37,8 @@ class Entry:
 
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
         """The configuration and the weights. The files stay mapped only while the result is in use."""
-        return self.component.config, Weights(OnDisk(self.component), self.device.torch, dtype, self.device.low_bits)
+        device, side_stream = self.device, partial(self.device.side_stream, "weights")
+        return self.component.config, Weights(OnDisk(self.component), device.torch, dtype, device.low_bits, side_stream)
 
     def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
         """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""
@@ -42,29 +53,86 @@ class Shelf:
     def __init__(self, device: Device, library: dict[str, list[str]]) -> None:
         self._device, self._library = device, library
         self._entries: dict[str, Entry] = {}
+        self.room = math.inf  # bytes for weights and activations
 
     def __getitem__(self, address: Address) -> Entry:
         """Another file, or one that was replaced on disk, displaces everything built from the last."""
         entry = self._entries.get(address.part)
         if entry is None or entry.address != address or entry.component.changed_on_disk():
-            self._entries[address.part] = Entry(address, self._find(address), self._device)
+            self._entries[address.part] = Entry(address, self._component(address), self._device)
         return self._entries[address.part]
 
-    def drop(self, part: Part) -> None:
-        self._entries.pop(part.value, None)
+    def _stacks(self) -> list[Stack[Any]]:
+        """The transformer's first: it is the last to give way."""
+        entries = (self._entries[part.value] for part in Part if part.value in self._entries)
+        return [built for entry in entries for _, built in entry.built.values() if isinstance(built, Stack)]
 
-    def _find(self, address: Address) -> Component:
-        part, problems = Part(address.part), []
-        for path in [*self._library.get(address.part, ()), address.path]:
+    @property
+    def held(self) -> int:
+        return sum(stack.held for stack in self._stacks())
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._device.release()
+
+    def make_room(self, working: int, own: Stack[Any] | None = None) -> None:
+        """For a job that needs `working` bytes and as many of its `own` blocks as fit. Others keep what is left."""
+        spare, before = self.room - working - (own.measure() if own else 0), self.held
+        for stack in self._stacks():
+            if stack is not own:
+                stack.shrink(spare)
+                spare -= stack.held
+        if self.held < before:
+            self._device.release()
+        if own:
+            own.fill(self.room - working)
+
+    def insisting(self, work: Callable[[], T], own: Stack[Any] | None = None) -> T:
+        """Work that may be repeated. If memory runs out, first the other networks go, and then its own blocks."""
+        for evicted in ([stack for stack in self._stacks() if stack is not own], [own] if own else []):
             try:
-                component = open_component(part, Path(path), address.qkv_layout)
-            except H3Error as error:
-                problems.append(str(error))
-                continue
-            if component.digest == address.digest:
-                return component
-            problems.append(f"{path} is not the same.")
-        raise H3Error(
-            f"A worker cannot find the {part.title} that was loaded from {address.path}. If the file changed, load the "
-            f"model again; on another machine, point h3-pool worker at its copy. {' '.join(problems)}"
-        )
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(repr(error)):
+                    raise
+            # Out here the exception is gone, and with it the tensors of the failed attempt.
+            log.warning("%s ran out of memory. Unloading weights and trying again.", self._device.name)
+            for stack in evicted:
+                stack.shrink(0)
+            self._device.release()
+        return work()
+
+    def _component(self, address: Address) -> Component:
+        def opened(path: Path) -> tuple[Component, str]:
+            component = open_component(Part(address.part), path, address.qkv_layout)
+            return component, component.digest
+
+        copies = map(Path, self._library.get(address.part, ()))
+        return _first_copy(Part(address.part).title, [*copies, Path(address.path)], address.digest, opened)
+
+    def adapter(self, address: LoraAddress, dit: DiTConfig) -> Adapter:
+        def opened(path: Path) -> tuple[Adapter, str]:
+            adapter = open_adapter(path, address, dit, patchable_tensors(dit))
+            return adapter, adapter.address.digest
+
+        places, name = map(Path, self._library.get(LORAS, ())), file_name(address.path)
+        copies = [file for place in places for file in place.rglob("*") if file.name == name]
+        return _first_copy("LoRA", [*copies, Path(address.path)], address.digest, opened)
+
+
+def _first_copy(what: str, paths: list[Path], digest: str, opened: Callable[[Path], tuple[T, str]]) -> T:
+    """The last path is the caller's own."""
+    problems = []
+    for path in paths:
+        try:
+            found, its_digest = opened(path)
+        except H3Error as error:
+            problems.append(str(error))
+            continue
+        if its_digest == digest:
+            return found
+        problems.append(f"{path} is not the same.")
+    raise H3Error(
+        f"A worker cannot find the {what} that was loaded from {paths[-1]}. If the file changed, load the model again; "
+        f"on another machine, point h3-pool worker at its copy. {' '.join(problems)}"
+    )

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from ..devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
 from ..errors import H3Error, UnavailableError, one_of
+from ..parallel.costs import Card, Hardware
 from ..parallel.mesh import TRANSPORTS, Membership
-from ..parallel.planner import Card, Hardware
 from .crew import Crew
 from .muster import muster
 from .network import Rendezvous
@@ -26,6 +26,7 @@ log = logging.getLogger("h3_pool")
 DEVICE_SECONDS = 300.0  # for a driver to start
 TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
 DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, reloading is the better bet
+UNLOAD_SECONDS = 10.0  # somebody is waiting for the memory, and ending the workers frees it too
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class Workers:
 
     def hardware(self) -> Hardware:
         """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
-        free = self.crew.wait(self.crew.ask_all("memory"), DEVICE_SECONDS)
+        memory, ram = zip(*self.crew.wait(self.crew.ask_all("memory"), DEVICE_SECONDS), strict=True)
         places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
-        cards = tuple(
-            Card(own.model, memory and memory // places.count(place), own.tflops, place[0])
-            for own, memory, place in zip(self.facts, free, places, strict=True)
-        )
-        return Hardware(cards, self.link, self.network, overlaps=not self.on_cpu)
+        cards = []
+        for rank, own in enumerate(self.facts):
+            sharing = [memory[other] for other, place in enumerate(places) if place == places[rank]]
+            free = memory[rank] and (memory[rank][0] + sum(held for _, held in sharing)) // len(sharing)
+            cards.append(Card(own.model, free, own.tflops, self.machines[rank], own.upload, ram[rank]))
+        return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
 
     @property
     def on_cpu(self) -> bool:
@@ -120,6 +122,21 @@ class Pool:
 
     def close(self) -> None:
         self._belongings.release()
+
+    @property
+    def held(self) -> list[int]:
+        """The bytes of weights on each device, as last reported."""
+        crew = self._belongings.crew
+        return [member.held for member in crew.members] if crew and crew.running else [0] * len(self.devices)
+
+    def unload(self) -> None:
+        """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
+        with self._turn:
+            if (crew := self._belongings.crew) is not None and crew.running:
+                try:
+                    crew.wait(crew.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
+                except H3Error as error:
+                    log.warning("Stopped the pool to free its memory. %s", error)
 
     @contextmanager
     def use(self) -> Iterator[Workers]:

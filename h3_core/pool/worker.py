@@ -32,10 +32,14 @@ def main() -> None:
     threading.Thread(target=_listen, args=(orders, channel, requests), daemon=True).start()
     jobs = Jobs(orders, address=channel.connection.getsockname()[0])
     _send(orders, channel, (orders.machine, orders.index, os.getpid()))
-    threading.Thread(target=_beat, args=(orders, channel), daemon=True).start()
+    threading.Thread(target=_beat, args=(orders, channel, jobs), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
-            _send(orders, channel, _serve(jobs, *requests.get()))
+            reply = _serve(jobs, *requests.get())
+            if jobs.take_stock():
+                _send(orders, channel, jobs.held)
+            _send(orders, channel, reply)
+            del reply
 
 
 def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tuple[int, str, Any]:
@@ -90,8 +94,8 @@ def _send(orders: Orders, channel: Channel, message: Any) -> None:
         _hang_up(orders)
 
 
-def _beat(orders: Orders, channel: Channel) -> None:
+def _beat(orders: Orders, channel: Channel, jobs: Jobs) -> None:
     """A slow worker keeps this up, and a frozen one does not."""
     while True:
-        _send(orders, channel, None)
+        _send(orders, channel, jobs.held)
         time.sleep(BEAT_SECONDS)

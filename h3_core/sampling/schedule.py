@@ -1,6 +1,6 @@
 """Noise levels. Sigma runs from 1 (noise) to 0 (clean), and the model's time is `1 − sigma`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -37,25 +37,33 @@ class Schedule:
 
 
 def make_schedule(
-    steps: int | None, sigmas: Iterable[float] | None, video_shift: float, audio_shift: float
+    steps: int | None,
+    sigmas: Iterable[float] | None,
+    video_shift: float,
+    audio_shift: float,
+    ladder: Sequence[float] | None = None,
 ) -> Schedule:
+    """A `ladder` takes the place of evenly spaced levels, and is shifted like them."""
     shifts = positive_number("video_shift", video_shift), positive_number("audio_shift", audio_shift)
     if sigmas is None:
         count = STEPS if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
-        levels = (1.0, *(shifted(1 - index / count, shifts[0]) for index in range(1, count + 1)))
-        if not _falls(levels):
-            raise H3Error(f"video_shift={video_shift} leaves no room between {count} steps. Use a value nearer 12.")
+        ladder = ladder or [1 - index / count for index in range(count + 1)]
+        levels = tuple(1.0 if rung == 1 else shifted(rung, shifts[0]) for rung in ladder)
+        if not falls(levels):
+            raise H3Error(
+                f"video_shift={video_shift} leaves no room between {len(ladder) - 1} steps. Use a value nearer 12."
+            )
         return Schedule(levels, *shifts)
     try:
         levels = tuple(float(sigma) for sigma in sigmas)
     except (TypeError, ValueError):
         levels = ()
-    if not 2 <= len(levels) <= MAX_STEPS + 1 or not _falls(levels):
+    if not 2 <= len(levels) <= MAX_STEPS + 1 or not falls(levels):
         raise H3Error(f"sigmas must be 2 to {MAX_STEPS + 1} numbers that fall strictly, from at most 1 to at least 0.")
     if steps not in (None, len(levels) - 1):
         raise H3Error(f"steps is {steps}, but {len(levels)} sigmas make {len(levels) - 1} steps. Leave steps unset.")
     return Schedule(levels, *shifts)
 
 
-def _falls(levels: tuple[float, ...]) -> bool:
+def falls(levels: tuple[float, ...]) -> bool:
     return all(1 >= high > low >= 0 for high, low in pairwise(levels))

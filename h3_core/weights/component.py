@@ -1,6 +1,7 @@
 """One network's weights on disk: recognised, translated and sized from headers, with no weight read."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +52,10 @@ class Component:
             self.part.value, str(self.path), self.qkv.value if self.qkv.value in QKV_LAYOUTS else "auto", self.digest
         )
 
+    def bytes_in(self, prefix: str = "") -> int:
+        """Of the tensors whose names match."""
+        return sum(stored.nbytes for name, stored in self.tensors.items() if re.match(prefix, name))
+
     @property
     def dtype(self) -> torch.dtype:
         """That of the largest tensor that is not quantised."""
@@ -89,8 +94,8 @@ def _recognised(part: Part, path: Path, header: Header) -> Naming:
         raise H3Error(
             f"{path} is H3's {naming.part.title}, not its {part.title}. Give it as {naming.part.value} instead."
         )
-    what = "a LoRA, not" if any("lora" in name for name in header.tensors) else "not"
-    raise H3Error(f"{path} is {what} MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
+    what = "a LoRA, which goes in loras or the H3 LoRA node, and " * any("lora" in name for name in header.tensors)
+    raise H3Error(f"{path} is {what}not MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
 
 
 def _settings(part: Part, path: Path, header: Header) -> Settings:
@@ -116,6 +121,15 @@ def _settings(part: Part, path: Path, header: Header) -> Settings:
     return settings
 
 
+def declared_order(path: Path, metadata: dict[str, str]) -> Rows | None:
+    known = {None: None, "stacked": Rows.STACKED, "interleaved": Rows.INTERLEAVED, "grouped": Rows.INTERLEAVED}
+    if (declared := metadata.get("qkv_layout")) not in known:
+        raise H3Error(
+            f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
+        )
+    return known[declared]
+
+
 def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[Rows, str]:
     """Official and ComfyUI transformers have the same names and shapes, so only provenance separates them."""
     if naming.qkv is not None:
@@ -124,13 +138,8 @@ def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, o
         return naming.qkv, ""
     if override != "auto":
         return Rows(override), "from qkv_layout"
-    if (declared := header.metadata.get("qkv_layout")) is not None:
-        known = {"stacked": Rows.STACKED, "interleaved": Rows.INTERLEAVED, "grouped": Rows.INTERLEAVED}
-        if declared not in known:
-            raise H3Error(
-                f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
-            )
-        return known[declared], "from its metadata"
+    if declared := declared_order(path, header.metadata):
+        return declared, "from its metadata"
     if {"repo_id", "partition"} <= header.metadata.keys():
         return Rows.INTERLEAVED, "its metadata marks a merge of the official shards"
     if path.is_dir() or settings.get(str, "", "_class_name") == "MiniMaxH3DiTModel":

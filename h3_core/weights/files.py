@@ -7,6 +7,7 @@ charges against the page file once per process. A read-only map costs nothing, a
 import json
 import math
 import mmap
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,7 @@ class Mapper:
     """Gives stored tensors as views of their files. A file stays mapped while the mapper or a view of it lives."""
 
     def __init__(self) -> None:
-        self._maps: dict[Path, mmap.mmap] = {}
+        self._maps: dict[Path, tuple[mmap.mmap, Tensor]] = {}
 
     def view(self, stored: Stored) -> Tensor:
         """Read-only: writing to the result ends the process."""
@@ -79,13 +80,18 @@ class Mapper:
             return torch.empty(stored.shape, dtype=stored.dtype)
         if stored.path not in self._maps:
             with stored.path.open("rb") as file:
-                self._maps[stored.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            data = torch.frombuffer(
-                self._maps[stored.path], dtype=torch.uint8, count=stored.nbytes, offset=stored.offset
-            )
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                self._maps[stored.path] = mapped, torch.frombuffer(mapped, dtype=torch.uint8)
+        data = self._maps[stored.path][1][stored.offset : stored.offset + stored.nbytes]
         return (data.clone() if stored.offset % stored.dtype.itemsize else data).view(stored.dtype).view(stored.shape)
+
+    def forget(self, stored: Stored) -> None:
+        """Stop counting a tensor as this process's memory. Views stay valid, and the page cache may keep the data."""
+        if stored.nbytes and stored.path in self._maps and sys.platform != "win32":
+            start = stored.offset - stored.offset % mmap.PAGESIZE
+            self._maps[stored.path][0].madvise(mmap.MADV_DONTNEED, start, stored.offset + stored.nbytes - start)
 
 
 def file_stamp(path: Path) -> tuple[int, int] | None:

@@ -40,6 +40,32 @@ def _separate_qkv(fused: str) -> tuple[tuple[str, str], ...]:
 _LATER_LAYERS = "|".join(str(layer) for layer in range(CONDITIONING_LAYER, 100))
 _AFTER_CONDITIONING = rf"lm_head\.|language_model\.(norm|layers\.({_LATER_LAYERS}))\."
 
+DIFFUSERS_DIT = Naming(
+    Part.DIT,
+    "diffusers",
+    "token_refiner.refiner_blocks.0.attn.to_q.weight",
+    (
+        (r"(transformer|refiner)_blocks\.", "blocks."),
+        *_separate_qkv("qkv_proj"),
+        (r"\.to_out\.0\.", ".out_proj."),
+        (r"\.norm_([qk])\.", r".\1_norm."),
+        (r"\.ff\.net\.0\.proj\.", ".mlp.fc1."),
+        (r"\.ff\.net\.2\.", ".mlp.fc2."),
+        (r"^proj_in\.", "video_patch_proj."),
+        (r"^audio_proj_in\.", "audio_patch_proj."),
+        (r"^context_embedder\.", "condition_proj."),
+        (r"\.linear_1\.", ".proj_in."),
+        (r"\.linear_2\.", ".proj_out."),
+        (r"^time_embedder\.table$", "adaln_t_table"),
+        (r"\.folded_bias$", ".linear.bias"),
+        (r"^norm_out\.linear\.", "final_layer.adaln_proj.linear."),
+        (r"^norm_out\.", "final_layer."),
+        (r"^proj_out\.", "final_layer.video_out."),
+        (r"^audio_proj_out\.", "final_layer.audio_out."),
+    ),
+    qkv=Rows.SEPARATE,
+    gated=Rows.REVERSED,
+)
 NAMINGS = (
     Naming(Part.DIT, "native", "video_patch_proj.weight", qkv=None),
     Naming(
@@ -50,30 +76,7 @@ NAMINGS = (
         qkv=None,
     ),
     Naming(Part.DIT, "native", "diffusion_model.video_patch_proj.weight", ((r"^diffusion_model\.", ""),), qkv=None),
-    Naming(
-        Part.DIT,
-        "diffusers",
-        "token_refiner.refiner_blocks.0.attn.to_q.weight",
-        (
-            (r"(transformer|refiner)_blocks\.", "blocks."),
-            *_separate_qkv("qkv_proj"),
-            (r"\.to_out\.0\.", ".out_proj."),
-            (r"\.norm_([qk])\.", r".\1_norm."),
-            (r"\.ff\.net\.0\.proj\.", ".mlp.fc1."),
-            (r"\.ff\.net\.2\.", ".mlp.fc2."),
-            (r"^proj_in\.", "video_patch_proj."),
-            (r"^audio_proj_in\.", "audio_patch_proj."),
-            (r"^context_embedder\.", "condition_proj."),
-            (r"\.linear_1\.", ".proj_in."),
-            (r"\.linear_2\.", ".proj_out."),
-            (r"^norm_out\.linear\.", "final_layer.adaln_proj.linear."),
-            (r"^norm_out\.", "final_layer."),
-            (r"^proj_out\.", "final_layer.video_out."),
-            (r"^audio_proj_out\.", "final_layer.audio_out."),
-        ),
-        qkv=Rows.SEPARATE,
-        gated=Rows.REVERSED,
-    ),
+    DIFFUSERS_DIT,
     Naming(Part.VIDEO_VAE, "native", "decoder.x_embedder.weight", unused=r"decoder\.mask_token", qkv=Rows.INTERLEAVED),
     Naming(
         Part.VIDEO_VAE,

@@ -23,6 +23,9 @@ from .schemes import INT8, NVFP4, STORAGE, Scheme
 
 NVFP4_BLOCK = 16  # inputs that share a scale
 NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
+TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
+SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
 
 Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
 
@@ -64,7 +67,8 @@ class Quantised:
     scheme: Scheme
     codes: Tensor  # int8, or bytes
     scale: Tensor  # float32: one for the layer or for each row, [1 or outputs, 1]
-    block_scales: Tensor | None  # NVFP4's, as float8 bytes in row order
+    tiles: Tensor | None  # NVFP4's block scales as float8 bytes, [outputs / 128, inputs / 64, 32, 4, 4]
+    skipped_rows: int  # of the first tile
     input_scale: Tensor | None
     smoothing: Tensor | None
     margins: tuple[int, int]  # inputs before and after the slice that complete its first and last group
@@ -78,17 +82,16 @@ class Quantised:
         Columns can be cut only between groups. So a slice takes the whole groups that it touches, and calls pad their
         input with zeros. The layer is linear, so slices still add up to the whole, at any cut.
         """
-        packed = 2 if scheme.format == NVFP4 else 1
-        unit = NVFP4_BLOCK if scheme.format == NVFP4 else scheme.group
-        first, last = columns.start // unit * unit, -(-columns.stop // unit) * unit
+        packed, unit = (2, TILE_COLUMNS) if scheme.format == NVFP4 else (1, scheme.group)
+        first, last = columns.start // unit * unit, min(-(-columns.stop // unit) * unit, inputs)
         kept = slice(rows.start, rows.stop)
         codes = read("weight", outputs, inputs // packed)[kept, first // packed : last // packed]
-        block_scales = None
+        tiles = None
         if scheme.format == NVFP4:
             # The scales look row-major, but lie in tiles of 128 x 4, in the order that tensor cores read them.
-            tiles = read("weight_scale", -(-outputs // 128) * 128, -(-inputs // 64) * 4).view(torch.uint8)
-            tiles = tiles.view(len(tiles) // 128, -1, 32, 4, 4)
-            block_scales = rearrange(tiles, "r c low high i -> (r high low) (c i)")[kept, first // unit : last // unit]
+            down, across = -(-outputs // TILE_ROWS), -(-inputs // unit)
+            tiles = read("weight_scale", down * TILE_ROWS, across * 4).view(torch.uint8).view(down, across, 32, 4, 4)
+            tiles = tiles[rows.start // TILE_ROWS : -(-rows.stop // TILE_ROWS), first // unit : -(-last // unit)]
             scale = read("weight_scale_2")
         else:
             scale = torch.ones(()) if scheme.scale is None else read("weight_scale", *scheme.scale)
@@ -97,7 +100,8 @@ class Quantised:
             scheme,
             codes if scheme.format == INT8 else codes.view(torch.uint8),
             scale if len(scale) == 1 else scale[kept],
-            block_scales,
+            tiles,
+            rows.start % TILE_ROWS,
             None if scheme.input_scale is None else read("input_scale", *scheme.input_scale).view(()).float(),
             read("pre_quant_scale", inputs)[columns.start : columns.stop].float() if scheme.smoothed else None,
             (columns.start - first, last - columns.stop),
@@ -107,18 +111,37 @@ class Quantised:
         tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors)
 
-    def _scaled(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """In float32, still rotated and smoothed."""
-        codes = self.codes[rows]
-        values = codes.float() if self.scheme.format == INT8 else _decoded(codes, self.scheme.format)
-        if self.block_scales is not None:
-            values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(_decoded(self.block_scales[rows], "float8_e4m3fn")[..., None])
-        return values.mul_(self.scale[0] if len(self.scale) == 1 else self.scale[rows])
+    def _swizzled(self) -> Tensor | None:
+        """NVFP4's block scales as comfy-kitchen takes them, unless the slice does not suit its kernels."""
+        if self.tiles is None or self.skipped_rows or len(self.codes) % 16 or self.codes.shape[1] % 32:
+            return None
+        return self.tiles.reshape(len(self.tiles) * TILE_ROWS, -1).view(torch.float8_e4m3fn)
 
-    def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Rows of the ordinary float32 matrix that an unsliced layer stands for."""
-        weight = _rotated(self._scaled(rows), self.scheme.group)
-        return weight if self.smoothing is None else weight.mul_(self.smoothing)
+    def _scaled(self, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Still rotated and smoothed."""
+        codes, format = self.codes[rows], self.scheme.format
+        if LowBits.UNPACK in self.device_has and isinstance(rows, slice) and (tiles := self._swizzled()) is not None:
+            return _kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
+        scale = self.scale.expand(len(self.codes), 1)[rows]
+        weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if format == NVFP4 else 1), dtype=dtype)
+        blocks = None
+        if self.tiles is not None:
+            blocks = rearrange(self.tiles, "r c low high i -> (r high low) (c i)")[self.skipped_rows :]
+            blocks = blocks[: len(self.codes), : weight.shape[-1] // NVFP4_BLOCK][rows]
+        step = max(1, SLAB_VALUES // weight.shape[-1])
+        for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
+            values = codes[slab].float() if format == INT8 else _decoded(codes[slab], format)
+            if blocks is not None:
+                values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(_decoded(blocks[slab], "float8_e4m3fn")[..., None])
+            weight[slab] = values.mul_(scale[slab])
+        return weight
+
+    def dense(self, rows: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
+        """Rows of the ordinary matrix that an unsliced layer stands for."""
+        if self.scheme.group == 1 and self.smoothing is None:
+            return self._scaled(dtype, rows)
+        weight = _rotated(self._scaled(torch.float32, rows), self.scheme.group)
+        return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         scheme = self.scheme
@@ -134,5 +157,16 @@ class Quantised:
             y = torch._scaled_mm(
                 codes, self.codes.view(codes.dtype).T, self.input_scale, self.scale.view(()), out_dtype=x.dtype
             )
-            return y if self.bias is None else y.add_(self.bias)
-        return F.linear(_rotated(x, scheme.group), self._scaled().to(x.dtype), self.bias)
+        elif LowBits.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
+            y = self._in_four_bits(x, tiles)
+        else:
+            return F.linear(_rotated(x, scheme.group), self._scaled(x.dtype), self.bias)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:
+        scale = self.input_scale
+        if scale is None:
+            scale = (torch.linalg.vector_norm(x, math.inf).float() / NVFP4_RANGE).clamp_(min=1e-12)
+        codes, own_tiles = _kitchen().quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
+        y = _kitchen().scaled_mm_nvfp4(codes, self.codes, scale, self.scale.view(()), own_tiles, tiles, None, x.dtype)
+        return y[: len(x)]

@@ -95,6 +95,7 @@ def _dit(found: Evidence) -> DiTConfig:
         time_hidden=0 if table else found.side(0, "time_embedder.proj_in.weight"),
         time_dim=found.side(1, "adaln_t_table") if table else found.side(0, "time_embedder.proj_out.weight"),
         time_table=table,
+        time_basis=found.side(1, "adaln_basis") if table and "adaln_basis" in found.tensors else 0,
         rope_frequencies=frequencies,
         norm_eps=get(positive, DiTConfig.norm_eps, "norm_eps"),
         qk_norm_eps=get(positive, DiTConfig.qk_norm_eps, "qk_norm_eps"),

@@ -9,10 +9,12 @@ from support import ROOT, host
 
 
 @pytest.fixture(scope="package")
-def comfy(tmp_path_factory, single_files, diffusers_folder):
+def comfy(tmp_path_factory, single_files, diffusers_folder, lora):
     base = tmp_path_factory.mktemp("comfyui")
     shutil.copytree(single_files["model"].parents[1], base / "models")
     shutil.copytree(diffusers_folder, base / "models" / "diffusers" / "MiniMax-H3")
+    (base / "models" / "loras").mkdir()
+    shutil.copy(lora.path, base / "models" / "loras")
     with host.running(base) as running:
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)).save(
             base / "input" / "example.png"

@@ -9,7 +9,7 @@ from support.formula import relative_error
 SMALL = {"width": 96, "height": 64, "frames": 22}
 
 
-def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, conditioning=None, **load):
+def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, conditioning=None, lora=None, **load):
     graph = workflow(
         "keyframes",
         Load=load,
@@ -34,6 +34,10 @@ def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, condi
         "save native": ("TestSaveValue", {"value": ["native", 0], "path": str(folder / "native")}),
         "save ours": ("TestSaveValue", {"value": ["3", 0], "path": str(folder / "ours")}),
     }
+    if lora is not None:
+        nodes["stock"] = "LoraLoaderModelOnly", {"model": ["model", 0], "lora_name": lora, "strength_model": 0.7}
+        nodes["lora"] = "H3PoolLora", {"h3": ["1", 0], "path": lora, "strength": 0.7}
+        nodes["shifted"][1]["model"], graph["3"]["inputs"]["h3"] = ["stock", 0], ["lora", 0]
     if conditioning is not None:
         torch.save(conditioning, folder / "conditioning")
         nodes["given"] = "TestLoadConditioning", {"path": str(folder / "conditioning")}
@@ -60,6 +64,12 @@ def test_a_seed_gives_comfyuis_own_latents(comfy, workflow, tmp_path, sampler):
 @pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
 def test_so_it_does_with_two_shifts_and_a_middle_keyframe(comfy, newer_host, workflow, tmp_path, sampler):
     assert difference(*both_samplers(comfy, workflow, tmp_path, sampler, (12.0, 3.0), last_frame=9)) < 1e-4
+
+
+def test_the_lora_node_gives_what_comfyuis_own_loader_gives(comfy, workflow, lora, tmp_path):
+    ours, native = both_samplers(comfy, workflow, tmp_path, "euler", (5.0, 5.0), lora=lora.path.name)
+    assert difference(ours, native) < 1e-4
+    assert difference(ours, both_samplers(comfy, workflow, tmp_path, "euler", (5.0, 5.0))[1]) > 0.1
 
 
 def made_elsewhere(**options):

@@ -1,5 +1,6 @@
 """The shipped workflows and the nodes, through a real ComfyUI's HTTP queue."""
 
+import html
 import io
 import json
 import os
@@ -10,12 +11,14 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from h3_core import Keyframe
-from support import ROOT, difference, runs
+from support import ROOT, difference, layouts, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
 from support.media import read_mp4
+from support.workers import eventually, mapped
 
 NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
 DEMO = {"model": "demo", "text_encoder": "auto", "video_vae": "auto", "audio_vae": "auto"}
@@ -32,7 +35,8 @@ def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
     """Saved workflows store widgets by position. Append to these lists; never reorder them."""
     released = {
         "H3PoolLoad": "model text_encoder video_vae audio_vae variant devices ulysses ring tensor attention dtype "
-        "transport shares qkv_layout",
+        "transport shares qkv_layout memory",
+        "H3PoolLora": "h3 path strength alpha",
         "H3PoolKeyframe": "image frame conditions",
         "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
         "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift",
@@ -121,6 +125,61 @@ def test_other_files_and_another_layout_restart_nothing(comfy, workflow):
     workers = worker_pids(comfy)
     comfy.run(workflow("text_to_video", Load={"ring": 2}, TextEncode=SMALL, Sampler={"steps": 1}))
     assert worker_pids(comfy) == workers
+
+
+def with_lora(graph, name, **inputs):
+    graph["lora"] = {"class_type": "H3PoolLora", "inputs": {"h3": ["1", 0], "path": name, **inputs}}
+    graph["3"]["inputs"]["h3"] = ["lora", 0]
+    return graph
+
+
+def add_lora(comfy, name, tensors):
+    folder = comfy.base / "models" / "loras"
+    os.utime(layouts.save(folder / name, tensors).parent, (time.time() + len(os.listdir(folder)),) * 2)
+    return name
+
+
+def test_a_turbo_lora_sets_the_steps_restarts_nothing_and_says_what_it_left_out(comfy, workflow, lora):
+    stray = "<a href=//example.com>[[x|http://example.com]] www.example.com"
+    name = "minimax_h3_fl2v_turbo_4step_v1.0_768p_comfyui_bf16.safetensors"
+    add_lora(comfy, name, load_file(lora.path) | {stray: torch.ones(1)})
+    comfy.run(workflow("text_to_video", TextEncode=SMALL, Sampler={"steps": 1}))
+    workers, job = worker_pids(comfy), comfy.run(with_lora(workflow("text_to_video", TextEncode=SMALL), name))
+    assert [data["max"] for data in job.data("progress") if data["node"] == "3"] == [4] * 4
+    assert "4 steps at shifts 6 and 3" in job.texts["lora"] and stray in html.unescape(job.texts["lora"])
+    assert not any(mark in job.texts["lora"] for mark in ("<", "[[", "://", "www.")) and worker_pids(comfy) == workers
+
+
+def test_a_lora_that_matches_nothing_is_reported_on_its_node(comfy, workflow):
+    name = add_lora(comfy, "flux.safetensors", {"double_blocks.0.img_mlp.0.diff": torch.ones(1)})
+    [error] = comfy.queue(with_lora(workflow("text_to_video", TextEncode=SMALL), name)).data("execution_error")
+    assert error["node_type"] == "H3PoolLora" and "changes no layer" in error["exception_message"]
+
+
+def test_comfyui_sees_the_workers_memory_and_takes_it_back_when_it_needs_room(comfy, workflow, tmp_path):
+    def loaded(seed, room, **load):
+        graph = workflow("text_to_video", Load=load, TextEncode=SMALL, Sampler={"steps": 1, "seed": seed})
+        inputs = {"after": ["4", 1], "room": room, "path": str(tmp_path / "loaded")}
+        comfy.run(graph | {"look": {"class_type": "TestHostMemory", "inputs": inputs}})
+        return torch.load(tmp_path / "loaded").get("H3PoolWorkers")
+
+    whole = loaded(1, 0)
+    assert whole > 2 * 3 * 4 * 64 * (4 * 256 + 3 * 192)  # three blocks on each of two ranks, and the decoder
+    assert loaded(2, 1e29) is None and loaded(3, 0) == whole and loaded(4, 0, memory="1MiB") == 0
+
+
+def test_free_memory_unloads_the_workers_and_the_next_run_loads_again(comfy, workflow):
+    graph = workflow("text_to_video", TextEncode=SMALL, Sampler={"steps": 1, "seed": 5})
+    before, workers = read_mp4(comfy.saved(comfy.run(graph)))[0], worker_pids(comfy)
+
+    def open_files():
+        return [path for pid in workers for path in mapped(pid) if path.endswith(".safetensors")]
+
+    assert open_files()
+    comfy.call("/interrupt", {})  # left pending, as when Cancel comes too late
+    comfy.call("/free", {"unload_models": True, "free_memory": True})
+    assert eventually(lambda: not open_files())
+    assert difference(read_mp4(comfy.saved(comfy.run(graph)))[0], before) == 0 and worker_pids(comfy) == workers
 
 
 def test_a_file_replaced_on_disk_is_read_again(comfy, workflow):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from h3_core import H3, Keyframe
+from h3_core import H3, Keyframe, Lora
 from h3_core.architecture import Part
 from h3_core.attention.choice import KERNELS
 from h3_core.checkpoint import open_checkpoint
@@ -65,6 +65,29 @@ def test_a_whole_clip_in_the_default_precision_is_close_to_the_cpus(pools, demo_
     with H3.load("demo") as h3:
         clip = make(h3)
     assert quality.compare(clip, make(runs.on(pools(1), demo_checkpoint))).passes("bfloat16")
+
+
+@pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor"])
+def test_streamed_blocks_with_a_lora_give_the_same_bits(two_ranks, demo_checkpoint, tmp_path, axis):
+    """Many steps, because a copy that overtakes the work on a block would do so only now and then."""
+    generator = torch.Generator().manual_seed(0)
+    halves = {"lora_A": (8, 128), "lora_B": (3072, 8)}
+    tensors = {
+        f"blocks.{index}.attn.qkv_proj.{half}.weight": 0.1 * torch.randn(size, generator=generator)
+        for index in range(3)
+        for half, size in halves.items()
+    }
+    save_file(tensors, tmp_path / "lora.safetensors")
+    (whole, _), (streamed, report) = (
+        runs.sample(
+            runs.on(two_ranks, demo_checkpoint, dtype="auto", memory=memory, **{axis: 2}),
+            20_011,
+            steps=30,
+            loras=[Lora(tmp_path / "lora.safetensors")],
+        )
+        for memory in (None, "1MiB")
+    )
+    assert report["streamed_blocks"] == [3, 3] and difference(streamed, whole) == 0
 
 
 @pytest.mark.timeout(3600)

@@ -9,24 +9,14 @@ from h3_core.architecture import Part
 from h3_core.attention import sdpa
 from h3_core.checkpoint import open_checkpoint
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
-from h3_core.model.dit import DiT, Slice
+from h3_core.model.dit import Slice
 from h3_core.model.modulation import ModulationTable
 from h3_core.model.packing import Packing
 from h3_core.model.tiling import TileGrid
-from h3_core.model.video_vae import VideoDecoder, VideoEncoder
+from h3_core.model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
 from h3_core.weights.reader import OnDisk, Weights
 from support import difference, layouts, quantise, runs
-from support.forward import forward
-
-
-class Watched(OnDisk):
-    def __init__(self, component):
-        super().__init__(component)
-        self.reads = []
-
-    def read(self, name, shape):
-        self.reads.append(name)
-        return super().read(name, shape)
+from support.forward import Watched, blocks_of, forward, resident
 
 
 @pytest.fixture
@@ -35,7 +25,7 @@ def weights(checkpoint):
 
 
 def test_the_resident_transformer_holds_no_adaln_or_refiner_weights(checkpoint, weights):
-    DiT(checkpoint.dit, weights, Slice.whole(checkpoint.dit))
+    resident(checkpoint.dit, weights)
     assert "blocks.2.mlp.fc2.weight" in weights.source.reads
     assert not [name for name in weights.source.reads if "adaln" in name or "time_" in name or "refiner" in name]
 
@@ -66,7 +56,7 @@ def test_the_table_forgets_old_times(checkpoint, weights):
 
 
 def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
-    block = DiT(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24))).blocks[0]
+    block = blocks_of(resident(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24))))[0]
     whole = weights.stored("blocks.0.attn.out_proj.weight", 64, 256)
     assert block.out.weight.shape == (64, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
     assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 64)] * 3 and block.gate.weight.shape == (16, 64)
@@ -77,6 +67,15 @@ def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):
     packing = Packing(runs.conditioning(checkpoint, 131), runs.SHAPE)
     keyframe, clip = (packing.positions[rows.start : rows.stop] for rows in (packing.anchors[0][0], packing.video))
     assert difference(keyframe, clip.view(7, 6, 3)[3]) < 1e-9
+
+
+@pytest.mark.parametrize("source", ["diffusers_folder", "official_folder"])
+def test_chunks_change_nothing_but_rounding(monkeypatch, request, lora, source):
+    checkpoint = open_checkpoint(request.getfixturevalue(source), {})
+    arguments = checkpoint, sdpa.plain, 173, torch.float32, torch.device("cpu"), [lora]
+    whole = forward(*arguments)
+    monkeypatch.setattr("h3_core.memory.CHUNK_ROWS", 17)
+    assert difference(forward(*arguments), whole) < 1e-5
 
 
 class StrictDevice(TorchDispatchMode):
@@ -102,9 +101,10 @@ class StrictDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_transformer_keeps_to_its_device(checkpoint, dtype):
+def test_the_transformer_keeps_to_its_device(official_folder, lora, dtype):
+    checkpoint = open_checkpoint(official_folder, {})
     with StrictDevice():
-        video, audio = forward(checkpoint, sdpa.plain, 131, dtype, torch.device("meta"))
+        video, audio = forward(checkpoint, sdpa.plain, 131, dtype, torch.device("meta"), [lora])
     assert (video.shape, audio.shape, video.dtype, video.is_meta) == ((42, 96), (74, 32), torch.float32, True)
 
 
@@ -116,6 +116,12 @@ def test_so_does_the_dequantising_path(single_files, tmp_path, kind):
         assert forward(checkpoint, sdpa.plain, 131, torch.bfloat16, torch.device("meta"))[0].shape == (42, 96)
 
 
+def decoder(config, weights):
+    blocks = decoder_stack(config, weights)
+    blocks.fill()
+    return VideoDecoder(config, weights, blocks)
+
+
 def test_the_vaes_keep_to_their_device(checkpoint):
     meta = torch.device("meta")
     video, audio = (
@@ -124,7 +130,7 @@ def test_the_vaes_keep_to_their_device(checkpoint):
     )
     with StrictDevice():
         moments = VideoEncoder(*video)(torch.zeros(3, 17, 32, 32, dtype=torch.uint8, device=meta))
-        tile = VideoDecoder(*video)(torch.zeros(24, 7, 16, 16, device=meta))
+        tile = decoder(*video)(torch.zeros(24, 7, 16, 16, device=meta))
         frames = TileGrid(video[0], 18, 18).join([tile] * 4, 16)
         sound = AudioDecoder(*audio)(AudioEncoder(*audio)(torch.zeros(2, 1600, device=meta)))
     assert (moments.shape, moments.dtype) == ((48, 5, 2, 2), torch.float32)
@@ -135,7 +141,7 @@ def test_the_vaes_keep_to_their_device(checkpoint):
 def test_the_float16_decoder_stays_close_to_float32(checkpoint):
     vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(24, 7, 2, 2)
     half, full = (
-        VideoDecoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), dtype))(latents)
+        decoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), dtype))(latents)
         for dtype in (torch.float16, torch.float32)
     )
     assert 0 < difference(half, full) < 1 / 255

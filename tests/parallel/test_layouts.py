@@ -9,8 +9,8 @@ from h3_core.architecture import Part
 from h3_core.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
+from h3_core.parallel.costs import Card, Hardware, Workload, estimate
 from h3_core.parallel.layout import Layout
-from h3_core.parallel.planner import Card, Hardware, Workload, estimate
 from support import difference, runs
 from support.workers import pids
 

@@ -1,25 +1,33 @@
-"""The planner's activation memory against the tensors that one true-size block really holds, on the meta device."""
+"""The planner's memory against the tensors that a true-size forward really holds, on the meta device."""
 
 import weakref
+from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from h3_core.architecture import PUBLISHED_DIT as DIT
+from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import sdpa
-from h3_core.model.dit import Block, Plan, Slice
+from h3_core.memory import GIB
+from h3_core.model.dit import Plan, Slice
 from h3_core.model.layers import Rotary
+from h3_core.model.modulation import Modulation
 from h3_core.model.packing import Run
+from h3_core.parallel.costs import Card, Hardware, Workload, estimate
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
-from h3_core.parallel.planner import Card, Hardware, Workload, estimate
+from h3_core.parallel.planner import SLACK
 from h3_core.parallel.sharded import ShardedAttention
 from h3_core.weights.naming import Rows
 from h3_core.weights.reader import Inventory, Weights
+from h3_core.weights.schemes import INT8, Scheme
+from support.forward import resident
 
-ROWS, META, BF16 = 37_966, torch.device("meta"), torch.bfloat16
+DIT, META, BF16 = replace(PUBLISHED_DIT, blocks=8), torch.device("meta"), torch.bfloat16
+STANDARD = 37_966
 
 
 class Peak(TorchDispatchMode):
@@ -30,7 +38,8 @@ class Peak(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         before, after = (
-            {x.untyped_storage() for x in tree_leaves(own) if torch.is_tensor(x)} for own in ((args, kwargs), result)
+            {x.untyped_storage() for x in tree_leaves(own) if torch.is_tensor(x) and x.is_meta}
+            for own in ((args, kwargs), result)
         )
         self.live |= after - before
         self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
@@ -46,25 +55,70 @@ class Hollow:
     def all_to_all(self, send, send_sizes, receive_sizes):
         return send.new_empty(sum(receive_sizes))
 
+    def all_reduce(self, x):
+        return x if self.size == 1 else x.add_(torch.empty_like(x))
+
     def pass_on(self, send, receive_size):
         both = send, send.new_empty(receive_size)
         return lambda: both[1]
 
 
+class OnHost(Inventory):
+    """Host tensors whose pages are never touched."""
+
+    def read(self, name, shape):
+        quantised = name.removesuffix(".weight") in self.schemes
+        return torch.empty(shape, dtype=torch.int8 if quantised else BF16)
+
+
+def at_once(executor, work):
+    """`Peak` sees only its own thread. A transfer that finishes at once is the worst case for memory."""
+    done = Future()
+    done.set_result(work())
+    return done
+
+
+def int8_schemes():
+    outputs = {"attn.qkv_proj": 21504, "attn.out_proj": 5376, "mlp.fc1": 28672, "mlp.fc2": 5376}
+    return {
+        f"blocks.{index}.{name}": Scheme(INT8, 256, False, (rows, 1), None, False)
+        for index in range(DIT.blocks)
+        for name, rows in outputs.items()
+    }
+
+
 @pytest.mark.parametrize(
-    "degrees", [(1, 1, 1), (1, 2, 1), (1, 8, 1), (1, 1, 2), (1, 1, 4), (2, 1, 1), (8, 1, 1), (2, 2, 2)], ids=str
+    ("degrees", "tokens", "budget", "int8"),
+    [
+        *((degrees, STANDARD, None, False) for degrees in ((1, 1, 1), (1, 2, 1), (1, 8, 1), (1, 1, 2), (1, 1, 4))),
+        *((degrees, STANDARD, None, False) for degrees in ((2, 1, 1), (8, 1, 1), (2, 2, 2))),
+        ((1, 1, 1), 10 * STANDARD, None, False),
+        ((1, 1, 1), STANDARD, 7 * GIB, False),
+        ((1, 2, 1), STANDARD, 5 * GIB, False),
+        ((1, 1, 2), STANDARD, 5 * GIB, True),
+        ((1, 2, 1), STANDARD, 4 * GIB, True),
+    ],
+    ids=str,
 )
-def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees):
+def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees, tokens, budget, int8):
     # GPUs have a fused norm; here it would decompose into float32 temporaries.
     monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x.new_empty(x.shape))
+    monkeypatch.setattr("h3_core.weights.stack.ThreadPoolExecutor.submit", at_once)
     layout = Layout(*degrees, (1.0,) * (degrees[0] * degrees[1] * degrees[2]))
-    rows, weights = len(layout.rows(0, ROWS)), Weights(Inventory(Rows.INTERLEAVED, Rows.STACKED, {}), META, BF16)
-    block = Block(DIT, weights, Slice(layout.heads(0, DIT.heads), layout.ffn(0, DIT.ffn)))
-    attention = ShardedAttention(Mesh(layout, 0, *map(Hollow, degrees)), sdpa.FLASH.load(), ROWS, DIT.heads)
-    rotary = Rotary(torch.zeros(rows, 3), torch.zeros(16), META, BF16)
-    plan = Plan(None, range(0), range(0), [Run(slice(0, rows), 0, 0)], rotary, attention, lambda x: x)
-    modulation = torch.empty(2, 1, 1, 3, DIT.hidden, dtype=BF16, device=META)
+    card, work = Card("", budget, 1.0), Workload(DIT, tokens, 2, 1.0006 if int8 else None)
+    planned, rows = estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0], len(layout.rows(0, tokens))
+    source = OnHost(Rows.STACKED if int8 else Rows.INTERLEAVED, Rows.STACKED, int8_schemes() if int8 else {})
+    mesh = Mesh(layout, 0, *map(Hollow, degrees))
+    attention = ShardedAttention(mesh, sdpa.FLASH.load(), tokens, DIT.heads)
     with Peak() as peak:
-        block.update_(modulation.new_empty(rows, DIT.hidden), modulation, plan)
-    planned = estimate(layout, Workload(DIT, ROWS, 2), Hardware((Card("", None, 1.0),) * layout.size, 1, 1)).ranks[0]
-    assert 1 <= planned.activations / peak.bytes < 1.25
+        held = Slice(layout.heads(0, DIT.heads), layout.ffn(0, DIT.ffn))
+        dit = resident(DIT, Weights(source, META, BF16), held, card.room - planned.activations)
+        video, audio, text = (torch.empty(size, device=META) for size in ((rows - 9, 96), (8, 32), (1, DIT.hidden)))
+        rotary = Rotary(torch.zeros(rows, 3), torch.zeros(16), META, BF16)
+        plan = Plan(
+            text.to(BF16), range(0), range(0), [Run(slice(0, rows), 0, 0)], rotary, attention, mesh.tensor.all_reduce
+        )
+        sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
+        dit(video, audio, Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes)), plan)
+    assert peak.bytes <= planned.memory <= card.room and planned.activations < SLACK * (peak.bytes - planned.weights)
+    assert dit.blocks.streamed == planned.streamed_blocks and bool(budget) == (0 < dit.blocks.streamed < DIT.blocks)

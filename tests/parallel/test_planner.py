@@ -3,14 +3,17 @@ import pytest
 from h3_core import H3Error
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.commands.plan import describe
-from h3_core.parallel.planner import GIB, Wishes, Workload, plan
+from h3_core.memory import GIB
+from h3_core.parallel.costs import Workload
+from h3_core.parallel.planner import Wishes, plan
 
 STANDARD = 37_966  # tokens of 1344x768, 124 frames
 
 
-def planned(cards, rows=STANDARD, ring_allowed=True, wishes=None, **links):
-    work = Workload(PUBLISHED_DIT, rows, 2, int(4.5 * GIB))
-    return plan(work, describe(cards, **links), wishes or Wishes(), ring_allowed)
+def planned(cards, rows=STANDARD, ring_allowed=True, wishes=None, budgets=(), **links):
+    return plan(
+        Workload(PUBLISHED_DIT, rows, 2), describe(cards, **links).within(budgets), wishes or Wishes(), ring_allowed
+    )
 
 
 def degrees(estimate):
@@ -23,9 +26,10 @@ def degrees(estimate):
         ("8x80@750", {"link": 350}, (1, 8, 1)),  # a fast link: Ulysses
         ("2x96@400", {"link": 12}, (1, 1, 2)),  # a slow one: Ring hides it behind attention
         ("2x96@400", {"link": 12, "ring_allowed": False}, (1, 2, 1)),
-        ("2x32@209", {"link": 25}, (2, 1, 1)),  # no room for a replica
-        ("4x32@209", {"link": 300}, (2, 2, 1)),  # no more slicing than memory demands
-        ("4x16@90", {"link": 12}, (4, 1, 1)),
+        ("2x32@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
+        ("2x32@209", {"link": 25, "rows": 4000}, (2, 1, 1)),  # a step too short for that
+        ("8x32@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes
+        ("2x32@209", {"link": 25, "ram": 8, "rows": 16_000}, (2, 1, 1)),  # the blocks would come from the disk
         ("16x80@750", {"link": 350, "machines": 2, "network": 10}, (1, 8, 2)),  # Ring crosses the network
         ("8x80@750", {"link": 350, "wishes": Wishes(tensor=2)}, (2, 4, 1)),
     ],
@@ -34,9 +38,12 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
     assert degrees(planned(cards, **options)) == expected
 
 
-def test_a_longer_clip_trades_speed_for_room():
-    assert degrees(planned("2x48@165", link=50))[0] == 1
-    assert degrees(planned("2x48@165", rows=110_000, link=50))[0] == 2
+def test_a_longer_clip_or_a_budget_streams_more_blocks():
+    streamed = [
+        planned("2x48@165", link=50, **options).ranks[0].streamed_blocks
+        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
+    ]
+    assert 0 == streamed[0] < streamed[1] < streamed[2] < streamed[3] == 50
 
 
 def test_more_devices_than_heads_bring_in_ring():
@@ -49,20 +56,29 @@ def test_a_faster_card_gets_a_larger_share():
 
 
 def test_a_smaller_card_gets_less_when_memory_binds():
-    chosen = planned("1x48@100,1x20@100")
-    assert degrees(chosen) == (2, 1, 1) and chosen.load <= 1 and chosen.layout.shares[1] < 0.5
+    chosen = planned("1x48@100,1x12@100", rows=300_000, wishes=Wishes(ulysses=2))
+    assert chosen.load <= 1 and chosen.layout.shares[1] < 0.5
 
 
 def test_the_estimate_agrees_with_published_sizes_and_work():
     [cost] = planned("1x80@1000").ranks
-    assert cost.weights - int(4.5 * GIB) == 50 * 2 * 5376 * (21504 + 7168 + 28672 + 14336)  # the headers' main linears
+    assert cost.weights == 50 * 2 * 5376 * (21504 + 7168 + 28672 + 14336)  # the headers' main linears
     assert cost.seconds * 0.8 == pytest.approx(2.04 + 1.45, rel=0.02)  # PFLOP of attention and linears
 
 
-def test_weights_that_cannot_fit_are_refused_and_a_tight_clip_is_flagged():
-    with pytest.raises(H3Error, match=r"22\.4 GiB a device under TP 2.*16\.0 GiB free"):
-        planned("2x16@90")
-    assert "run out of memory" in planned("1x42@100").warnings[0]
+def test_a_clip_that_cannot_fit_is_refused_and_a_tight_one_is_flagged():
+    with pytest.raises(H3Error, match=r"Even with its blocks streamed.*8\.0 GiB free. Make the clip smaller"):
+        planned("1x8@90", rows=200_000)
+    assert "may run out" in planned("1x4@100").warnings[0] and not planned("1x6@100").warnings
+
+
+def test_a_budget_that_cannot_be_kept_is_flagged_and_the_run_goes_on():
+    chosen = planned("1x80@100", budgets=[GIB])
+    assert "memory is set to 1.0 GiB" in chosen.warnings[0] and chosen.ranks[0].streamed_blocks == 50
+
+
+def test_streaming_from_the_disk_is_flagged():
+    assert "come from the disk" in planned("1x16@100", ram=16).warnings[0] and not planned("1x16@100", ram=32).warnings
 
 
 def test_a_link_too_slow_to_help_is_flagged():

@@ -14,13 +14,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from h3_core import H3, H3Error, Latents
+from h3_core import H3, H3Error, Latents, Lora
 from h3_core.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.pool.network import RefusedError, Rendezvous, admit, connect
 from h3_core.pool.supervisor import Pool
 from support import ROOT, difference, layouts, runs
-from support.workers import alive, eventually, free_port, pids
+from support.workers import alive, eventually, free_port, mapped, pids
 
 SECRET = "a secret of some length"
 
@@ -69,18 +69,21 @@ def test_a_joined_machine_adds_its_devices(checkpoint, diffusers_folder, demo_ch
         assert eventually(lambda: not any(map(alive, workers))) and other.poll() is None
 
 
-def test_a_guest_finds_its_own_copy_and_outlasts_a_failure(single_files, one_rank, tmp_path):
+def test_a_guest_finds_its_own_copy_and_outlasts_a_failure(single_files, pools, one_rank, lora, tmp_path):
     address, callers = f"127.0.0.1:{free_port()}", tmp_path / "callers" / "model.safetensors"
     callers.parent.mkdir()
     shutil.copy(single_files["model"], callers)
+    callers_lora = Lora(shutil.copy(lora.path, callers.parent))
     with (
-        guest(address, "--devices", "cpu", "--model", single_files["model"]),
+        guest(address, "--devices", "cpu", "--model", single_files["model"], "--loras", lora.path.parent),
         Pool("cpu,remote", "auto", address, SECRET) as pool,
     ):
         h3 = runs.on(pool, open_checkpoint(callers, {}), ulysses=2)
-        workers = runs.sample(h3)[1]["worker_pids"]
-        opened = [{region.path for region in psutil.Process(pid).memory_maps()} for pid in workers]
-        assert str(callers) in opened[0] - opened[1] and str(single_files["model"]) in opened[1]
+        latents, report = runs.sample(h3, loras=[callers_lora])
+        workers = report["worker_pids"]
+        assert difference(latents, runs.sample(runs.on(pools(1), h3.checkpoint), loras=[lora])[0]) < 1e-4
+        opened = [mapped(pid) for pid in workers]
+        assert str(callers) in opened[0] - opened[1] and {str(single_files["model"]), str(lora.path)} <= opened[1]
         with pytest.raises(H3Error, match=r"Rank 1 \(cpu on .*\) is gone"):
             runs.sample(h3, on_step=lambda step: psutil.Process(workers[1]).kill())
         assert difference(runs.sample(h3)[0], one_rank()) < 1e-4

@@ -1,24 +1,54 @@
 """One forward of the transformer in this process, with any attention function."""
 
+import math
+
 import torch
 
 from h3_core.architecture import Part
-from h3_core.model.dit import DiT, Slice
+from h3_core.loras import open_loras
+from h3_core.model.dit import DiT, Slice, block_stack
 from h3_core.model.modulation import ModulationTable
 from h3_core.model.packing import Packing
 from h3_core.model.plan import plan_run
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.link import Alone
 from h3_core.parallel.mesh import Mesh
+from h3_core.weights.patches import Patches
 from h3_core.weights.reader import OnDisk, Weights
 
 from . import runs
 
 
-def forward(checkpoint, attend, tokens, dtype, device):
+class Watched(OnDisk):
+    def __init__(self, component):
+        super().__init__(component)
+        self.reads = []
+
+    def read(self, name, shape):
+        self.reads.append(name)
+        return super().read(name, shape)
+
+
+def resident(config, weights, held=None, room=math.inf):
+    blocks = block_stack(config, weights, held or Slice.whole(config))
+    blocks.fill(room)
+    return DiT(config, weights, blocks)
+
+
+def blocks_of(dit):
+    found = []
+    dit.blocks.run(lambda index, block: found.append(block))
+    return found
+
+
+def patches(checkpoint, *loras):
+    return Patches(open_loras(loras, checkpoint))
+
+
+def forward(checkpoint, attend, tokens, dtype, device, loras=()):
     config, conditioning = checkpoint.dit, runs.conditioning(checkpoint, tokens)
-    weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype)
-    dit, mesh = DiT(config, weights, Slice.whole(config)), Mesh(Layout(1, 1, 1, (1.0,)), 0, Alone(), Alone(), Alone())
+    weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, patches=patches(checkpoint, *loras))
+    dit, mesh = resident(config, weights), Mesh(Layout(1, 1, 1, (1.0,)), 0, Alone(), Alone(), Alone())
     plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend)
     generator = torch.Generator().manual_seed(0)
     video, audio = (torch.randn(size, generator=generator).to(device) for size in ((42, 96), (74, 32)))

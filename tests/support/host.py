@@ -18,12 +18,14 @@ from .workers import eventually, free_port
 
 PACK_FOLDER = "H3 Pool v0.1 节点"
 ENDINGS = ("execution_success", "execution_error", "execution_interrupted")
+TEXT = 3  # among the kinds of binary message
 
 
 @dataclass
 class Job:
     events: list = field(default_factory=list)
     previews: list = field(default_factory=list)  # encoded images
+    texts: dict = field(default_factory=dict)  # by node
     outputs: dict = field(default_factory=dict)
 
     @property
@@ -65,7 +67,10 @@ class Host:
                 raise ValueError(error.read().decode()) from None
             while not job.events or job.ending not in ENDINGS:
                 message = socket.recv()
-                if isinstance(message, bytes):
+                if isinstance(message, bytes) and message[3] == TEXT:
+                    length = int.from_bytes(message[4:8], "big")
+                    job.texts[message[8 : 8 + length].decode()] = message[8 + length :].decode()
+                elif isinstance(message, bytes):
                     job.previews.append(message[8:])
                 else:
                     job.events.append(json.loads(message))

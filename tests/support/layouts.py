@@ -45,7 +45,7 @@ VAE_NAMES = {
 }
 
 
-def _native(state, names, heads):
+def to_native(state, names, heads):
     """Fuse q, k and v (per head if `heads` is above 1) and put the gate first."""
     native = {}
     for name, tensor in state.items():
@@ -63,9 +63,9 @@ def _native(state, names, heads):
     return native
 
 
-def native_dit(transformer, qkv_layout):
-    config, state = transformer.config, transformer.state_dict()
-    native = _native(state, DIT_NAMES, config.num_attention_heads if qkv_layout == "interleaved" else 1)
+def native_dit(transformer, qkv_layout, state=None):
+    config, state = transformer.config, state or transformer.state_dict()
+    native = to_native(state, DIT_NAMES, config.num_attention_heads if qkv_layout == "interleaved" else 1)
     native["rope.inv_freq"] = transformer.rope.inv_freq
     # diffusers' own converter says what these row orders mean.
     back = convert_minimax_h3_transformer_checkpoint_to_diffusers(dict(native), config, qkv_layout)
@@ -74,7 +74,7 @@ def native_dit(transformer, qkv_layout):
 
 
 def native_vae(vae):
-    native = _native(vae.state_dict(), VAE_NAMES, vae.config.decoder_num_attention_heads)
+    native = to_native(vae.state_dict(), VAE_NAMES, vae.config.decoder_num_attention_heads)
     return native | {"decoder.mask_token": torch.ones(1, 1, len(native["decoder.norm_out.bias"]))}
 
 

@@ -1,5 +1,6 @@
 """Nodes that only the tests' ComfyUI has: they let a test see a value, or supply one."""
 
+import comfy.model_management
 import torch
 
 
@@ -26,4 +27,24 @@ class LoadConditioning:
         return (torch.load(path),)
 
 
-NODE_CLASS_MAPPINGS = {"TestSaveValue": SaveValue, "TestLoadConditioning": LoadConditioning}
+class HostMemory:
+    """Writes down what ComfyUI counts as loaded, after it has made room for that many more bytes."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "look", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"after": ("*",), "room": ("FLOAT", {"max": 1e30}), "path": ("STRING",)}}
+
+    def look(self, after, room, path):
+        manager = comfy.model_management
+        manager.free_memory(room, manager.get_torch_device())
+        torch.save({type(own.model).__name__: own.loaded_size() for own in manager.loaded_models()}, path)
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {
+    "TestHostMemory": HostMemory,
+    "TestSaveValue": SaveValue,
+    "TestLoadConditioning": LoadConditioning,
+}

@@ -4,6 +4,7 @@ import torch
 
 from h3_core import H3
 from h3_core.geometry import ClipShape
+from h3_core.memory import budgets
 from h3_core.model.packing import Anchor, Conditioning
 from h3_core.parallel.planner import Wishes
 from h3_core.strategy import Strategy
@@ -11,8 +12,8 @@ from h3_core.strategy import Strategy
 SHAPE = ClipShape(96, 64, 22)
 
 
-def on(pool, checkpoint, attention="auto", dtype="float32", **layout):
-    return H3(checkpoint, pool, Strategy(Wishes(**layout), attention, dtype), progress=False)
+def on(pool, checkpoint, attention="auto", dtype="float32", memory=None, **layout):
+    return H3(checkpoint, pool, Strategy(Wishes(**layout), attention, dtype, budgets(memory)), progress=False)
 
 
 def conditioning(checkpoint, tokens):
@@ -27,7 +28,8 @@ def conditioning(checkpoint, tokens):
     )
 
 
-def sample(h3, tokens=131, steps=2, **options):
-    latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, h3.sampling(seed=1, steps=steps), **options)
+def sample(h3, tokens=131, steps=2, on_step=lambda step: None, **options):
+    sampling = h3.sampling(seed=1, steps=steps, **options)
+    latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, sampling, on_step=on_step)
     assert report["tokens"] == tokens
     return latents, report

@@ -22,9 +22,9 @@ class Spy:
         return [(name, int(size)) for name, size in map(str.split, lines)]
 
     @contextmanager
-    def fault(self, call, rank, action):
-        """`action` is "raise", "die", "misroute", or seconds to sleep."""
-        (self.folder / "next").write_text(json.dumps({"call": call, "rank": rank, "action": action}))
+    def fault(self, call, rank, action, times=1):
+        """`action` is "raise", "die", "misroute", seconds to sleep, or "run out", which happens that many times."""
+        (self.folder / "next").write_text(json.dumps({"call": call, "rank": rank, "action": action, "times": times}))
         (self.folder / "next").replace(self.folder / "fault")
         try:
             yield
@@ -36,6 +36,10 @@ class Spy:
 def pids(pool):
     with pool.use() as workers:
         return [member.pid for member in workers.crew.members]
+
+
+def mapped(pid):
+    return {region.path for region in psutil.Process(pid).memory_maps()}
 
 
 def alive(pid):

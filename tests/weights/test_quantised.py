@@ -1,7 +1,9 @@
 """Quantised layers against comfy-kitchen's dequantised weights. tests/comfyui compares transformers with ComfyUI's."""
 
+import itertools
 import json
 
+import comfy_kitchen
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,10 +38,8 @@ class OneLayer:
         assert self.tensors[name].shape == shape
         return Mapper().view(self.tensors[name])
 
-    def linear(self, device_has=LowBits.NONE, bias=True, **cut):
-        return Weights(self, torch.device("cpu"), torch.float32, device_has).linear(
-            "a", INPUTS, OUTPUTS, bias=bias, **cut
-        )
+    def linear(self, device_has=LowBits.NONE, bias=True, dtype=torch.float32, **cut):
+        return Weights(self, torch.device("cpu"), dtype, device_has).linear("a", INPUTS, OUTPUTS, bias=bias, **cut)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,6 +56,39 @@ def test_the_kernels_add_only_the_rounding_of_activations(tmp_path, kind, limit)
     tensors, plain = quantise.layer(WEIGHT, kind)
     layer = OneLayer(tmp_path, tensors).linear(LowBits.INT8 | LowBits.FLOAT8)
     assert limit / 4 < relative_error(layer(X), F.linear(X, plain, BIAS)) < limit
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dequantising_in_slabs_or_through_comfy_kitchen_gives_the_same(monkeypatch, tmp_path, kind):
+    monkeypatch.setattr("h3_core.weights.quantised.SLAB_VALUES", 37 * INPUTS)
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    source = OneLayer(tmp_path, tensors)
+    for device_has, first in itertools.product((LowBits.NONE, LowBits.UNPACK), (0, 16, 128)):
+        layer = source.linear(device_has, bias=False, rows=range(first, OUTPUTS), columns=range(256, INPUTS))
+        assert relative_error(layer(X[:, 256:]), F.linear(X[:, 256:], plain[first:, 256:])) < 1e-5
+
+
+def test_nvfp4_multiplies_in_four_bits_where_the_card_can(monkeypatch, tmp_path):
+    """No CPU has that product, so it is stood in for by its definition, with the checks of the CUDA backend.
+
+    Gaussian values lose about 9.5% to NVFP4.
+    """
+
+    def product(a, b, scale_a, scale_b, tiles_a, tiles_b, bias, dtype):
+        for codes, tiles in ((a, tiles_a), (b, tiles_b)):
+            assert tiles.shape == (-(-len(codes) // 128) * 128, codes.shape[1] // 8) and len(codes) % 8 == 0
+        pairs = (a, scale_a, tiles_a), (b, scale_b, tiles_b)
+        return F.linear(*(comfy_kitchen.dequantize_nvfp4(*pair, torch.float32) for pair in pairs)).to(dtype)
+
+    monkeypatch.setattr(comfy_kitchen, "scaled_mm_nvfp4", product)
+    tensors, plain = quantise.layer(WEIGHT, "nvfp4")
+    exact, x = F.linear(X[:21, 192:], plain[128:, 192:], BIAS[128:]), X[:21, 192:].bfloat16()
+    cut = {"rows": range(128, OUTPUTS), "columns": range(192, INPUTS), "dtype": torch.bfloat16}
+    assert relative_error(OneLayer(tmp_path, tensors).linear(LowBits.FLOAT4, **cut)(x), exact) < 0.01  # as it asks
+    tensors["comfy_quant"] = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
+    for scale in ({}, {"input_scale": torch.tensor(0.004)}):
+        layer = OneLayer(tmp_path / str(len(scale)), tensors | scale).linear(LowBits.FLOAT4, **cut)
+        assert 0.05 < relative_error(layer(x), exact) < 0.12
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -3,22 +3,26 @@
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import pytest
 import torch
 import transformers
 
-from h3_core import H3Error, cli
-from h3_core.architecture import PUBLISHED_DECODER_VALUES, PUBLISHED_DIT, Part
+from h3_core import H3Error, Lora, cli
+from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE, Part
 from h3_core.checkpoint import open_checkpoint
-from h3_core.model.dit import DiT, Slice
+from h3_core.commands import plan
+from h3_core.loras import open_loras, recipe_of
+from h3_core.model.dit import Block, Slice
 from h3_core.model.inventory import audit
-from h3_core.strategy import Model
 from h3_core.weights.component import open_component
+from h3_core.weights.models_folder import DEFAULT_FILES
 from h3_core.weights.naming import Rows
 from h3_core.weights.reader import OnDisk, Weights
 from support import shared
+from support.forward import blocks_of, patches, resident
 from support.holes import fill_index, published, write_hollow, write_published
 
 SINGLE = {
@@ -77,7 +81,10 @@ def test_all_three_layouts_describe_the_same_networks(release, singles):
     as_diffusers, official = open_checkpoint(release, {}), open_checkpoint(release / "FL2VA", {})
     assert len(sizes(singles)) == 4 and sizes(singles) == sizes(as_diffusers) == sizes(official)
     assert as_diffusers.dit == PUBLISHED_DIT
-    assert Model.of(singles).decoder_values == pytest.approx(PUBLISHED_DECODER_VALUES, rel=1e-3)
+    assert (sizes(singles)[Part.TEXT_ENCODER], sizes(singles)[Part.VIDEO_VAE]) == (
+        PUBLISHED_TEXT_ENCODER,
+        PUBLISHED_VIDEO_VAE,
+    )
     orders = [checkpoint.components[Part.DIT].qkv for checkpoint in (singles, as_diffusers, official)]
     assert orders == [Rows.STACKED, Rows.SEPARATE, Rows.INTERLEAVED]
     for checkpoint in (as_diffusers, official):
@@ -104,7 +111,7 @@ def test_only_known_tensors_are_left_out(singles, release):
 def test_the_true_size_transformer_loads_in_place(singles):
     """62 GiB is more than the test machine has, so this fails on any copy and on a copy-on-write map."""
     weights = Weights(OnDisk(singles.components[Part.DIT]), torch.device("cpu"), torch.bfloat16)
-    block = DiT(singles.dit, weights, Slice.whole(singles.dit)).blocks[49]
+    block = blocks_of(resident(singles.dit, weights))[49]
     assert block.down.weight.shape == (5376, 14336) and not block.down.weight[-1].any()
 
 
@@ -136,18 +143,34 @@ def test_a_pruned_or_quantised_file_is_the_same_network(singles, tmp_path, name,
     assert len(component.schemes) == quantised_layers
 
 
-def test_the_planner_counts_quantised_weights_at_their_stored_size(tmp_path, capsys):
-    names = "minimax_h3_fl2va_pruned_int8_convrot", "minimax_h3_video_vae_int8_convrot"
-    model, vae = (str(write_published(name, tmp_path / f"{name}.safetensors")) for name in names)
-    assert cli.main(["plan", "--cards", "1x32@209", "--model", model, "--video-vae", vae]) == 0
-    assert "| 20.2 GiB |" in capsys.readouterr().out  # 19.27 + 2.42 billion weights of one byte
+@pytest.mark.parametrize("name", plan.NAMED)
+def test_a_named_set_is_planned_as_its_files_are(tmp_path, capsys, name):
+    for part, default in DEFAULT_FILES.items():
+        stem = SINGLE[part] if name == "bf16" else Path(default).stem
+        write_published(stem, (tmp_path / default).with_stem(stem))
+    outputs = []
+    for model in (name, str(tmp_path)):
+        assert cli.main(["plan", "--cards", "2x16@90", "--ram", "64", "--model", model]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
 
 
-@pytest.mark.parametrize("steps", ["8step_v1.0", "4step_v1.0_768p"])
-def test_a_lora_in_the_transformers_slot_is_named(tmp_path, steps):
-    path = write_published(f"minimax_h3_fl2v_turbo_{steps}_comfyui_bf16", tmp_path / "file.safetensors")
+@pytest.mark.parametrize(("name", "steps", "shift"), [("8step_v1.0", 8, 12), ("4step_v1.0_768p", 4, 6)])
+def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, shift):
+    name, default = f"minimax_h3_fl2v_turbo_{name}_comfyui_bf16", Path(DEFAULT_FILES[Part.DIT])
+    lora = Lora(write_published(name, tmp_path / f"{name}.safetensors"))
+    checkpoint = open_checkpoint(write_published(default.stem, tmp_path / default.name), {})
+    [adapter] = open_loras([lora], checkpoint)
+    assert (len(adapter.changes), adapter.left_out, adapter.made_for) == (52 * 4, (), "fl2va")
+    assert (len(recipe_of(adapter).ladder), recipe_of(adapter).video_shift) == (steps + 1, shift)
+    on_disk, meta = OnDisk(checkpoint.components[Part.DIT]), torch.device("meta")
+    weights = Weights(on_disk, meta, torch.bfloat16, patches=patches(checkpoint, lora)).at("blocks.49")
+    block = Block(checkpoint.dit, weights, Slice(range(28, 56), range(7168, 14336)))
+    [[update]] = block.down.updates
+    assert (update.down.shape, update.up.shape) == ((128, 7168), (5376, 1, 128))
+    assert block.project(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
     with pytest.raises(H3Error, match="is a LoRA"):
-        open_component(Part.DIT, path)
+        open_component(Part.DIT, lora.path)
 
 
 @pytest.mark.parametrize(

@@ -21,15 +21,20 @@ def bytes_sent(name, arguments, options):
     return 0
 
 
-def watch(dist, name, folder):
-    real = getattr(dist, name)
+def watch(module, name, folder):
+    real, dist = getattr(module, name), sys.modules["torch.distributed"]
 
     def call(*arguments, **options):
-        with (folder / f"{os.getpid()}.log").open("a") as log:
-            print(name, bytes_sent(name, arguments, options), file=log)
+        if module is dist:
+            with (folder / f"{os.getpid()}.log").open("a") as log:
+                print(name, bytes_sent(name, arguments, options), file=log)
         fault = json.loads((folder / "fault").read_text()) if (folder / "fault").exists() else {}
         label = "digest check" if name == "all_to_all_single" and str(arguments[0].dtype) == "torch.int32" else name
-        action = fault["action"] if (fault.get("call"), fault.get("rank")) == (label, dist.get_rank()) else None
+        action = fault["action"] if fault.get("call") == label and fault["rank"] == dist.get_rank() else None
+        if action == "run out" and fault["times"]:
+            (folder / "fewer").write_text(json.dumps(fault | {"times": fault["times"] - 1}))
+            (folder / "fewer").replace(folder / "fault")
+            raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if action == "raise":
             raise RuntimeError("an injected fault")
         if action == "die":
@@ -42,7 +47,7 @@ def watch(dist, name, folder):
             received.copy_(received.roll(-first))
         return result
 
-    setattr(dist, name, call)
+    setattr(module, name, call)
 
 
 if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
@@ -53,3 +58,4 @@ if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
             delattr(torch.distributed, name)
     for name in CALLS.split():
         watch(torch.distributed, name, Path(os.environ["H3_TEST_SPY"]))
+    watch(torch.nn.functional, "layer_norm", Path(os.environ["H3_TEST_SPY"]))  # the video decoder's last norm

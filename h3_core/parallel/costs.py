@@ -1,0 +1,168 @@
+"""What one forward costs each rank of a layout, in memory, bytes sent and time. Every figure is an estimate."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from ..architecture import DiTConfig
+from ..memory import CHUNK_ROWS, STREAM_SLOTS, resident_count, usable
+from .layout import Layout
+
+EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
+MERGE_FLOPS = 5000  # what Ring's memory-bound float32 merge of one value costs, in matrix operations of equal time
+DISK_RATE = 1.5e9  # bytes a second, for streamed blocks that the page cache cannot hold
+
+
+@dataclass(frozen=True)
+class Card:
+    model: str
+    free: int | None  # bytes that one rank could use; None for no limit
+    tflops: float
+    machine: int = 0
+    upload: float | None = None  # bytes a second from the host; None where weights are used in place
+    ram: int | None = None  # available on its machine
+    budget: int | None = None  # the user's
+
+    @property
+    def memory(self) -> int | None:
+        return min((limit for limit in (self.free, self.budget) if limit is not None), default=None)
+
+    @property
+    def room(self) -> float:
+        """For weights and activations."""
+        return math.inf if self.memory is None else max(1, usable(self.memory))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cards: tuple[Card, ...]
+    link: float  # bytes a second that a rank can send within a machine
+    network: float  # and between machines
+    overlaps: bool = True  # transfers proceed during compute; on CPUs they take the same cores
+
+    def within(self, budgets: Sequence[int]) -> "Hardware":
+        """One budget for all cards, one for each, or none."""
+        cards = tuple(replace(card, budget=budget) for card, budget in zip(self.cards, cycle(budgets), strict=False))
+        return replace(self, cards=cards or self.cards)
+
+
+@dataclass(frozen=True)
+class Workload:
+    dit: DiTConfig
+    rows: int
+    value_bytes: int
+    weight_bytes: float | None = None  # per weight of the blocks, where they are held in less than a value's
+    lora_bytes: int = 0  # over all blocks
+
+    def block_bytes(self, heads: int, ffn: int) -> int:
+        own = self.dit.block_weights(heads, ffn) * (self.weight_bytes or self.value_bytes)
+        return int(own + self.lora_bytes / self.dit.blocks)
+
+
+@dataclass(frozen=True)
+class RankCost:
+    weights: int  # on the device, with those that are passing through
+    activations: int
+    streamed_blocks: int
+    streamed: int
+    sent: int
+    seconds: float
+
+    @property
+    def memory(self) -> int:
+        return self.weights + self.activations
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    ranks: tuple[RankCost, ...]
+    load: float  # of the fullest device: above 1 does not fit
+    from_host: int  # bytes of the files that every step reads
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return max(rank.seconds for rank in self.ranks)
+
+
+def estimate(layout: Layout, work: Workload, hardware: Hardware) -> Estimate:
+    costs = tuple(_rank_cost(layout, rank, work, hardware) for rank in range(layout.size))
+    load = max(cost.memory / card.room for cost, card in zip(costs, hardware.cards, strict=False))
+    from_host = max(cost.streamed_blocks for cost in costs) * work.block_bytes(work.dit.heads, work.dit.ffn)
+    return Estimate(layout, costs, load, from_host)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A rank's part of one block."""
+
+    rows: int
+    ffn: int
+    inner: int  # channels of the heads that it projects
+    queries: int  # rows after Ulysses' exchange
+    attended: int  # and their channels
+
+
+def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) -> RankCost:
+    dit, place, card = work.dit, layout.place(rank), hardware.cards[rank]
+    heads, ring_rows = len(layout.heads(rank, dit.heads)), layout.ring_rows(work.rows)
+    own = _Share(
+        rows=len(layout.rows(rank, work.rows)),
+        ffn=len(layout.ffn(rank, dit.ffn)),
+        inner=heads * dit.head_dim,
+        queries=ring_rows[place.ring],
+        attended=layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim,
+    )
+    activations, block = _activations(layout, own, work), work.block_bytes(heads, own.ffn)
+    streamed = dit.blocks - resident_count([block] * dit.blocks, card.room - activations)
+
+    sent = {  # values per block
+        "tensor": 2 * own.rows * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor,
+        "ulysses": 3 * own.rows * (own.inner - own.attended) + (own.queries - own.rows) * own.attended,
+        "ring": 2 * own.attended * (work.rows - ring_rows[(place.ring + 1) % layout.ring]),
+    }
+    transfer = {}
+    for axis, values in sent.items():
+        group = next(group for group in layout.groups(axis) if rank in group)
+        one_machine = len({hardware.cards[member].machine for member in group}) == 1
+        transfer[axis] = values * work.value_bytes / (hardware.link if one_machine else hardware.network)
+    rate = card.tflops * 1e12 * EFFICIENCY
+    attention = 4 * own.queries * work.rows * own.attended / rate
+    merges = (layout.ring - 1) * own.queries * own.attended * MERGE_FLOPS
+    compute = (2 * own.rows * dit.block_weights(heads, own.ffn) + merges) / rate + attention
+    hidden_ring = min(transfer["ring"], attention * (1 - 1 / layout.ring)) if hardware.overlaps else 0.0
+    upload = streamed * block / card.upload if card.upload else 0.0
+    if card.ram is not None and (from_host := streamed * work.block_bytes(dit.heads, dit.ffn)) > card.ram:
+        upload = max(upload, from_host / DISK_RATE)
+    # Streamed blocks arrive behind compute, over the link that Ring's hidden transfers also use.
+    seconds = max(compute, hidden_ring + upload / dit.blocks) + sum(transfer.values()) - hidden_ring
+    return RankCost(
+        weights=block * (dit.blocks - streamed + STREAM_SLOTS * bool(streamed)),
+        activations=activations,
+        streamed_blocks=streamed,
+        streamed=streamed * block,
+        sent=dit.blocks * sum(sent.values()) * work.value_bytes,
+        seconds=dit.blocks * seconds,
+    )
+
+
+def _activations(layout: Layout, own: _Share, work: Workload) -> int:
+    """The peak over a block's stages, in bytes."""
+    dit, chunk = work.dit, min(own.rows, CHUNK_ROWS)
+    state, one, gathered = own.rows * dit.hidden, own.rows * own.inner, own.queries * own.attended
+    projecting = state + 3 * one + 3 * chunk * own.inner // 2
+    feeding = state + chunk * (2 * own.ffn + dit.hidden)
+    if work.weight_bytes:  # a widened matrix or a kernel's 32-bit sums, and a rotated or rounded input
+        matrix = dit.hidden * max(own.ffn, 3 * own.inner)
+        projecting += state + max(matrix, 2 * one)
+        feeding += chunk * own.ffn + max(matrix, 2 * chunk * own.ffn)
+    attending = 4 * gathered
+    if layout.ring > 1:  # the chunk in use, the one arriving, and the float32 result
+        attending += 4 * max(layout.ring_rows(work.rows)) * own.attended + gathered * 4 // work.value_bytes
+    exchanging = 3 * one + 3 * max(one, gathered) if layout.ulysses > 1 else 0
+    summing = 2 * state if layout.tensor > 1 else 0  # a block's result, and the other slices' as they arrive
+    modulation = 2 * 4 * 18 * dit.blocks * dit.hidden  # four levels of one step, and their stacked copy
+    small = own.rows * (dit.head_dim + 24 * dit.video_channels)  # rotary angles, latents and velocities
+    return (state + max(projecting, feeding, attending, exchanging, summing) + modulation + small) * work.value_bytes

@@ -1,0 +1,71 @@
+"""H3 LoRA."""
+
+from dataclasses import replace
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..h3_core.errors import H3Error
+from ..h3_core.loras import Lora, notices, open_loras, recipe_of
+from .handle import Handle, engine
+from .model_files import lora_choices, lora_path, stamps
+from .sockets import CATEGORY, H3Socket, h3_input, tell
+
+
+class H3Lora(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PoolLora",
+            display_name="H3 LoRA",
+            category=CATEGORY,
+            description="Adds a LoRA to the transformer, without reloading it. Chain several. A Turbo LoRA brings its "
+            "own steps and shifts, as long as the sampler's are 0.",
+            inputs=[
+                h3_input(),
+                io.Combo.Input(
+                    "path",
+                    lora_choices(),
+                    display_name="lora",
+                    tooltip="A file in models/loras: ComfyUI, kohya, diffusers, lightx2v or DiffSynth.",
+                ),
+                io.Float.Input(
+                    "strength",
+                    default=1.0,
+                    min=-100.0,
+                    max=100.0,
+                    step=0.01,
+                    optional=True,
+                    tooltip="1 is as trained. 0 turns it off, with its steps and shifts.",
+                ),
+                io.Float.Input(
+                    "alpha",
+                    default=0.0,
+                    min=0.0,
+                    max=4096.0,
+                    step=0.5,
+                    optional=True,
+                    advanced=True,
+                    tooltip="0 is the file's own. Set it only if the file does not record its alpha.",
+                ),
+            ],
+            outputs=[H3Socket.Output("h3", tooltip="For Parallel Sampler, or for the next H3 LoRA.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, path: str = "", **others: Any) -> object:
+        try:
+            return stamps(lora_path(path))
+        except H3Error:
+            return None  # running the node reports it
+
+    @classmethod
+    def execute(cls, h3: Handle, path: str, strength: float = 1.0, alpha: float = 0.0) -> io.NodeOutput:
+        lora, checkpoint = Lora(lora_path(path), strength, alpha or None), engine(h3).checkpoint
+        lines = ["Off."]
+        for adapter in open_loras([lora], checkpoint):  # reads the header, so that a wrong file is reported here
+            lines = [f"Changes {len(adapter.changes)} tensors.", str(recipe_of(adapter))]
+            lines += notices(adapter, checkpoint.variant)
+        tell(cls.hidden.unique_id, " ".join(filter(None, lines)))
+        return io.NodeOutput(replace(h3, loras=(*h3.loras, lora)))

@@ -1,0 +1,102 @@
+"""Host memory, measured from outside, with a checkpoint of more than 2 GB. Run with -s to see the figures."""
+
+import math
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from h3_core import Lora
+from h3_core.architecture import PUBLISHED_DIT
+from h3_core.checkpoint import open_checkpoint
+from h3_core.memory import GIB
+from h3_core.model.inventory import needed_tensors
+from h3_core.strategy import Model
+from h3_core.weights.naming import Rows
+from support import runs
+from support.holes import write_hollow
+from support.workers import pids
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# H3's proportions at a quarter of its width, pruned. float32, because bfloat16 products are slow on many CPUs.
+WIDE = replace(PUBLISHED_DIT, hidden=1344, heads=14, ffn=3584, blocks=22, refiner_blocks=1, text_dim=64, time_dim=8)
+WIDE = replace(WIDE, time_table=1025)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Holes take as much memory as values do. The LoRA is 9% of the model, like Turbo beside the default file."""
+    folder, shapes = tmp_path_factory.mktemp("large"), needed_tensors(WIDE, Rows.STACKED, Rows.STACKED, {})
+    halves = {}
+    for name, shape in shapes.items():
+        if name.startswith("blocks") and len(shape) == 2 and "adaln" not in name:
+            halves |= {name.replace("weight", "lora_A.weight"): (96, shape[1])}
+            halves |= {name.replace("weight", "lora_B.weight"): (shape[0], 96)}
+    model, lora = (
+        write_hollow(folder / f"{kind}.safetensors", {name: ("F32", shape) for name, shape in own.items()})
+        for kind, own in (("model", shapes), ("lora", halves))
+    )
+    assert model.stat().st_size > 2e9
+    yield open_checkpoint(model, {}), Lora(lora), model.stat().st_size
+    model.unlink()
+
+
+def memory(pid, field):
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+@contextmanager
+def peak_growth(processes, field):
+    def total():
+        return sum(memory(pid, field) for pid in processes)
+
+    def watch():
+        while not done.wait(0.05):
+            growth[0] = max(growth[0], total() - idle)
+
+    idle, growth, done = total(), [0], threading.Event()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield growth
+    finally:
+        done.set()
+        watcher.join()
+
+
+def idle(pool, checkpoint, **layout):
+    """Workers that have run once, so that their libraries are in, and hold no weights."""
+    runs.sample(runs.on(pool, checkpoint, **layout), steps=1)
+    pool.unload()
+    return pids(pool)
+
+
+@pytest.mark.parametrize("layout", [{"ulysses": 1}, {"ulysses": 2}, {"ulysses": 4}, {"tensor": 4}], ids=str)
+def test_all_ranks_together_hold_one_copy(pools, checkpoint, large, layout):
+    (model, lora, size), pool = large, pools(*layout.values())
+    with peak_growth([os.getpid(), *idle(pool, checkpoint, **layout)], "Pss") as growth:
+        runs.sample(runs.on(pool, model, dtype="auto", **layout), steps=1, loras=[lora])
+    pool.unload()
+    print(f"{layout}: {growth[0] / size:.3f} of the checkpoint's {size / 1e9:.2f} GB")
+    assert 0.9 < growth[0] / size < 1.2
+
+
+@pytest.mark.parametrize("share", [math.inf, 0.25])
+def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(pools, checkpoint, large, share):
+    (model, lora, size), pool, tokens = large, pools(1), 500
+    h3 = runs.on(pool, model, memory=min(size * share, 64 * GIB))
+    with pool.use() as workers:
+        [planned] = h3.strategy.plan(workers, Model.of(model), tokens, h3.sampling(loras=[lora]).loras)[1].ranks
+    with peak_growth(idle(pool, checkpoint), "Rss") as growth:
+        report = runs.sample(h3, tokens, steps=1, loras=[lora])[1]
+    pool.unload()
+    print(f"budget {share}: planned {planned.memory / 1e6:.0f} MB, measured {growth[0] / 1e6:.0f} MB")
+    assert report["streamed_blocks"] == [planned.streamed_blocks] and growth[0] < size * share
+    # A CPU computes on the file, so the block that is arriving takes no memory yet.
+    arriving = planned.streamed // max(1, planned.streamed_blocks)
+    assert growth[0] == pytest.approx(planned.memory - arriving, rel=0.1)
