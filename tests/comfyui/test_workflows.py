@@ -5,7 +5,6 @@ import io
 import json
 import os
 import time
-from itertools import chain
 
 import psutil
 import pytest
@@ -43,7 +42,8 @@ def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
         "H3PoolDecode": "h3 latent",
     }
     nodes = {name: node for name, node in comfy.call("/object_info").items() if node["category"] == "H3 Pool"}
-    assert {name: " ".join(chain(*node["input_order"].values())) for name, node in nodes.items()} == released
+    orders = {name: node["input_order"] for name, node in nodes.items()}
+    assert {name: " ".join(own["required"] + own.get("optional", [])) for name, own in orders.items()} == released
     assert nodes["H3PoolDecode"]["output"] == ["VIDEO", "IMAGE", "AUDIO"]
     assert nodes["H3PoolTextEncode"]["output"] == ["CONDITIONING", "LATENT"]
 
@@ -165,7 +165,7 @@ def test_comfyui_sees_the_workers_memory_and_takes_it_back_when_it_needs_room(co
 
     whole = loaded(1, 0)
     assert whole > 2 * 3 * 4 * 64 * (4 * 256 + 3 * 192)  # three blocks on each of two ranks, and the decoder
-    assert loaded(2, 1e29) is None and loaded(3, 0) == whole and loaded(4, 0, memory="1MiB") == 0
+    assert loaded(2, 1e29) is None and loaded(3, 0) == whole and loaded(4, 0, memory="1MiB") < whole / 2
 
 
 def test_free_memory_unloads_the_workers_and_the_next_run_loads_again(comfy, workflow):

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 from h3_core import H3Error
 from h3_core.architecture import Part
@@ -11,6 +12,7 @@ from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
 from h3_core.parallel.costs import Card, Hardware, Workload, estimate
 from h3_core.parallel.layout import Layout
+from h3_core.strategy import Model
 from support import difference, runs
 from support.workers import pids
 
@@ -124,7 +126,6 @@ def test_the_planner_counts_the_bytes_that_workers_send(pools, checkpoint, spy, 
 def test_ranks_that_disagree_all_raise_and_the_pool_lives_on(pools, checkpoint, one_rank, change):
     pool, layout = pools(4), Layout(1, 4, 1, (1.0,) * 4)
     h3, workers = runs.on(pool, checkpoint), pids(pool)
-    runs.sample(h3)
     agreed = {"layout": layout, "conditioning": runs.conditioning(checkpoint, 131), "shape": runs.SHAPE}
     odd = {
         "layout": {"layout": Layout(1, 2, 2, (1.0,) * 4)},
@@ -133,6 +134,10 @@ def test_ranks_that_disagree_all_raise_and_the_pool_lives_on(pools, checkpoint, 
         "shape": {"shape": ClipShape(96, 64, 39)},
     }[change]
     with pool.use() as up:
+        h3.strategy.choose_kernels(up, Model.of(checkpoint))
+        model = checkpoint.components[Part.DIT].address
+        loading = {"model": model, "loras": [], "dtype": torch.float32, "layout": layout, "times": [], "activations": 0}
+        up.crew.wait(up.crew.ask_all("load", **loading))
         begin = up.crew.ask("begin", {rank: agreed | (odd if rank == 2 else {}) for rank in range(4)}, collective=True)
         with pytest.raises(H3Error, match=r"Ranks \[2\] planned a different run"):
             up.crew.wait(begin, seconds=60)

@@ -32,6 +32,7 @@ def test_a_budget_of_a_quarter_of_the_model_changes_no_bit(pools, deep, lora, tm
     tensors = deep if kind == "plain" else quantise.file(deep, {quantise.MAIN_LINEARS: kind})[0]
     path, pool = layouts.save(tmp_path / "dit.safetensors", tensors), pools(*layout.values())
     checkpoint, quarter = open_checkpoint(path, {}), path.stat().st_size // 4
+    pool.unload()
     free, report = runs.sample(runs.on(pool, checkpoint, **layout), loras=[lora])
     assert not any(report["streamed_blocks"]) and min(pool.held) > quarter
     streamed = []

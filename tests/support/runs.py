@@ -28,8 +28,8 @@ def conditioning(checkpoint, tokens):
     )
 
 
-def sample(h3, tokens=131, steps=2, on_step=lambda step: None, **options):
+def sample(h3, tokens=131, steps=2, noise=None, on_step=lambda step: None, **options):
     sampling = h3.sampling(seed=1, steps=steps, **options)
-    latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, sampling, on_step=on_step)
+    latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, sampling, noise, on_step)
     assert report["tokens"] == tokens
     return latents, report
