@@ -73,12 +73,13 @@ def check_source() -> None:
     python("-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
     # The root is a package, and mypy needs its name to be an identifier, which a clone's folder name may not be.
     copy = CACHE / "mypy" / "h3_pool"
-    shutil.rmtree(copy, ignore_errors=True)
-    for package in ("h3_core", "nodes"):
-        shutil.copytree(ROOT / package, copy / package)
+    for target in (copy, copy.parent / "h3_core", copy.parent / "benchmarks"):
+        shutil.rmtree(target, ignore_errors=True)
+    for target in (copy / "h3_core", copy / "nodes", copy.parent / "h3_core", copy.parent / "benchmarks"):
+        shutil.copytree(ROOT / target.name, target)
     for script in ROOT.glob("*.py"):
         shutil.copy(script, copy)
-    python("-m", "mypy", "--config-file", ROOT / "pyproject.toml", copy.name, cwd=copy.parent)
+    python("-m", "mypy", "--config-file", ROOT / "pyproject.toml", copy.name, "benchmarks", cwd=copy.parent)
 
 
 def test(arguments: list[str]) -> None:

@@ -26,6 +26,7 @@ from .pipeline import H3
 from .pool.guest import lend
 from .pool.network import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
 from .pool.shelf import LORAS
+from .sampling.cache_config import PRESETS, CacheConfig
 from .sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from .sampling.schedule import STEPS
 from .strategy import DTYPES
@@ -98,6 +99,22 @@ SAMPLING: Flags = {
     "audio_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 3"},
     "sigmas": {"type": _numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
 }
+CACHE: Flags = {
+    "cache": {
+        "choices": PRESETS,
+        "nargs": "?",
+        "const": "balanced",
+        "help": "skip blocks in steps that change little; any flag below changes the preset (default: balanced)",
+    },
+    "cache_fn": {"type": int, "help": "first blocks, which always run"},
+    "cache_bn": {"type": int, "help": "last blocks, which always run"},
+    "cache_warmup": {"type": int, "help": "first steps, which are always computed"},
+    "cache_threshold": {"type": float, "help": "a step that changes less than this is reused"},
+    "cache_max_consecutive": {"type": int, "help": "the most steps reused in a row; -1 for no cap"},
+    "cache_taylor_order": {"type": int, "help": "0 repeats the last result; more extrapolates it"},
+    "cache_mask": {"help": "fixes the steps: 1 to compute and 0 to reuse, like 1111010101"},
+    "cache_audio_check": {"action": argparse.BooleanOptionalAction, "help": "judge the sound apart (default: yes)"},
+}
 DESCRIBED: Flags = {
     "cards": {
         "metavar": "COUNTxGIB@TFLOPS",
@@ -118,6 +135,13 @@ def _given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in flags and value is not None}
 
 
+def _cache(arguments: argparse.Namespace) -> CacheConfig | None:
+    if not (given := _given(arguments, CACHE)):
+        return None
+    preset = CacheConfig.preset(given.pop("cache", "balanced"))
+    return preset.changed(**{flag.removeprefix("cache_"): value for flag, value in given.items()})
+
+
 def _generate(arguments: argparse.Namespace) -> int:
     target, size = output_path(arguments.output), _given(arguments, SIZE)
     if arguments.model == demo.NAME:
@@ -127,7 +151,8 @@ def _generate(arguments: argparse.Namespace) -> int:
             size["frames"] = DEMO_FRAMES
     with H3.load(arguments.model, **_given(arguments, FILES | DEVICES | LAYOUT)) as h3:
         sampling = _given(arguments, SAMPLING)
-        clip = h3.generate(arguments.prompt, conditions=arguments.keyframe, loras=arguments.loras, **size, **sampling)
+        sampling |= {"conditions": arguments.keyframe, "loras": arguments.loras, "cache": _cache(arguments)}
+        clip = h3.generate(arguments.prompt, **size, **sampling)
     clip.save(target)
     print(json.dumps(clip.report))
     print(f"Saved {target}")
@@ -140,8 +165,9 @@ def _download(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    groups = (_given(arguments, flags) for flags in (SIZE, LAYOUT, DEVICES, DESCRIBED))
-    print(plan.advise(plan.files_of(arguments.model, _given(arguments, PARTS), arguments.loras or ()), *groups))
+    files = plan.files_of(arguments.model, _given(arguments, PARTS), arguments.loras or ())
+    size, layout, devices, described = (_given(arguments, flags) for flags in (SIZE, LAYOUT, DEVICES, DESCRIBED))
+    print(plan.advise(files, size, layout, devices, described, _cache(arguments)))
     return 0
 
 
@@ -186,6 +212,7 @@ def _parser() -> argparse.ArgumentParser:
         files=FILES | LORA,
         size=SIZE,
         sampling=SAMPLING,
+        cache=CACHE,
         pool=DEVICES | LAYOUT,
     )
     generate.add_argument(
@@ -212,6 +239,7 @@ def _parser() -> argparse.ArgumentParser:
         files=PARTS | LORA,
         size=SIZE,
         pool=DEVICES | LAYOUT,
+        cache=CACHE,
         described=DESCRIBED,
     )
     planned.add_argument(

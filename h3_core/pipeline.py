@@ -30,6 +30,8 @@ from .pool import codec
 from .pool.run import Run, finite
 from .pool.supervisor import Pool
 from .sampling import samplers
+from .sampling.cache_config import CacheConfig
+from .sampling.cache_report import cache_report
 from .sampling.noise import MAX_SEED, initial_noise, latent_shapes, with_noised_anchors
 from .sampling.recipe import Recipe, schedule_for
 from .sampling.schedule import Schedule
@@ -49,6 +51,7 @@ class Sampling:
     sampler: str
     seed: int
     loras: tuple[Adapter, ...] = ()
+    cache: CacheConfig | None = None
 
 
 class H3:
@@ -128,6 +131,7 @@ class H3:
         audio_shift: float | None = None,
         sigmas: Iterable[float] | None = None,
         loras: Iterable[Lora] | None = None,
+        cache: CacheConfig | None = None,
         noise: tuple[Tensor, Tensor] | None = None,
         on_step: Callable[[int, Latents], object] | None = None,
     ) -> Clip:
@@ -142,7 +146,7 @@ class H3:
         }
         shape = resolve_shape(**size, frames=frames, seconds=seconds, keyframe_size=leading_size(keyframes))
         pictures = fit_keyframes(keyframes, shape)
-        sampling = self.sampling(seed, steps, sampler, video_shift, audio_shift, sigmas, loras)
+        sampling = self.sampling(seed, steps, sampler, video_shift, audio_shift, sigmas, loras, cache)
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
             self.checkpoint.need(part)
@@ -176,12 +180,16 @@ class H3:
         audio_shift: float | None = None,
         sigmas: Iterable[float] | None = None,
         loras: Iterable[Lora] | None = None,
+        cache: CacheConfig | None = None,
     ) -> Sampling:
         checkpoint, adapters = self.checkpoint, open_loras(loras, self.checkpoint)
         own = Recipe("the checkpoint", None, checkpoint.video_shift, checkpoint.audio_shift)
         schedule = schedule_for(own, [*map(recipe_of, adapters)], steps, sigmas, video_shift, audio_shift)
         sampler = one_of("sampler", samplers.DEFAULT_SAMPLER if sampler is None else sampler, samplers.SAMPLERS)
-        return Sampling(schedule, sampler, whole_number("seed", seed, 0, MAX_SEED), adapters)
+        if not isinstance(cache, CacheConfig | None):
+            raise H3Error(f'cache is {cache!r:.60}. Give a CacheConfig, like CacheConfig.preset("balanced").')
+        cache = cache and cache.fitted(schedule.steps, checkpoint.dit.blocks)
+        return Sampling(schedule, sampler, whole_number("seed", seed, 0, MAX_SEED), adapters, cache)
 
     def encode(self, prompt: str, pictures: dict[int, Tensor]) -> Conditioning:
         """`pictures` comes from `fit_keyframes`. Recent results are remembered, so the result must not be modified."""
@@ -223,24 +231,25 @@ class H3:
         if conditioning.anchors and checkpoint.variant == "ref2va":
             log.warning("Keyframes are what FL2VA was trained for, and this transformer is Ref2VA.")
         latents, rows = initial_noise(checkpoint.dit, shape, sampling.seed, noise), conditioning.rows(shape)
+        blocks = checkpoint.dit.blocks
+        cache = sampling.cache if sampling.cache and sampling.cache.most_saved(schedule.steps, blocks) else None
         with self.pool.use() as workers:
-            kernels, chosen = self.strategy.plan(workers, self._model, rows, sampling.loras)
+            kernels, chosen = self.strategy.plan(workers, self._model, rows, sampling.loras, cache)
             layout, dtype = chosen.layout, self.strategy.precision(workers, self._model.stored)
             of_loras = [notice for adapter in sampling.loras for notice in notices(adapter, checkpoint.variant)]
-            for warning in (*of_loras, *chosen.warnings):
+            of_cache = sampling.cache.notices(schedule.steps, blocks) if sampling.cache else []
+            for warning in (*of_loras, *of_cache, *chosen.warnings):
                 log.warning("%s", warning)
             log.info("Sampling %s, %d tokens: %s, %s attention, %s.", shape, rows, layout, kernels.label, dtype)
             log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
-            run = Run(workers.crew, layout, with_noised_anchors(conditioning, sampling.seed), shape)
+            run = Run(workers.crew, layout, with_noised_anchors(conditioning, sampling.seed), shape, cache)
             try:
                 with _timed(timings, "load"):
                     planned = [(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]]
                     model, loras = checkpoint.components[Part.DIT].address, [lora.address for lora in sampling.loras]
                     run.begin(model, loras, dtype, planned, [cost.activations for cost in chosen.ranks])
                 if any(run.streamed_blocks):
-                    log.info(
-                        "%d of %d blocks stream from host memory.", max(run.streamed_blocks), checkpoint.dit.blocks
-                    )
+                    log.info("%d of %d blocks stream from host memory.", max(run.streamed_blocks), blocks)
                 with (
                     _timed(timings, "sample"),
                     tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
@@ -252,8 +261,8 @@ class H3:
             finally:
                 run.end()
         return latents, {
-            "forwards": run.forwards,
-            "cached_steps": [],
+            "forwards": len(run.decisions),
+            **cache_report(sampling.cache, run.decisions, blocks),
             "worker_pids": [member.pid for member in workers.crew.members],
             "seconds": timings,
             "tokens": rows,

@@ -13,6 +13,7 @@ from .errors import H3Error, one_of
 from .parallel import planner
 from .parallel.costs import Estimate, Hardware, Workload
 from .pool.supervisor import Workers
+from .sampling.cache_config import CacheConfig
 from .weights.lora import Adapter
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -34,9 +35,12 @@ class Model:
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
         return Model(dit, transformer.dtype, transformer.bytes_in(BLOCK_LAYERS) / weights)
 
-    def workload(self, rows: int, value_bytes: int, loras: Sequence[Adapter] = ()) -> Workload:
+    def workload(
+        self, rows: int, value_bytes: int, loras: Sequence[Adapter] = (), cache: CacheConfig | None = None
+    ) -> Workload:
         narrower = self.weight_bytes if self.weight_bytes < value_bytes else None
-        return Workload(self.dit, rows, value_bytes, narrower, sum(lora.bytes_in(BLOCK_LAYERS) for lora in loras))
+        lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in loras)
+        return Workload(self.dit, rows, value_bytes, narrower, lora_bytes, cache.kept_states if cache else 0)
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,8 @@ class Strategy:
         return hardware
 
     def plan(
-        self, workers: Workers, model: Model, rows: int, loras: Sequence[Adapter] = ()
+        self, workers: Workers, model: Model, rows: int, loras: Sequence[Adapter] = (), cache: CacheConfig | None = None
     ) -> tuple[Kernels, Estimate]:
         kernels = self.choose_kernels(workers, model)
-        work = model.workload(rows, self.precision(workers, model.stored).itemsize, loras)
+        work = model.workload(rows, self.precision(workers, model.stored).itemsize, loras, cache)
         return kernels, planner.plan(work, self.allot(workers), self.wishes, kernels.lse)

@@ -2,6 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .cache import CacheDiT
 from .decode import Decode
 from .keyframe import KeyframeCondition
 from .load import Load
@@ -12,4 +13,4 @@ from .text_encode import TextEncode
 
 class H3PoolExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [Load, KeyframeCondition, TextEncode, H3Lora, ParallelSampler, Decode]
+        return [Load, KeyframeCondition, TextEncode, H3Lora, CacheDiT, ParallelSampler, Decode]

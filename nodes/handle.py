@@ -9,6 +9,7 @@ from ..h3_core.checkpoint import open_checkpoint
 from ..h3_core.loras import Lora
 from ..h3_core.pipeline import H3, locate
 from ..h3_core.pool.supervisor import Pool
+from ..h3_core.sampling.cache_config import CacheConfig
 from ..h3_core.strategy import Strategy
 from .host_memory import Tenancy
 from .model_files import Stamp, host_tokenizer
@@ -27,6 +28,8 @@ class Handle:
     transport: str
     strategy: Strategy
     loras: tuple[Lora, ...] = ()
+    cache: CacheConfig | None = None
+    cache_node: str | None = None  # shows what the cache did
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ _warm: _Warm | None = None
 def _warmed(handle: Handle) -> _Warm:
     """Only a change of devices or transport restarts the workers, and only once the new settings have proved valid."""
     global _warm
-    handle = replace(handle, loras=())
+    handle = replace(handle, loras=(), cache=None, cache_node=None)
     if _warm is not None and _warm.handle == handle:
         return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):

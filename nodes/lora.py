@@ -65,7 +65,7 @@ class H3Lora(io.ComfyNode):
         lora, checkpoint = Lora(lora_path(path), strength, alpha or None), engine(h3).checkpoint
         lines = ["Off."]
         for adapter in open_loras([lora], checkpoint):  # reads the header, so that a wrong file is reported here
-            lines = [f"Changes {len(adapter.changes)} tensors.", str(recipe_of(adapter))]
-            lines += notices(adapter, checkpoint.variant)
-        tell(cls.hidden.unique_id, " ".join(filter(None, lines)))
+            lines = [*notices(adapter, checkpoint.variant), str(recipe_of(adapter))]
+            lines.append(f"Tensors changed: {len(adapter.changes)}.")
+        tell(cls.hidden.unique_id, "\n".join(filter(None, lines)))
         return io.NodeOutput(replace(h3, loras=(*h3.loras, lora)))

@@ -15,7 +15,7 @@ from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
 from . import native
 from .handle import Handle, at_work
-from .sockets import CATEGORY, h3_input
+from .sockets import CATEGORY, h3_input, tell
 
 
 def _shift(stream: str, usual: int) -> io.Input:
@@ -89,7 +89,7 @@ class ParallelSampler(io.ComfyNode):
             )
         model, shape = at_work(h3), ClipShape.of(native.from_latent(latent))
         settings = steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
-        sampling = model.sampling(seed, *settings, loras=h3.loras)
+        sampling = model.sampling(seed, *settings, loras=h3.loras, cache=h3.cache)
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
@@ -97,5 +97,9 @@ class ParallelSampler(io.ComfyNode):
             preview = previewer.decode_latent_to_preview_image("JPEG", step.denoised.video) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 
-        latents, _ = model.sample(native.from_conditioning(conditioning), shape, sampling, on_step=show)
-        return io.NodeOutput(native.to_latent(latents))
+        latents, report = model.sample(native.from_conditioning(conditioning), shape, sampling, on_step=show)
+        if h3.cache_node is None:
+            return io.NodeOutput(native.to_latent(latents))
+        summary = report["cache"]["summary"]
+        tell(h3.cache_node, summary)
+        return io.NodeOutput(native.to_latent(latents), ui={"text": [summary]})  # which /history keeps

@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from h3_core import Keyframe, Lora, cli
+from h3_core import CacheConfig, Keyframe, Lora, cli
 from support import ROOT, runs
 from support.media import read_mp4
 
@@ -26,7 +26,8 @@ def test_the_demo_command_makes_a_clip_and_says_that_it_is_noise(tmp_path):
 def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder, lora, tmp_path, capsys):
     Image.effect_noise((80, 40), 50).save(picture := tmp_path / "me@home.png")
     flags = "--devices cpu,cpu --ring 2 --shares 2,1 --transport host --dtype float32 --short-edge 64 --seconds 0.9 "
-    flags += "--sigmas 1,0.8,0.3,0 --seed 4 --sampler res_multistep --audio-shift 2 --prompt Cats --memory 2MiB,1GiB"
+    flags += "--sigmas 1,0.8,0.3,0 --seed 4 --sampler res_multistep --audio-shift 2 --prompt Cats --memory 2MiB,1GiB "
+    flags += "--cache aggressive --cache-fn 1 --cache-warmup 2 --cache-threshold 1 --no-cache-audio-check"
     files = [
         "--model",
         diffusers_folder,
@@ -47,7 +48,8 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
         report["layout"] == {"tensor": 1, "ulysses": 1, "ring": 2, "shares": [2, 1]} and report["transport"] == "host"
     )
     options = {"sigmas": [1, 0.8, 0.3, 0], "seed": 4, "sampler": "res_multistep", "audio_shift": 2}
-    assert report["streamed_blocks"] == [3, 0]
+    assert report["streamed_blocks"] == [3, 0] and report["cached_steps"] == [2]
+    options["cache"] = CacheConfig(1, 1, 2, 1, 4, 2, audio_check=False)
     options["loras"] = [lora, Lora(lora.path, -0.5, 2)]
     keyframes = [Keyframe(picture), Keyframe(picture, -1)]
     expected = runs.on(pools(1), checkpoint).generate(

@@ -30,6 +30,7 @@ from ..parallel import planner
 from ..parallel.costs import Card, Estimate, Hardware, Workload
 from ..parallel.planner import Wishes
 from ..pool.supervisor import Pool
+from ..sampling.cache_config import CacheConfig
 from ..sampling.schedule import STEPS
 from ..strategy import Model, Strategy
 from ..weights.lora import Adapter
@@ -81,7 +82,12 @@ def files_of(model: str | None, parts: dict[str, Any], loras: Sequence[Lora]) ->
 
 
 def advise(
-    files: Files, size: dict[str, Any], layout: dict[str, Any], devices: dict[str, Any], described: dict[str, Any]
+    files: Files,
+    size: dict[str, Any],
+    layout: dict[str, Any],
+    devices: dict[str, Any],
+    described: dict[str, Any],
+    cache: CacheConfig | None,
 ) -> str:
     shape, model = resolve_shape(**size), files.model
     rows = PROMPT_TOKENS + shape.audio_rows + shape.video_rows
@@ -105,7 +111,7 @@ def advise(
                 ring_allowed = strategy.choose_kernels(workers, model).lse
                 hardware, value_bytes = workers.hardware(), strategy.precision(workers, model.stored).itemsize
 
-    hardware, work = hardware.within(strategy.memory), model.workload(rows, value_bytes, files.loras)
+    hardware, work = hardware.within(strategy.memory), model.workload(rows, value_bytes, files.loras, cache)
     chosen = planner.plan(work, hardware, wishes, ring_allowed)
     link = (
         ""

@@ -21,6 +21,12 @@ from .packing import Level, Run
 
 # Gives [rows, heads × D]. It asks for q, k and v itself, so that it can free them as soon as they are sent.
 AttentionFunction = Callable[[Project], Tensor]
+# (rows, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
+Traversal = Callable[[Tensor, Callable[[range], None], int], None]
+
+
+def every_block(x: Tensor, run: Callable[[range], None], blocks: int) -> None:
+    run(range(blocks))
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,9 @@ class DiT:
         self.video_out = exact.linear("final_layer.video_out", hidden, patch, bias=True)
         self.audio_out = exact.linear("final_layer.audio_out", hidden, config.audio_channels, bias=True)
 
-    def __call__(self, video: Tensor, audio: Tensor, modulation: Modulation, plan: Plan) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, video: Tensor, audio: Tensor, modulation: Modulation, plan: Plan, through: Traversal = every_block
+    ) -> tuple[Tensor, Tensor]:
         """This rank's noisy rows, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
         lengths = [len(plan.fixed), len(audio), len(video)]
         x = plan.fixed.new_empty(sum(lengths), self.config.hidden)
@@ -123,7 +131,8 @@ class DiT:
         for own, latents, embed in ((audio_rows, audio, self.audio_in), (video_rows, video, self.video_in)):
             for rows in chunks(len(own)):
                 own[rows] = embed(latents[rows])
-        self.blocks.run(lambda index, block: block.update_(x, modulation.blocks[index], plan))
+        run = partial(self.blocks.run, lambda index, block: block.update_(x, modulation.blocks[index], plan))
+        through(x, run, len(self.blocks))
 
         def finish(h: Tensor, level: Level, out: Linear) -> Tensor:
             shift, scale = modulation.final[level]

@@ -54,6 +54,7 @@ class Workload:
     value_bytes: int
     weight_bytes: float | None = None  # per weight of the blocks, where they are held in less than a value's
     lora_bytes: int = 0  # over all blocks
+    kept_states: int = 0  # copies of a rank's rows that the step cache holds
 
     def block_bytes(self, heads: int, ffn: int) -> int:
         own = self.dit.block_weights(heads, ffn) * (self.weight_bytes or self.value_bytes)
@@ -165,4 +166,5 @@ def _activations(layout: Layout, own: _Share, work: Workload) -> int:
     summing = 2 * state if layout.tensor > 1 else 0  # a block's result, and the other slices' as they arrive
     modulation = 2 * 4 * 18 * dit.blocks * dit.hidden  # four levels of one step, and their stacked copy
     small = own.rows * (dit.head_dim + 24 * dit.video_channels)  # rotary angles, latents and velocities
-    return (state + max(projecting, feeding, attending, exchanging, summing) + modulation + small) * work.value_bytes
+    peak = max(projecting, feeding, attending, exchanging, summing)
+    return (state * (1 + work.kept_states) + peak + modulation + small) * work.value_bytes

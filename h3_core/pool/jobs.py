@@ -25,7 +25,7 @@ from ..geometry import AUDIO_HOP, PIXELS_PER_LATENT, ClipShape
 from ..model import footprints
 from ..model.audio_vae import AudioDecoder, AudioEncoder
 from ..model.conditioner import Conditioner
-from ..model.dit import DiT, Plan, Slice, block_stack
+from ..model.dit import DiT, Plan, Slice, block_stack, every_block
 from ..model.modulation import TIME_LAYERS, ModulationTable
 from ..model.packing import Conditioning, Packing
 from ..model.plan import plan_run
@@ -35,6 +35,8 @@ from ..model.video_vae import FRAMES_PER_LATENT, VideoDecoder, VideoEncoder, dec
 from ..parallel.layout import Layout
 from ..parallel.mesh import TIMEOUT, Fabric, Groups, Membership
 from ..parallel.tiles import spread
+from ..sampling.cache_config import CacheConfig
+from ..sampling.step_cache import Decision, StepCache
 from ..weights.component import Address
 from ..weights.lora import LoraAddress
 from ..weights.patches import Patches
@@ -63,6 +65,7 @@ class Jobs:
         self._store: dist.Store | None = None
         self._loaded: _Loaded | None = None
         self._plan: Plan | None = None
+        self._cache: StepCache | None = None
         self.held = 0
         jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe]
         jobs += [
@@ -140,7 +143,7 @@ class Jobs:
         self.shelf.room = math.inf if room is None else room
 
     def unload(self) -> None:
-        self._loaded = self._plan = None
+        self._loaded = self._plan = self._cache = None
         self.shelf.clear()
 
     # A run
@@ -158,7 +161,7 @@ class Jobs:
 
         Returns how many blocks stream.
         """
-        self._loaded = self._plan = None
+        self._loaded = self._plan = self._cache = None
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
         weights = replace(weights, patches=Patches([self.shelf.adapter(address, config) for address in loras]))
@@ -173,26 +176,32 @@ class Jobs:
         self._loaded = _Loaded(digests, DiT(config, weights, blocks), table, weights)
         return blocks.streamed
 
-    def begin(self, layout: Layout, conditioning: Conditioning, shape: ClipShape) -> tuple[int, int, int, int]:
+    def begin(
+        self, layout: Layout, conditioning: Conditioning, shape: ClipShape, cache: CacheConfig | None = None
+    ) -> tuple[int, int, int, int]:
         """Returns which of the clip's video rows and audio rows this rank wants at each step."""
         assert self._loaded is not None
         loaded, packing = self._loaded, Packing(conditioning, shape)
-        premises = layout, shape, packing.runs(range(len(packing))), loaded.digests, loaded.dit.dtype
+        premises = layout, shape, cache, packing.runs(range(len(packing))), loaded.digests, loaded.dit.dtype
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
         plan = self._plan = self.shelf.insisting(
             lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend), loaded.dit.blocks
         )
+        streams = len(plan.fixed), len(plan.audio), len(plan.video)
+        self._cache = StepCache(cache, streams, self.fabric.world.all_reduce) if cache else None
         return plan.video.start, plan.video.stop, plan.audio.start, plan.audio.stop
 
-    def predict(self, video: Tensor, audio: Tensor, times: Sequence[float]) -> tuple[Tensor, Tensor]:
+    def predict(self, video: Tensor, audio: Tensor, times: Sequence[float]) -> tuple[Tensor, Tensor, Decision]:
         assert self._loaded is not None and self._plan is not None
-        device = self.device.torch
-        video, audio = self._loaded.dit(video.to(device), audio.to(device), self._loaded.table.at(times), self._plan)
-        return video.cpu(), audio.cpu()
+        device, modulation, cache = self.device.torch, self._loaded.table.at(times), self._cache
+        video, audio = self._loaded.dit(
+            video.to(device), audio.to(device), modulation, self._plan, cache or every_block
+        )
+        return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False)
 
     def end(self) -> None:
-        self._loaded = self._plan = None
+        self._loaded = self._plan = self._cache = None
         self.device.release()
 
     # The other networks

@@ -14,6 +14,8 @@ from ..geometry import ClipShape
 from ..model.packing import Anchor, Conditioning
 from ..parallel.layout import Layout
 from ..parallel.mesh import Membership
+from ..sampling.cache_config import CacheConfig
+from ..sampling.step_cache import Decision
 from ..sockets import fill, read
 from ..weights.component import Address
 from ..weights.files import DTYPES
@@ -21,7 +23,18 @@ from ..weights.lora import LoraAddress
 
 RECORDS = {
     cls.__name__: cls
-    for cls in (Address, Anchor, ClipShape, Conditioning, DeviceFacts, Layout, LoraAddress, Membership)
+    for cls in (
+        Address,
+        Anchor,
+        CacheConfig,
+        ClipShape,
+        Conditioning,
+        Decision,
+        DeviceFacts,
+        Layout,
+        LoraAddress,
+        Membership,
+    )
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24

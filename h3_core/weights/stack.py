@@ -31,8 +31,9 @@ class Stack(Generic[T]):
 
     def __init__(self, weights: Weights, count: int, build: Callable[[Weights], T]) -> None:
         self._weights, self._build = weights, build
-        # However many of these stay, the others lie evenly between them, which leaves the most time for transfers.
-        self._order = sorted(range(count), key=lambda index: index * GOLDEN % 1)
+        # First those that the step cache runs at every step. However many of the rest stay, the others lie evenly
+        # between them, which leaves the most time for transfers.
+        self._order = sorted(range(count), key=lambda index: (1 < index < count - 1) * (index * GOLDEN % 1))
         self._sizes: list[int] = []  # in that order
         self._bases: dict[int, dict[Hashable, Any]] = {}  # the resident blocks' layers, which outlast any LoRA
         self._blocks: dict[int, T] = {}

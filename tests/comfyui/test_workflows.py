@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from h3_core import Keyframe
+from h3_core import CacheConfig, Keyframe
 from support import ROOT, difference, layouts, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
@@ -35,6 +35,7 @@ def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
     released = {
         "H3PoolLoad": "model text_encoder video_vae audio_vae variant devices ulysses ring tensor attention dtype "
         "transport shares qkv_layout memory",
+        "H3PoolCacheDiT": "h3 preset fn bn warmup threshold max_consecutive taylor_order mask audio_check",
         "H3PoolLora": "h3 path strength alpha",
         "H3PoolKeyframe": "image frame conditions",
         "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
@@ -69,14 +70,21 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
 
 
 def test_the_template_browser_lists_them(comfy):
-    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES == ["demo", "keyframes", "text_to_video"]
+    assert (
+        sorted(comfy.call("/workflow_templates")[PACK_FOLDER])
+        == NAMES
+        == ["cache_dit", "demo", "keyframes", "text_to_video", "turbo_lora"]
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow, name):
     smaller = {} if name == "demo" else {"Load": DEMO, "TextEncode": {"short_edge": 96, "seconds": 1}}
+    if name == "turbo_lora":
+        add_lora(comfy, workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
     job = comfy.run(workflow(name, **smaller))
-    steps, size = {"demo": (8, (192, 320)), "keyframes": (20, (96, 128)), "text_to_video": (20, (96, 160))}[name]
+    steps = {"demo": 8, "turbo_lora": 4, "cache_dit": 50}.get(name, 20)
+    size = {"demo": (192, 320), "keyframes": (96, 128)}.get(name, (96, 160))
     progress = [(data["value"], data["max"]) for data in job.data("progress") if data["node"] == "3"]
     assert progress == [(step + 1, steps) for step in range(steps)]
     assert len(job.previews) == steps and len(set(job.previews)) > 1
@@ -141,7 +149,7 @@ def add_lora(comfy, name, tensors):
 
 def test_a_turbo_lora_sets_the_steps_restarts_nothing_and_says_what_it_left_out(comfy, workflow, lora):
     stray = "<a href=//example.com>[[x|http://example.com]] www.example.com"
-    name = "minimax_h3_fl2v_turbo_4step_v1.0_768p_comfyui_bf16.safetensors"
+    name = "minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16.safetensors"
     add_lora(comfy, name, load_file(lora.path) | {stray: torch.ones(1)})
     comfy.run(workflow("text_to_video", TextEncode=SMALL, Sampler={"steps": 1}))
     workers, job = worker_pids(comfy), comfy.run(with_lora(workflow("text_to_video", TextEncode=SMALL), name))
@@ -154,6 +162,30 @@ def test_a_lora_that_matches_nothing_is_reported_on_its_node(comfy, workflow):
     name = add_lora(comfy, "flux.safetensors", {"double_blocks.0.img_mlp.0.diff": torch.ones(1)})
     [error] = comfy.queue(with_lora(workflow("text_to_video", TextEncode=SMALL), name)).data("execution_error")
     assert error["node_type"] == "H3PoolLora" and "changes no layer" in error["exception_message"]
+
+
+def test_the_cache_node_shows_its_steps_and_leaves_nothing_when_bypassed(comfy, workflow, pools, checkpoint, tmp_path):
+    settings = {"preset": "aggressive", "fn": 1, "threshold": 0.3, "audio_check": False}
+    graph = workflow("cache_dit", TextEncode=SMALL | {"prompt": "Cats"}, Sampler={"steps": 12}, CacheDiT=settings)
+    graph["save"] = {"class_type": "TestSaveValue", "inputs": {"value": ["3", 0], "path": str(tmp_path / "latents")}}
+    options = SMALL | {"steps": 12, "seed": 1, "sampler": graph["3"]["inputs"]["sampler"]}
+    h3, job = runs.on(pools(1), checkpoint), comfy.run(graph)
+    clip = h3.generate("Cats", **options, cache=CacheConfig(1, 1, 4, 0.3, 4, 2, audio_check=False))
+    cached = clip.report["cached_steps"]
+    assert cached and difference(torch.load(tmp_path / "latents"), clip.latents) < 1e-4
+    assert [step for step, mark in enumerate(job.texts["7"].splitlines()[1]) if mark == "□"] == cached
+    assert f"saved {len(cached) / 36:.0%} of the blocks" in job.texts["7"] == job.outputs["3"]["text"][0]
+
+    graph["3"]["inputs"]["h3"] = ["1", 0]
+    assert not comfy.run(graph).texts
+    assert difference(torch.load(tmp_path / "latents"), h3.generate("Cats", **options).latents) < 1e-4
+
+    graph["again"], graph["3"]["inputs"]["h3"] = (
+        {"class_type": "H3PoolCacheDiT", "inputs": {"h3": ["7", 0]}},
+        ["again", 0],
+    )
+    [error] = comfy.queue(graph).data("execution_error")
+    assert error["node_id"] == "again" and "cannot be stacked" in error["exception_message"]
 
 
 def test_comfyui_sees_the_workers_memory_and_takes_it_back_when_it_needs_room(comfy, workflow, tmp_path):

@@ -9,18 +9,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from h3_core import CacheConfig
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import sdpa
 from h3_core.memory import GIB
-from h3_core.model.dit import Plan, Slice
+from h3_core.model.dit import Plan, Slice, every_block
 from h3_core.model.layers import Rotary
 from h3_core.model.modulation import Modulation
 from h3_core.model.packing import Run
-from h3_core.parallel.costs import Card, Hardware, Workload, estimate
+from h3_core.parallel.costs import Card, Hardware, estimate
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
 from h3_core.parallel.planner import SLACK
 from h3_core.parallel.sharded import ShardedAttention
+from h3_core.sampling.step_cache import StepCache
+from h3_core.strategy import Model
 from h3_core.weights.naming import Rows
 from h3_core.weights.reader import Inventory, Weights
 from h3_core.weights.schemes import INT8, Scheme
@@ -81,31 +84,33 @@ def at_once(executor, work):
 def int8_schemes():
     outputs = {"attn.qkv_proj": 21504, "attn.out_proj": 5376, "mlp.fc1": 28672, "mlp.fc2": 5376}
     return {
-        f"blocks.{index}.{name}": Scheme(INT8, 256, False, (rows, 1), None, False)
+        f"blocks.{index}.{name}": Scheme(INT8, 256, False, (rows, 1), None, "")
         for index in range(DIT.blocks)
         for name, rows in outputs.items()
     }
 
 
 @pytest.mark.parametrize(
-    ("degrees", "tokens", "budget", "int8"),
+    ("degrees", "tokens", "budget", "kind"),
     [
-        *((degrees, STANDARD, None, False) for degrees in ((1, 1, 1), (1, 2, 1), (1, 8, 1), (1, 1, 2), (1, 1, 4))),
-        *((degrees, STANDARD, None, False) for degrees in ((2, 1, 1), (8, 1, 1), (2, 2, 2))),
-        ((1, 1, 1), 10 * STANDARD, None, False),
-        ((1, 1, 1), STANDARD, 7 * GIB, False),
-        ((1, 2, 1), STANDARD, 5 * GIB, False),
-        ((1, 1, 2), STANDARD, 5 * GIB, True),
-        ((1, 2, 1), STANDARD, 4 * GIB, True),
+        *((degrees, STANDARD, None, "") for degrees in ((1, 1, 1), (1, 2, 1), (1, 8, 1), (1, 1, 2), (1, 1, 4))),
+        *((degrees, STANDARD, None, "") for degrees in ((2, 1, 1), (8, 1, 1), (2, 2, 2))),
+        ((1, 1, 1), 10 * STANDARD, None, ""),
+        ((1, 1, 1), STANDARD, 7 * GIB, ""),
+        ((1, 2, 1), STANDARD, 5 * GIB, ""),
+        ((1, 1, 2), STANDARD, 5 * GIB, "int8"),
+        ((1, 2, 1), STANDARD, 4 * GIB, "int8"),
+        ((1, 2, 1), STANDARD, None, "cache"),
     ],
     ids=str,
 )
-def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees, tokens, budget, int8):
+def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees, tokens, budget, kind):
     # GPUs have a fused norm; here it would decompose into float32 temporaries.
     monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x.new_empty(x.shape))
     monkeypatch.setattr("h3_core.weights.stack.ThreadPoolExecutor.submit", at_once)
     layout = Layout(*degrees, (1.0,) * (degrees[0] * degrees[1] * degrees[2]))
-    card, work = Card("", budget, 1.0), Workload(DIT, tokens, 2, 1.0006 if int8 else None)
+    int8, cache = kind == "int8", CacheConfig(warmup=9, taylor_order=2) if kind == "cache" else None
+    card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(tokens, 2, cache=cache)
     planned, rows = estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0], len(layout.rows(0, tokens))
     source = OnHost(Rows.STACKED if int8 else Rows.INTERLEAVED, Rows.STACKED, int8_schemes() if int8 else {})
     mesh = Mesh(layout, 0, *map(Hollow, degrees))
@@ -119,6 +124,9 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
             text.to(BF16), range(0), range(0), [Run(slice(0, rows), 0, 0)], rotary, attention, mesh.tensor.all_reduce
         )
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
-        dit(video, audio, Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes)), plan)
+        modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
+        through = StepCache(cache, (1, 8, rows - 9), None) if cache else every_block
+        for _ in range(6 if cache else 1):  # until it has all its derivatives
+            dit(video, audio, modulation, plan, through)
     assert peak.bytes <= planned.memory <= card.room and planned.activations < SLACK * (peak.bytes - planned.weights)
     assert dit.blocks.streamed == planned.streamed_blocks and bool(budget) == (0 < dit.blocks.streamed < DIT.blocks)

@@ -1,5 +1,6 @@
 """A small, fully randomised H3 in diffusers and transformers: the source of every expected value."""
 
+import functools
 import json
 import math
 import shutil
@@ -148,6 +149,37 @@ def _tokenizer(folder):
     settings["additional_special_tokens"] += ADDED
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
     return AutoTokenizer.from_pretrained(folder)
+
+
+def with_cache_dit(pipeline, transformer, config, prompt, noise, steps, shape):
+    """The latents that diffusers makes with the cache-dit package on this transformer, and the steps that it reused."""
+    import cache_dit
+
+    settings = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=config.fn,
+        Bn_compute_blocks=config.bn,
+        max_warmup_steps=config.warmup,
+        residual_diff_threshold=config.threshold,
+        max_continuous_cached_steps=-1 if config.max_consecutive is None else config.max_consecutive,
+        steps_computation_mask=config.mask and list(config.mask),
+        steps_computation_policy="static" if config.mask else "dynamic",
+        num_inference_steps=steps,
+    )
+    calls, computed, blocks = [], set(), transformer.transformer_blocks
+    blocks[0].register_forward_hook(lambda *_: calls.append(None))
+    blocks[config.fn].register_forward_hook(lambda *_: computed.add(len(calls) - 1))
+    pattern = {"forward_pattern": cache_dit.ForwardPattern.Pattern_3, "check_forward_pattern": False}
+    taylor = cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=config.taylor_order) if config.taylor_order else None
+    adapter = cache_dit.BlockAdapter(transformer=transformer, blocks=blocks, **pattern)
+    cache_dit.enable_cache(adapter, cache_config=settings, calibrator_config=taylor)
+    plain, cached = pipeline.transformer, transformer.forward
+    transformer.forward = functools.wraps(plain.forward)(lambda **inputs: cached(**inputs))  # diffusers reads its names
+    pipeline.update_components(transformer=transformer)
+    try:
+        latents = generate(pipeline, prompt, noise, steps, shape.width, shape.height, shape.frames)[0]
+    finally:
+        pipeline.update_components(transformer=plain)
+    return latents, [step for step in range(steps) if step not in computed]
 
 
 def generate(pipeline, prompt, noise, steps, width, height, frames, **keyframes):

@@ -3,14 +3,16 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 
-from h3_core import Lora
+from h3_core import CacheConfig, Lora
 from h3_core.architecture import Part
 from h3_core.model.dit import Slice, block_stack
+from h3_core.sampling.step_cache import StepCache
 from h3_core.weights.linear import Patched
 from h3_core.weights.naming import Rows
 from h3_core.weights.reader import Inventory, OnDisk, Weights
@@ -58,7 +60,7 @@ def test_as_many_stay_as_leave_room_for_two_in_passing(room, resident):
 def test_streamed_blocks_lie_between_resident_ones():
     blocks, source = stack(17)
     blocks.run(lambda index, block: None)
-    assert len(source.streamed) == 5 and min(b - a for a, b in pairwise([-1, *source.streamed])) >= 3
+    assert len(source.streamed) == 5 and min(b - a for a, b in pairwise([-1, *source.streamed])) > 1
 
 
 def test_the_next_block_arrives_during_this_one_and_no_later_one_does():
@@ -89,11 +91,16 @@ def test_a_copy_waits_for_all_work_on_the_block_whose_memory_it_may_be_given():
     assert waited_for == [list(range(index - 1)) for index in range(20)]
 
 
-def test_blocks_that_are_skipped_are_not_transferred():
-    blocks, source = stack(0)
-    blocks.run(lambda index, block: None, range(2))
-    blocks.run(lambda index, block: None, range(19, 20))
-    assert source.streamed == [0, 1, 19]
+def test_a_reused_step_transfers_nothing_that_it_skips():
+    (blocks, source), cache = stack(0), StepCache(CacheConfig(fn=2, bn=1, mask="10"), (0, 1, 1), None)
+    for expected in (list(range(20)), [0, 1, 19]):
+        source.streamed.clear()
+        cache(torch.zeros(2, 1), partial(blocks.run, lambda index, block: None), 20)
+        assert source.streamed == expected
+
+
+def test_the_blocks_that_a_cache_always_runs_are_the_first_to_stay():
+    assert stack(5)[1].loaded == [0, 1, 19]
 
 
 def test_another_budget_reads_only_the_blocks_that_it_adds():
