@@ -16,6 +16,7 @@ from h3_core.commands.table import table
 from h3_core.devices import Vendor, resolve_devices, vendor_of
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Conditioning, Modality
+from h3_core.request import Request
 
 from .model import write_transformer
 
@@ -44,9 +45,12 @@ def main() -> int:
         with H3.load(model, devices=devices, progress=False) as h3:
             text = torch.randn(12, h3.checkpoint.dit.text_dim, generator=torch.Generator().manual_seed(0))
             conditioning = Conditioning(text, torch.full((len(text),), Modality.TEXT))
-            h3.sample(conditioning, shape, h3.sampling(steps=1))
+            h3.sample(conditioning, shape, h3.sampling(Request(steps=1)))
             rounds = [  # in turn, so that a drift in the machine's speed reaches all alike
-                [h3.sample(conditioning, shape, h3.sampling(steps=steps, cache=cache))[1] for cache in CASES.values()]
+                [
+                    h3.sample(conditioning, shape, h3.sampling(Request(steps=steps, cache=cache)))[1]
+                    for cache in CASES.values()
+                ]
                 for _ in range(arguments.repeats)
             ]
     seconds = [statistics.median(report["seconds"]["sample"] for report in own) for own in zip(*rounds, strict=True)]

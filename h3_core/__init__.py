@@ -6,6 +6,7 @@ from .errors import H3Error
 from .geometry import Latents
 from .loras import Lora
 from .pipeline import H3
+from .references import Reference
 from .sampling.cache_config import CacheConfig
 
-__all__ = ["H3", "CacheConfig", "Clip", "H3Error", "Keyframe", "Latents", "Lora"]
+__all__ = ["H3", "CacheConfig", "Clip", "H3Error", "Keyframe", "Latents", "Lora", "Reference"]

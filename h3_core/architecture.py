@@ -37,10 +37,12 @@ class DiTConfig:
     final_norm_eps: float = 1e-5
     time_table: int = 0  # a pruned transformer has a table of this many rows in place of the time embedder
     time_basis: int = 0  # and may have a basis that leads from its rows back to the unpruned embedding, this wide
+    output_heads: int = 1  # PDD's
+    gated: bool = False  # its blocks have a gate for sparse attention's coarse result
 
     def block_weights(self, heads: int, ffn: int) -> int:
         """In one block's attention and feed-forward matrices, for this many heads and feed-forward channels."""
-        return self.hidden * (4 * heads * self.head_dim + 3 * ffn)
+        return self.hidden * ((4 + self.gated) * heads * self.head_dim + 3 * ffn)
 
 
 def rope_frequencies(count: int, theta: float) -> tuple[float, ...]:
@@ -141,6 +143,8 @@ class TextEncoderConfig:
     norm_eps: float = 1e-6
     min_pixels: int = 65_536
     max_pixels: int = 16_777_216
+    min_video_pixels: int = 4096  # over all the frames that it is shown
+    max_video_pixels: int = 25_165_824
     pixel_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
 

@@ -2,13 +2,17 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
 from .architecture import AudioVAEConfig, DiTConfig, Part, TextEncoderConfig, VideoVAEConfig
+from .contract import HEAD_LAYOUTS, read_recipe
 from .errors import H3Error, one_of
 from .model.inventory import audit
+from .sampling.recipe import REFERENCES, Recipe
 from .weights import folders
 from .weights.component import QKV_LAYOUTS, Component, open_component
 
@@ -22,8 +26,8 @@ class Checkpoint:
     components: dict[Part, Component]
     tokenizer: Path | None
     variant: str
-    video_shift: float
-    audio_shift: float
+    recipe: Recipe
+    for_references: Callable[[], "Checkpoint"] | None = None  # opens the folder's other transformer
 
     @property
     def dit(self) -> DiTConfig:
@@ -55,14 +59,17 @@ def open_checkpoint(
     variant: str = "auto",
     qkv_layout: str = "auto",
     spare_tokenizer: Path | None = None,
+    head_layout: str = "auto",
 ) -> Checkpoint:
     """`given` replaces parts of the model folder, or supplies them for a single file.
 
     The spare tokenizer is the last resort.
     """
     one_of("qkv_layout", qkv_layout, QKV_LAYOUTS)
+    one_of("head_layout", head_layout, HEAD_LAYOUTS)
     chosen = {part: as_path(part.value, path) for part, path in given.items() if path is not None}
-    found = folders.find(as_path("model", model), one_of("variant", variant, folders.VARIANTS), chosen)
+    model = as_path("model", model)
+    found = folders.find(model, one_of("variant", variant, folders.VARIANTS), chosen)
     paths = found.paths | chosen
     components = {}
     for part, path in paths.items():
@@ -80,15 +87,22 @@ def open_checkpoint(
         words = folders.find_tokenizer(paths[Part.TEXT_ENCODER], found.roots, spare_tokenizer)
 
     dit = components[Part.DIT]
-    variant, reason = _variant(variant, dit, found.variant)
-    log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, variant, reason)
-    return Checkpoint(components, words, variant, found.video_shift, found.audio_shift)
+    recipe = read_recipe(dit, found.shifts, head_layout)
+    kind, reason = _variant(variant, dit, recipe, found.variant)
+    log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, kind, reason)
+    other = None
+    if variant == "auto" and kind != "ref2va" and folders.has_reference_transformer(model):
+        other = cache(partial(open_checkpoint, model, given, tokenizer, "ref2va", qkv_layout, spare_tokenizer))
+    return Checkpoint(components, words, kind, recipe, other)
 
 
-def _variant(override: str, dit: Component, by_folder: str | None) -> tuple[str, str]:
+def _variant(override: str, dit: Component, recipe: Recipe, by_folder: str | None) -> tuple[str, str]:
     by_name = next((kind for kind in ("ref2va", "fl2va") if kind in dit.path.name.lower()), None)
+    if recipe.task == REFERENCES and override == "fl2va":
+        raise H3Error(f"variant is fl2va, but {recipe.source} is a Ref2VA model. Use auto or ref2va.")
     clues = {
         "from variant": override,
+        "from its contract": "ref2va" if recipe.task == REFERENCES else None,
         "from its metadata": dit.metadata.get("partition", "").lower(),
         "from the folder": by_folder,
         "from its file name": by_name,

@@ -8,16 +8,17 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from . import demo
 from .architecture import Part
-from .attention.choice import BACKENDS
 from .checkpoint import as_path
 from .clip import output_path
 from .commands import doctor, download, plan
 from .conditions import Keyframe
+from .contract import HEAD_LAYOUTS
 from .devices import EXAMPLES, REMOTE, resolve_devices
 from .errors import H3Error
 from .loras import Lora
@@ -26,10 +27,11 @@ from .pipeline import H3
 from .pool.guest import lend
 from .pool.network import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
 from .pool.shelf import LORAS
+from .references import OFFICIAL_SHORT_EDGE, Reference
 from .sampling.cache_config import PRESETS, CacheConfig
 from .sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from .sampling.schedule import STEPS
-from .strategy import DTYPES
+from .strategy import ATTENTIONS, DTYPES
 from .weights import folders
 from .weights.component import QKV_LAYOUTS
 
@@ -43,6 +45,15 @@ def _numbers(text: str) -> list[float]:
 def _keyframe(text: str) -> Keyframe:
     path, _, frame = text.rpartition("@")
     return Keyframe(path, int(frame)) if path and frame.removeprefix("-").isdecimal() else Keyframe(text)
+
+
+def _reference(kind: str, text: str) -> Callable[[], Reference]:
+    """Made later, so that a mistake in it is reported like any other."""
+    if kind == "audio":
+        return partial(Reference.audio, text)
+    path, _, edge = text.rpartition("@")
+    path, short_edge = (path, int(edge)) if path and edge.isdecimal() else (text, None)
+    return partial(Reference.image if kind == "image" else Reference.video, path, short_edge=short_edge)
 
 
 def _lora(text: str) -> Lora:
@@ -67,6 +78,7 @@ FILES: Flags = {
     "tokenizer": {"help": "folder (default: found beside the text encoder or in ComfyUI)"},
     "variant": {"choices": folders.VARIANTS, "help": "which of a folder's two transformers to use"},
     "qkv_layout": {"choices": QKV_LAYOUTS, "help": "row order of a single transformer file"},
+    "head_layout": {"choices": HEAD_LAYOUTS, "help": "how a PDD checkpoint stores its heads"},
 }
 DEVICES: Flags = {
     "devices": {"help": f"{EXAMPLES}; add '{REMOTE}' for each device that another machine brings"},
@@ -78,7 +90,7 @@ LAYOUT: Flags = {
     "ring": {"type": int, "help": "ranks that pass keys and values round (default: planned)"},
     "tensor": {"type": int, "help": "ranks that share the weights (default: planned)"},
     "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
-    "attention": {"choices": BACKENDS, "help": "auto takes the fastest exact backend"},
+    "attention": {"choices": ATTENTIONS, "help": "auto takes the fastest exact backend"},
     "transport": {"choices": TRANSPORTS, "help": "how ranks exchange tensors"},
     "memory": {"help": "each device's budget, like 14GiB or 14GiB,22GiB (default: what is free)"},
     **PRECISION,
@@ -98,6 +110,12 @@ SAMPLING: Flags = {
     "video_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 12"},
     "audio_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 3"},
     "sigmas": {"type": _numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
+    "vsa_sparsity": {"type": float, "help": "the share of tiles that sparse attention skips (default: as trained)"},
+    "vsa_ref_keep_rate": {
+        "type": float,
+        "help": "the share of a reference video's that it keeps (default: as trained)",
+    },
+    "vsa_tile_size": {"type": int, "help": "64, 128 or 256, for a model that does not record it"},
 }
 CACHE: Flags = {
     "cache": {
@@ -150,8 +168,9 @@ def _generate(arguments: argparse.Namespace) -> int:
         if not size.keys() & {"frames", "seconds"}:
             size["frames"] = DEMO_FRAMES
     with H3.load(arguments.model, **_given(arguments, FILES | DEVICES | LAYOUT)) as h3:
+        conditions = [*(arguments.keyframe or ()), *(make() for make in arguments.references or ())]
         sampling = _given(arguments, SAMPLING)
-        sampling |= {"conditions": arguments.keyframe, "loras": arguments.loras, "cache": _cache(arguments)}
+        sampling |= {"conditions": conditions, "loras": arguments.loras, "cache": _cache(arguments)}
         clip = h3.generate(arguments.prompt, **size, **sampling)
     clip.save(target)
     print(json.dumps(clip.report))
@@ -229,6 +248,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="IMAGE[@FRAME]",
         help="frame 0 by default, -1 for the last; may repeat",
     )
+    for kind, metavar, summary in (
+        (
+            "image",
+            "FILE[@SHORT_EDGE]",
+            f"<Picture i>; shrunk to the clip's area, or officially at {OFFICIAL_SHORT_EDGE}",
+        ),
+        ("video", "FILE[@SHORT_EDGE]", "<Video k>, and its sound as <Audio j>"),
+        ("audio", "FILE", "<Audio j>"),
+    ):
+        generate.add_argument(
+            f"--reference-{kind}",
+            type=partial(_reference, kind),
+            action="append",
+            dest="references",
+            metavar=metavar,
+            help=f"{summary}; references keep their order",
+        )
     fetch = command("download", _download, "fetch the default weights from Hugging Face, after showing their size")
     fetch.add_argument("--models", default="models", help="ComfyUI's models folder, or a new one (default: models)")
     fetch.add_argument("--yes", action="store_true", help="do not ask")

@@ -51,12 +51,17 @@ class ClipShape:
         return frames, self.height // PIXELS_PER_LATENT, self.width // PIXELS_PER_LATENT
 
     @property
+    def grid(self) -> tuple[int, int, int]:
+        """Of the video's rows."""
+        return self.latent_size[0], self.height // SIDE_STEP, self.width // SIDE_STEP
+
+    @property
     def audio_frames(self) -> int:
         return round(self.frames / FPS * SAMPLE_RATE / AUDIO_HOP)
 
     @property
     def video_rows(self) -> int:
-        return math.prod(self.latent_size) // PATCH**2
+        return math.prod(self.grid)
 
     @property
     def audio_rows(self) -> int:
@@ -94,7 +99,7 @@ def resolve_shape(
 ) -> ClipShape:
     """Turn a request into a shape on the model's grid. `keyframe_size` is what `aspect_ratio="auto"` follows."""
     if width is None and height is None:
-        size = _canvas(_ratio(aspect_ratio, keyframe_size), short_edge)
+        size = canvas(_ratio(aspect_ratio, keyframe_size), short_edge)
     elif width is None or height is None:
         raise H3Error("Only one of width and height is set. Set both, or neither and use aspect_ratio and short_edge.")
     elif aspect_ratio not in (None, "auto") or short_edge is not None:
@@ -133,20 +138,20 @@ def _ratio(aspect_ratio: str | float | None, keyframe_size: tuple[int, int] | No
     return ratio
 
 
-def _canvas(ratio: float, short_edge: int | None) -> tuple[int, int]:
+def canvas(ratio: float, short_edge: int | None) -> tuple[int, int]:
     edge = SHORT_EDGE if short_edge is None else whole_number("short_edge", short_edge, SIDE_STEP, MAX_SIDE)
     width, height = (edge * ratio, float(edge)) if ratio >= 1 else (float(edge), edge / ratio)
     # The cap grows with a short edge above the official one, which it would otherwise undo.
     shrink = min(1.0, math.sqrt(max(edge, SHORT_EDGE) ** 2 * AREA_PER_SQUARE / (width * height)))
-    return _nearest_side(width * shrink), _nearest_side(height * shrink)
+    return nearest_side(width * shrink), nearest_side(height * shrink)
 
 
-def _nearest_side(pixels: float) -> int:
+def nearest_side(pixels: float) -> int:
     return max(1, round(pixels / SIDE_STEP)) * SIDE_STEP
 
 
 def _snapped(width: int, height: int) -> tuple[int, int]:
-    size = _nearest_side(width), _nearest_side(height)
+    size = nearest_side(width), nearest_side(height)
     if size != (width, height):
         log.warning("H3's sides are multiples of %d: %dx%d becomes %dx%d.", SIDE_STEP, width, height, *size)
     if max(size) > WIDEST * min(size):

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .checkpoint import Checkpoint, PathLike, as_path
+from .contract import pdd, preview
 from .errors import H3Error, finite_number, positive_number
 from .model.inventory import patchable_tensors
-from .sampling.recipe import Recipe
+from .sampling.recipe import Heads, Recipe
 from .sampling.schedule import falls
 from .weights.lora import TURBO_NAME, Adapter, LoraAddress, listed, open_adapter
+from .weights.settings import Settings, size
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,10 @@ def _open(lora: Lora, checkpoint: Checkpoint) -> Adapter:
     path, strength = as_path("A LoRA's path", lora.path), finite_number("A LoRA's strength", lora.strength)
     alpha = None if lora.alpha is None else positive_number("A LoRA's alpha", lora.alpha)
     address = LoraAddress(str(path), strength, alpha, checkpoint.variant)
-    return open_adapter(path, address, checkpoint.dit, patchable_tensors(checkpoint.dit))
+    adapter = open_adapter(path, address, checkpoint.dit, patchable_tensors(checkpoint.dit))
+    if adapter.gates and not checkpoint.dit.gated and not recipe_of(adapter).sparse:
+        raise H3Error(f"{path} has gates for sparse attention, but is no FastH3 release. Use FastVideo's own file.")
+    return adapter
 
 
 def notices(adapter: Adapter, variant: str) -> list[str]:
@@ -47,7 +52,15 @@ def notices(adapter: Adapter, variant: str) -> list[str]:
 
 
 def recipe_of(adapter: Adapter) -> Recipe:
-    if (text := adapter.metadata.get("base_schedule")) is not None:
+    metadata = adapter.metadata
+    if heads := adapter.heads:
+        stated = Settings([(f"The metadata of {adapter.address.path}", metadata)])
+        stated.require(str(heads.count), "pdd_num_steps")
+        block = stated.get(lambda text: size(int(text)), 4, "pdd_block_size")
+        return pdd(adapter.name, Heads((*range(0, heads.count, block), heads.count), offsets=heads.offsets))
+    if metadata.get("format") == "fastvideo-lora-v2" and "fasth3" in metadata.get("finetuned_model", "").lower():
+        return preview(adapter.name, adapter.gates)
+    if (text := metadata.get("base_schedule")) is not None:
         try:
             ladder = tuple(float(rung) for rung in text.strip("[] ").split(","))
         except ValueError:

@@ -11,6 +11,7 @@ GIB = 2**30
 MAX_RESERVE = 5 * GIB // 2
 CHUNK_ROWS = 8192  # the same under every budget, because a matrix product rounds differently at another height
 STREAM_SLOTS = 2  # the streamed block in use, and the one arriving
+SPARSE_HEADS = 8  # that sparse attention copies into tiles at once
 LEAST_BYTES = 4096  # a bare number below this counts GiB; from here on it can only mean bytes
 
 Budget = str | float | Sequence[str | float] | None

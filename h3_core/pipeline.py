@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,42 +14,29 @@ from tqdm.auto import tqdm
 
 from . import demo
 from .architecture import Part
+from .attention.vsa_tiles import Tiling
 from .checkpoint import Checkpoint, PathLike, open_checkpoint
 from .clip import Clip
-from .conditions import Keyframe, fit_keyframes, leading_size, load_keyframes
-from .errors import H3Error, OutOfMemoryError, one_of, whole_number
-from .geometry import ClipShape, Latents, resolve_shape
-from .loras import Lora, notices, open_loras, recipe_of
+from .conditions import Condition, set_scene
+from .encoding import Encoder
+from .errors import H3Error, OutOfMemoryError
+from .geometry import ClipShape, Latents
+from .loras import Lora
 from .memory import Budget, budgets
-from .model.packing import Anchor, Conditioning
+from .model.packing import Conditioning
 from .model.prompt import check_prompt
 from .parallel.planner import Wishes
 from .pool import codec
-from .pool.run import Run, finite
-from .pool.supervisor import Pool
+from .pool.run import Run, Work
+from .pool.supervisor import Pool, Workers
+from .report import run_report
+from .request import Request, Sampling, settle
 from .sampling import samplers
 from .sampling.cache_config import CacheConfig
-from .sampling.cache_report import cache_report
-from .sampling.noise import MAX_SEED, initial_noise, latent_shapes, with_noised_anchors
-from .sampling.recipe import Recipe, schedule_for
-from .sampling.schedule import Schedule
-from .strategy import Model, Strategy
-from .weights.lora import Adapter
+from .sampling.noise import initial_noise, latent_shapes, with_noised_anchors
+from .strategy import Job, Model, Strategy
 
 log = logging.getLogger("h3_pool")
-
-REMEMBERED_PROMPTS = 8
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The settings of one run, checked and with every default filled in."""
-
-    schedule: Schedule
-    sampler: str
-    seed: int
-    loras: tuple[Adapter, ...] = ()
-    cache: CacheConfig | None = None
 
 
 class H3:
@@ -59,9 +44,10 @@ class H3:
 
     def __init__(self, checkpoint: Checkpoint, pool: Pool, strategy: Strategy, progress: bool = True) -> None:
         strategy.check(pool.devices, checkpoint.dit)
-        self.checkpoint, self.pool, self.strategy = checkpoint, pool, strategy
-        self._model, self._progress = Model.of(checkpoint), progress
-        self._remembered: dict[tuple[object, ...], Conditioning] = {}
+        if checkpoint.recipe.sparse:
+            strategy.check_sparse(len(pool.devices), checkpoint.dit, checkpoint.recipe.source)
+        self.checkpoint, self.pool, self.strategy, self._progress = checkpoint, pool, strategy, progress
+        self.encode = Encoder(checkpoint, pool, strategy)
 
     @classmethod
     def load(
@@ -83,6 +69,7 @@ class H3:
         shares: str | Sequence[float] | None = None,
         memory: Budget = None,
         qkv_layout: str = "auto",
+        head_layout: str = "auto",
         listen: str | None = None,
         secret: str | None = None,
         progress: bool = True,
@@ -92,9 +79,8 @@ class H3:
         pool = Pool(devices, transport, listen, secret)
         given = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         try:
-            return cls(
-                open_checkpoint(locate(model, pool), given, tokenizer, variant, qkv_layout), pool, strategy, progress
-            )
+            found = open_checkpoint(locate(model, pool), given, tokenizer, variant, qkv_layout, head_layout=head_layout)
+            return cls(found, pool, strategy, progress)
         except BaseException:
             pool.close()
             raise
@@ -125,11 +111,14 @@ class H3:
         seconds: float | None = None,
         steps: int | None = None,
         seed: int = 0,
-        conditions: Iterable[Keyframe] | None = None,
+        conditions: Iterable[Condition] | None = None,
         sampler: str | None = None,
         video_shift: float | None = None,
         audio_shift: float | None = None,
         sigmas: Iterable[float] | None = None,
+        vsa_sparsity: float | None = None,
+        vsa_ref_keep_rate: float | None = None,
+        vsa_tile_size: int | None = None,
         loras: Iterable[Lora] | None = None,
         cache: CacheConfig | None = None,
         noise: tuple[Tensor, Tensor] | None = None,
@@ -137,16 +126,11 @@ class H3:
     ) -> Clip:
         """Make one clip. Every argument is checked before a worker starts."""
         check_prompt(prompt)
-        keyframes = load_keyframes(conditions)
-        size: dict[str, Any] = {
-            "width": width,
-            "height": height,
-            "aspect_ratio": aspect_ratio,
-            "short_edge": short_edge,
-        }
-        shape = resolve_shape(**size, frames=frames, seconds=seconds, keyframe_size=leading_size(keyframes))
-        pictures = fit_keyframes(keyframes, shape)
-        sampling = self.sampling(seed, steps, sampler, video_shift, audio_shift, sigmas, loras, cache)
+        size = {"width": width, "height": height, "aspect_ratio": aspect_ratio, "short_edge": short_edge}
+        scene = set_scene(conditions, **size, frames=frames, seconds=seconds)
+        sparse = vsa_sparsity, vsa_ref_keep_rate, vsa_tile_size
+        request = Request(seed, steps, sampler, video_shift, audio_shift, sigmas, *sparse, loras, cache)
+        shape, sampling = scene.shape, self.sampling(request, bool(scene.references))
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
             self.checkpoint.need(part)
@@ -159,7 +143,7 @@ class H3:
         with _timed(timings, "start"):
             self.prepare(shape)
         with _timed(timings, "encode"):
-            conditioning = self.encode(prompt, pictures)
+            conditioning = self.encode(prompt, scene.keyframes, scene.references)
         latents, report = self.sample(conditioning, shape, sampling, start, tell)
         timings |= report["seconds"]
         with _timed(timings, "decode"):
@@ -169,53 +153,14 @@ class H3:
     def prepare(self, shape: ClipShape) -> None:
         """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
         with self.pool.use() as workers:
-            self.strategy.plan(workers, self._model, shape.video_rows + shape.audio_rows)
+            self.strategy.plan(workers, Model.of(self.checkpoint), Job(shape.video_rows + shape.audio_rows))
 
-    def sampling(
-        self,
-        seed: int = 0,
-        steps: int | None = None,
-        sampler: str | None = None,
-        video_shift: float | None = None,
-        audio_shift: float | None = None,
-        sigmas: Iterable[float] | None = None,
-        loras: Iterable[Lora] | None = None,
-        cache: CacheConfig | None = None,
-    ) -> Sampling:
-        checkpoint, adapters = self.checkpoint, open_loras(loras, self.checkpoint)
-        own = Recipe("the checkpoint", None, checkpoint.video_shift, checkpoint.audio_shift)
-        schedule = schedule_for(own, [*map(recipe_of, adapters)], steps, sigmas, video_shift, audio_shift)
-        sampler = one_of("sampler", samplers.DEFAULT_SAMPLER if sampler is None else sampler, samplers.SAMPLERS)
-        if not isinstance(cache, CacheConfig | None):
-            raise H3Error(f'cache is {cache!r:.60}. Give a CacheConfig, like CacheConfig.preset("balanced").')
-        cache = cache and cache.fitted(schedule.steps, checkpoint.dit.blocks)
-        return Sampling(schedule, sampler, whole_number("seed", seed, 0, MAX_SEED), adapters, cache)
-
-    def encode(self, prompt: str, pictures: dict[int, Tensor]) -> Conditioning:
-        """`pictures` comes from `fit_keyframes`. Recent results are remembered, so the result must not be modified."""
-        digests = [
-            (frame, pixels.shape, hashlib.sha256(pixels.numpy().data).digest()) for frame, pixels in pictures.items()
-        ]
-        key = check_prompt(prompt), *digests
-        encoder = self.checkpoint.need(Part.TEXT_ENCODER)
-        vae = self.checkpoint.need(Part.VIDEO_VAE) if pictures else None
-        conditioning = self._remembered.pop(key, None)
-        if conditioning is None:
-            with self.pool.use() as workers:
-                self.strategy.allot(workers)
-                crew, dtype = workers.crew, self.strategy.precision(workers, encoder.dtype)
-                files = {"model": encoder.address, "tokenizer": str(self.checkpoint.tokenizer), "dtype": dtype}
-                [(text, tags)] = crew.wait(
-                    crew.ask("encode_text", {0: {**files, "prompt": prompt, "pictures": [*pictures.values()]}})
-                )
-                anchors = [
-                    Anchor(frame, codec.encode_video(crew, vae, pixels[None]))
-                    for frame, pixels in pictures.items()
-                    if vae
-                ]
-            conditioning = Conditioning(finite(text, "text encoder"), tags, tuple(anchors))
-        self._remembered = dict([*self._remembered.items(), (key, conditioning)][-REMEMBERED_PROMPTS:])
-        return conditioning
+    def sampling(self, request: Request, references: bool = False) -> Sampling:
+        """A run with `references` takes the folder's other transformer, if it has one."""
+        other = self.checkpoint.for_references
+        return settle(
+            request, other() if references and other else self.checkpoint, self.strategy, len(self.pool.devices)
+        )
 
     def sample(
         self,
@@ -226,30 +171,17 @@ class H3:
         on_step: Callable[[samplers.Step], None] = lambda step: None,
     ) -> tuple[Latents, dict[str, Any]]:
         """The finished latents, and the run's report."""
-        checkpoint, schedule, timings = self.checkpoint, sampling.schedule, dict[str, float]()
-        conditioning.check(checkpoint.dit, shape)
-        if conditioning.anchors and checkpoint.variant == "ref2va":
-            log.warning("Keyframes are what FL2VA was trained for, and this transformer is Ref2VA.")
-        latents, rows = initial_noise(checkpoint.dit, shape, sampling.seed, noise), conditioning.rows(shape)
-        blocks = checkpoint.dit.blocks
-        cache = sampling.cache if sampling.cache and sampling.cache.most_saved(schedule.steps, blocks) else None
+        schedule, timings = sampling.schedule, dict[str, float]()
+        conditioning.check(sampling.checkpoint.dit, shape)
+        latents = initial_noise(sampling.checkpoint.dit, shape, sampling.seed, noise)
         with self.pool.use() as workers:
-            kernels, chosen = self.strategy.plan(workers, self._model, rows, sampling.loras, cache)
-            layout, dtype = chosen.layout, self.strategy.precision(workers, self._model.stored)
-            of_loras = [notice for adapter in sampling.loras for notice in notices(adapter, checkpoint.variant)]
-            of_cache = sampling.cache.notices(schedule.steps, blocks) if sampling.cache else []
-            for warning in (*of_loras, *of_cache, *chosen.warnings):
-                log.warning("%s", warning)
-            log.info("Sampling %s, %d tokens: %s, %s attention, %s.", shape, rows, layout, kernels.label, dtype)
-            log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
-            run = Run(workers.crew, layout, with_noised_anchors(conditioning, sampling.seed), shape, cache)
+            work, attention = self._plan(workers, conditioning, shape, sampling)
+            run = Run(workers.crew, work)
             try:
                 with _timed(timings, "load"):
-                    planned = [(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]]
-                    model, loras = checkpoint.components[Part.DIT].address, [lora.address for lora in sampling.loras]
-                    run.begin(model, loras, dtype, planned, [cost.activations for cost in chosen.ranks])
+                    run.begin()
                 if any(run.streamed_blocks):
-                    log.info("%d of %d blocks stream from host memory.", max(run.streamed_blocks), blocks)
+                    log.info("%d blocks stream from host memory.", max(run.streamed_blocks))
                 with (
                     _timed(timings, "sample"),
                     tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
@@ -260,30 +192,37 @@ class H3:
                         on_step(step)
             finally:
                 run.end()
-        return latents, {
-            "forwards": len(run.decisions),
-            **cache_report(sampling.cache, run.decisions, blocks),
-            "worker_pids": [member.pid for member in workers.crew.members],
-            "seconds": timings,
-            "tokens": rows,
-            "steps": schedule.steps,
-            "video_shift": schedule.video_shift,
-            "audio_shift": schedule.audio_shift,
-            "loras": [
-                {"path": lora.address.path, "strength": lora.address.strength, "left_out": list(lora.left_out)}
-                for lora in sampling.loras
-            ],
-            "streamed_blocks": run.streamed_blocks,
-            "layout": {
-                "tensor": layout.tensor,
-                "ulysses": layout.ulysses,
-                "ring": layout.ring,
-                "shares": list(layout.shares),
-            },
-            "attention": kernels.label,
-            "transport": workers.transport,
-            "dtype": str(dtype).removeprefix("torch."),
-        }
+        return latents, run_report(sampling, work, run, workers, attention) | {"seconds": timings}
+
+    def _plan(
+        self, workers: Workers, conditioning: Conditioning, shape: ClipShape, sampling: Sampling
+    ) -> tuple[Work, str]:
+        """With the name of the attention kernels."""
+        model, schedule, heads = Model.of(sampling.checkpoint), sampling.schedule, sampling.recipe.heads
+        tiling = Tiling(conditioning.segments(shape), sampling.sparsity) if sampling.sparsity else None
+        job = Job(conditioning.rows(shape), sampling.loras, sampling.working_cache, tiling)
+        (kernels, chosen), dtype = (
+            self.strategy.plan(workers, model, job),
+            self.strategy.precision(workers, model.stored),
+        )
+        for warning in (*sampling.warnings(conditioning), *chosen.warnings):
+            log.warning("%s", warning)
+        log.info("Sampling %s, %d tokens: %s, %s attention, %s.", shape, job.rows, chosen.layout, kernels.label, dtype)
+        log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
+        work = Work(
+            model=sampling.checkpoint.components[Part.DIT].address,
+            loras=[lora.address for lora in sampling.loras],
+            dtype=dtype,
+            layout=chosen.layout,
+            activations=[cost.activations for cost in chosen.ranks],
+            conditioning=with_noised_anchors(conditioning, sampling.seed),
+            shape=shape,
+            sigmas=[(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]],
+            mix=(heads.mix(schedule.video_shift), heads.mix(schedule.audio_shift)) if heads else None,
+            cache=job.cache,
+            sparsity=sampling.sparsity,
+        )
+        return work, kernels.label
 
     def decode(
         self, latents: Latents, on_frames: Callable[[int, int], None] = lambda done, total: None

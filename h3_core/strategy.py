@@ -7,6 +7,7 @@ import torch
 
 from .architecture import DiTConfig, Part
 from .attention import choice
+from .attention.vsa_tiles import Tiling
 from .checkpoint import Checkpoint
 from .devices import vendor_of
 from .errors import H3Error, one_of
@@ -17,6 +18,8 @@ from .sampling.cache_config import CacheConfig
 from .weights.lora import Adapter
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+SPARSE = "vsa"  # what a model that was trained with it takes under auto, too
+ATTENTIONS = (*choice.BACKENDS, SPARSE)
 KERNEL_SECONDS = 600.0  # some kernels are compiled at their first call
 BLOCK_LAYERS = r"blocks\.\d+\.(attn|mlp)\."
 
@@ -35,12 +38,21 @@ class Model:
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
         return Model(dit, transformer.dtype, transformer.bytes_in(BLOCK_LAYERS) / weights)
 
-    def workload(
-        self, rows: int, value_bytes: int, loras: Sequence[Adapter] = (), cache: CacheConfig | None = None
-    ) -> Workload:
+    def workload(self, value_bytes: int, job: "Job") -> Workload:
         narrower = self.weight_bytes if self.weight_bytes < value_bytes else None
-        lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in loras)
-        return Workload(self.dit, rows, value_bytes, narrower, lora_bytes, cache.kept_states if cache else 0)
+        lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in job.loras)
+        kept = job.cache.kept_states if job.cache else 0
+        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling)
+
+
+@dataclass(frozen=True)
+class Job:
+    """As much of a run as planning needs."""
+
+    rows: int
+    loras: Sequence[Adapter] = ()
+    cache: CacheConfig | None = None
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,22 @@ class Strategy:
             raise H3Error("dtype=float16 overflows in H3's transformer and gives black clips. Use bfloat16 or float32.")
         self.check_memory(len(devices))
         dtype = DTYPES[one_of("dtype", self.dtype, DTYPES)]
-        choice.candidates(self.attention, vendor_of(devices[0]), dtype, self._needs_ring(len(devices), dit))
+        one_of("attention", self.attention, ATTENTIONS)
+        choice.candidates(self.dense_backend, vendor_of(devices[0]), dtype, self._needs_ring(len(devices), dit))
+
+    @property
+    def dense_backend(self) -> str:
+        """Sparse attention has dense rows too."""
+        return "auto" if self.attention == SPARSE else self.attention
+
+    def check_sparse(self, devices: int, dit: DiTConfig, asker: str) -> None:
+        if self.dense_backend != "auto":
+            raise H3Error(f"attention is {self.attention}, but {asker} needs sparse attention. Use auto or {SPARSE}.")
+        if self._needs_ring(devices, dit):
+            raise H3Error(
+                f"{asker} needs sparse attention, which does not run under Ring. Leave the degrees unset, or give the "
+                "devices to ulysses and tensor."
+            )
 
     def _needs_ring(self, devices: int, dit: DiTConfig) -> bool:
         return all(layout.ring > 1 for layout in planner.layouts(devices, dit.heads, self.wishes))
@@ -88,7 +115,7 @@ class Strategy:
         """Each rank takes the best for its own device."""
         request = workers.crew.ask_all(
             "choose_kernel",
-            backend=self.attention,
+            backend=self.dense_backend,
             dtype=self.precision(workers, model.stored),
             head_dim=model.dit.head_dim,
             need_lse=self._needs_ring(len(workers.facts), model.dit),
@@ -103,9 +130,11 @@ class Strategy:
         workers.crew.wait(workers.crew.ask("allow", rooms))
         return hardware
 
-    def plan(
-        self, workers: Workers, model: Model, rows: int, loras: Sequence[Adapter] = (), cache: CacheConfig | None = None
-    ) -> tuple[Kernels, Estimate]:
-        kernels = self.choose_kernels(workers, model)
-        work = model.workload(rows, self.precision(workers, model.stored).itemsize, loras, cache)
-        return kernels, planner.plan(work, self.allot(workers), self.wishes, kernels.lse)
+    def plan(self, workers: Workers, model: Model, job: Job) -> tuple[Kernels, Estimate]:
+        kernels, dtype = self.choose_kernels(workers, model), self.precision(workers, model.stored)
+        if job.tiling:
+            tile, head_dim = job.tiling.slots.shape[1], model.dit.head_dim
+            request = workers.crew.ask_all("choose_sparse_kernel", dtype=dtype, head_dim=head_dim, tile=tile)
+            labels = ", ".join(dict.fromkeys(workers.crew.wait(request, KERNEL_SECONDS)))
+            kernels = Kernels(f"VSA ({labels}) and {kernels.label}", lse=False)
+        return kernels, planner.plan(model.workload(dtype.itemsize, job), self.allot(workers), self.wishes, kernels.lse)

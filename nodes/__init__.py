@@ -7,10 +7,11 @@ from .decode import Decode
 from .keyframe import KeyframeCondition
 from .load import Load
 from .lora import H3Lora
+from .reference import ReferenceCondition
 from .sampler import ParallelSampler
 from .text_encode import TextEncode
 
 
 class H3PoolExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [Load, KeyframeCondition, TextEncode, H3Lora, CacheDiT, ParallelSampler, Decode]
+        return [Load, KeyframeCondition, ReferenceCondition, TextEncode, H3Lora, CacheDiT, ParallelSampler, Decode]

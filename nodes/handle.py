@@ -24,6 +24,7 @@ class Handle:
     stamps: tuple[Stamp, ...]
     variant: str
     qkv_layout: str
+    head_layout: str
     devices: str
     transport: str
     strategy: Strategy
@@ -63,6 +64,7 @@ def _warmed(handle: Handle) -> _Warm:
         handle.variant,
         handle.qkv_layout,
         spare_tokenizer=host_tokenizer(),
+        head_layout=handle.head_layout,
     )
     h3 = H3(checkpoint, pool, handle.strategy)
     if _warm is not None and _warm.h3.pool is not pool:

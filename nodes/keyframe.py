@@ -3,7 +3,7 @@
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3_core.conditions import Keyframe, load_keyframes
+from ..h3_core.conditions import Condition, Keyframe, load_keyframes
 from ..h3_core.geometry import MAX_FRAMES
 from .sockets import CATEGORY, ConditionsSocket
 
@@ -36,6 +36,6 @@ class KeyframeCondition(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, image: Tensor, frame: int, conditions: tuple[Keyframe, ...] = ()) -> io.NodeOutput:
+    def execute(cls, image: Tensor, frame: int, conditions: tuple[Condition, ...] = ()) -> io.NodeOutput:
         [(_, picture)] = load_keyframes([Keyframe(image, frame)])
         return io.NodeOutput((*conditions, Keyframe(picture, frame)))

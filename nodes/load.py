@@ -5,13 +5,13 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
-from ..h3_core.attention.choice import BACKENDS
+from ..h3_core.contract import HEAD_LAYOUTS
 from ..h3_core.devices import EXAMPLES, MAX_DEVICES
 from ..h3_core.errors import H3Error
 from ..h3_core.memory import budgets
 from ..h3_core.parallel.mesh import TRANSPORTS
 from ..h3_core.parallel.planner import Wishes
-from ..h3_core.strategy import DTYPES, Strategy
+from ..h3_core.strategy import ATTENTIONS, DTYPES, Strategy
 from ..h3_core.weights.component import QKV_LAYOUTS
 from ..h3_core.weights.folders import VARIANTS
 from .handle import Handle, engine
@@ -56,7 +56,9 @@ class Load(io.ComfyNode):
                 _file(Part.VIDEO_VAE, "encode keyframes and to decode"),
                 _file(Part.AUDIO_VAE, "decode"),
                 _choice(
-                    "variant", VARIANTS, "Which of a folder's two transformers to use. Text and keyframes use fl2va."
+                    "variant",
+                    VARIANTS,
+                    "Which of a folder's two transformers to use. auto takes ref2va for references.",
                 ),
                 io.String.Input(
                     "devices",
@@ -69,8 +71,9 @@ class Load(io.ComfyNode):
                 _degree("tensor", "Devices that share the weights; saves memory."),
                 _choice(
                     "attention",
-                    BACKENDS,
-                    "auto takes the fastest exact kernel. laser (Ascend) and sage round more.",
+                    ATTENTIONS,
+                    "auto takes the fastest exact kernel, or vsa for a FastH3 model that was trained with it. laser "
+                    "(Ascend) and sage round more.",
                     advanced=False,
                 ),
                 _choice(
@@ -101,6 +104,9 @@ class Load(io.ComfyNode):
                     tooltip="The most that each worker uses on its device, like 14GiB, or 14GiB,22GiB. Empty takes "
                     "what is free. Blocks that do not fit stream from RAM.",
                 ),
+                _choice(
+                    "head_layout", HEAD_LAYOUTS, "How a PDD checkpoint stores its heads. ComfyUI's files are offset."
+                ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="The model and its pool, for the other H3 Pool nodes.")],
         )
@@ -130,6 +136,7 @@ class Load(io.ComfyNode):
         shares: str = "",
         qkv_layout: str = AUTO,
         memory: str = "",
+        head_layout: str = AUTO,
     ) -> io.NodeOutput:
         transformer = str(path_of(Part.DIT, model))
         names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
@@ -141,6 +148,7 @@ class Load(io.ComfyNode):
             stamps(transformer, *parts.values()),
             variant,
             qkv_layout,
+            head_layout,
             devices,
             transport,
             Strategy(wishes, attention, dtype, budgets(memory)),

@@ -7,11 +7,10 @@ import torch
 
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
-from ..h3_core.model.packing import Anchor, Conditioning, Modality
+from ..h3_core.model.packing import Anchor, Cited, Conditioning, Modality
 
 # Options that change what a sampler does, and that ours does not apply.
 _UNSUPPORTED = {
-    "minimax_refs": "references",
     "control": "a ControlNet",
     "mask": "a mask",
     "area": "an area",
@@ -31,7 +30,22 @@ def to_conditioning(conditioning: Conditioning, shape: ClipShape) -> list[Any]:
             if anchor.video is not None
         ]
         options["minimax_frame_count"] = shape.frames  # ComfyUI 0.30 finds the last frame by it
+    if conditioning.references:
+        options["minimax_refs"] = [_native_reference(own) for own in conditioning.references]
     return [[conditioning.text[None].to(torch.float32, copy=True), options]]
+
+
+def _native_reference(reference: Cited) -> dict[str, Any]:
+    video, audio = reference.video, reference.audio
+    block: dict[str, Any] = {"kind": "audio", "ref_audio_t": 0, "audio_latent": None}
+    if audio is not None:
+        block |= {"ref_audio_t": audio.shape[3], "audio_latent": audio.clone()}
+    if video is not None:
+        block["kind"] = "image" if not reference.is_video else "video" if audio is None else "video_audio"
+        block |= {"latent": video.clone()} | dict(
+            zip(("latent_t", "latent_h", "latent_w"), video.shape[2:], strict=True)
+        )
+    return block
 
 
 def from_conditioning(entries: list[Any]) -> Conditioning:
@@ -59,6 +73,7 @@ def from_conditioning(entries: list[Any]) -> Conditioning:
         ),
         video_anchor_time=float(option("minimax_visual_cond_noise_aug", Conditioning.video_anchor_time)),
         audio_anchor_time=float(option("minimax_audio_cond_noise_aug", Conditioning.audio_anchor_time)),
+        references=tuple(Cited(own.get("latent"), own.get("audio_latent")) for own in option("minimax_refs", ())),
     )
 
 

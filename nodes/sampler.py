@@ -10,12 +10,22 @@ from comfy_api.latest import io
 
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape
+from ..h3_core.request import Request
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
 from . import native
 from .handle import Handle, at_work
 from .sockets import CATEGORY, h3_input, tell
+
+AS_TRAINED = -1.0  # since a sparsity of 0 means something
+
+
+def _share(name: str, tooltip: str) -> io.Input:
+    tooltip += " -1 is as the model was trained."
+    return io.Float.Input(
+        name, default=AS_TRAINED, min=AS_TRAINED, max=0.99, step=0.01, optional=True, advanced=True, tooltip=tooltip
+    )
 
 
 def _shift(stream: str, usual: int) -> io.Input:
@@ -66,6 +76,8 @@ class ParallelSampler(io.ComfyNode):
                 ),
                 _shift("video", 12),
                 _shift("audio", 3),
+                _share("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
+                _share("vsa_ref_keep_rate", "The share of a reference video's tiles that FastH3 OmniRef keeps."),
             ],
             outputs=[io.Latent.Output("latent", tooltip="For Decode Video+Audio, or for ComfyUI's own VAE decoders.")],
         )
@@ -81,6 +93,8 @@ class ParallelSampler(io.ComfyNode):
         sampler: str = "auto",
         video_shift: float = 0.0,
         audio_shift: float = 0.0,
+        vsa_sparsity: float = AS_TRAINED,
+        vsa_ref_keep_rate: float = AS_TRAINED,
     ) -> io.NodeOutput:
         if latent.get("noise_mask") is not None:
             raise H3Error(
@@ -88,8 +102,19 @@ class ParallelSampler(io.ComfyNode):
                 "sampler."
             )
         model, shape = at_work(h3), ClipShape.of(native.from_latent(latent))
-        settings = steps or None, None if sampler == "auto" else sampler, video_shift or None, audio_shift or None
-        sampling = model.sampling(seed, *settings, loras=h3.loras, cache=h3.cache)
+        conditions = native.from_conditioning(conditioning)
+        request = Request(
+            seed,
+            steps or None,
+            None if sampler == "auto" else sampler,
+            video_shift or None,
+            audio_shift or None,
+            vsa_sparsity=None if vsa_sparsity == AS_TRAINED else vsa_sparsity,
+            vsa_ref_keep_rate=None if vsa_ref_keep_rate == AS_TRAINED else vsa_ref_keep_rate,
+            loras=h3.loras,
+            cache=h3.cache,
+        )
+        sampling = model.sampling(request, bool(conditions.references))
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
@@ -97,7 +122,7 @@ class ParallelSampler(io.ComfyNode):
             preview = previewer.decode_latent_to_preview_image("JPEG", step.denoised.video) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 
-        latents, report = model.sample(native.from_conditioning(conditioning), shape, sampling, on_step=show)
+        latents, report = model.sample(conditions, shape, sampling, on_step=show)
         if h3.cache_node is None:
             return io.NodeOutput(native.to_latent(latents))
         summary = report["cache"]["summary"]

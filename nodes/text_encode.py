@@ -4,13 +4,14 @@ import torch
 from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
-from ..h3_core.conditions import Keyframe, fit_keyframes, leading_size, load_keyframes
-from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents, resolve_shape
+from ..h3_core.conditions import Condition, set_scene
+from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents
 from ..h3_core.model.prompt import check_prompt
+from ..h3_core.references import labels_of
 from ..h3_core.sampling.noise import latent_shapes
 from . import native
 from .handle import Handle, at_work
-from .sockets import CATEGORY, ConditionsSocket, h3_input
+from .sockets import CATEGORY, ConditionsSocket, h3_input, tell
 
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
 
@@ -26,7 +27,7 @@ class TextEncode(io.ComfyNode):
             node_id="H3PoolTextEncode",
             display_name="Text Encode Qwen3-VL",
             category=CATEGORY,
-            description="Encodes the prompt and keyframes, and sets the clip's size and length. With nothing set: "
+            description="Encodes the prompt and conditions, and sets the clip's size and length. With nothing set: "
             "1344x768, 5 seconds.",
             inputs=[
                 h3_input(),
@@ -58,12 +59,15 @@ class TextEncode(io.ComfyNode):
                     optional=True,
                     tooltip="H3 was trained on 5 to 15. 0 is 5, unless frames is set.",
                 ),
-                ConditionsSocket.Input("conditions", optional=True, tooltip="From Keyframe Condition."),
+                ConditionsSocket.Input(
+                    "conditions", optional=True, tooltip="From Keyframe Condition or Reference Condition."
+                ),
             ],
             outputs=[
                 io.Conditioning.Output("conditioning", tooltip="In the form of ComfyUI's own H3 nodes."),
                 io.Latent.Output("latent", tooltip="An empty video and audio latent of the clip's size."),
             ],
+            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -77,22 +81,22 @@ class TextEncode(io.ComfyNode):
         aspect_ratio: str = "auto",
         short_edge: int = 0,
         seconds: float = 0.0,
-        conditions: tuple[Keyframe, ...] = (),
+        conditions: tuple[Condition, ...] = (),
     ) -> io.NodeOutput:
-        model, keyframes = at_work(h3), load_keyframes(conditions)
-        shape = resolve_shape(
+        scene = set_scene(
+            conditions,
             width=width or None,
             height=height or None,
             frames=frames or None,
             aspect_ratio=aspect_ratio,
             short_edge=short_edge or None,
             seconds=seconds or None,
-            keyframe_size=leading_size(keyframes),
         )
-        pictures = fit_keyframes(keyframes, shape)
         check_prompt(prompt)
+        model, shape = at_work(h3), scene.shape
         model.checkpoint.need(Part.TEXT_ENCODER)
+        tell(cls.hidden.unique_id, "\n".join([str(shape), " ".join(labels_of(scene.references))]).strip())
         model.prepare(shape)
-        conditioning = model.encode(prompt, pictures)
+        conditioning = model.encode(prompt, scene.keyframes, scene.references)
         empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
         return io.NodeOutput(native.to_conditioning(conditioning, shape), native.to_latent(empty))

@@ -11,8 +11,9 @@ from support import ROOT, comfyui_path
 
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those before it
-    "errors memory sockets geometry architecture devices attention parallel weights model sampling pool conditions "
-    "clip checkpoint loras demo strategy pipeline commands cli __init__ __main__"
+    "errors memory sockets geometry architecture devices attention parallel weights model sampling pool media "
+    "references conditions clip contract checkpoint loras demo strategy request "
+    "report encoding pipeline commands cli __init__ __main__"
 )
 
 
@@ -39,12 +40,14 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
         "pickle",
         "multiprocessing",
     }
+    deferred = {"av", "transformers", "tokenizers", "safetensors", "huggingface_hub", "torchaudio"}
     for path in CORE:
         for name, level, at_top in imports(path):
             assert (
                 level
                 or name in eager
-                or (not at_top and name in ("av", "transformers", "tokenizers", "safetensors", "huggingface_hub"))
+                or (not at_top and name in deferred)
+                or (name, path.name) == ("triton", "vsa_triton.py")  # which is itself imported only when chosen
             ), (path, name)
 
 

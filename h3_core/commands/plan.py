@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,20 +19,23 @@ from ..architecture import (
     VideoVAEConfig,
 )
 from ..attention.choice import KERNELS
+from ..attention.vsa_tiles import Sparsity, Tiling
 from ..checkpoint import open_checkpoint
 from ..devices import MAX_DEVICES
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import ClipShape, resolve_shape
-from ..loras import Lora, open_loras
+from ..loras import Lora, open_loras, recipe_of
 from ..memory import GIB, budgets, size_text
 from ..model import footprints
 from ..parallel import planner
 from ..parallel.costs import Card, Estimate, Hardware, Workload
 from ..parallel.planner import Wishes
 from ..pool.supervisor import Pool
+from ..request import UNTRAINED
 from ..sampling.cache_config import CacheConfig
+from ..sampling.recipe import Recipe, governing
 from ..sampling.schedule import STEPS
-from ..strategy import Model, Strategy
+from ..strategy import SPARSE, Job, Model, Strategy
 from ..weights.lora import Adapter
 from .table import table
 
@@ -52,6 +55,7 @@ class Files:
     video_vae: VideoVAEConfig | None
     decoder_bytes: int
     loras: Sequence[Adapter] = ()
+    recipe: Recipe = field(default_factory=lambda: Recipe("H3"))
 
 
 _OTHERS = PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE
@@ -78,6 +82,7 @@ def files_of(model: str | None, parts: dict[str, Any], loras: Sequence[Lora]) ->
         cast(VideoVAEConfig, vae.config) if vae else None,
         vae.bytes_in(r"decoder\.transformer_blocks") if vae else 0,
         adapters,
+        governing(checkpoint.recipe, [recipe_of(adapter) for adapter in adapters]),
     )
 
 
@@ -103,7 +108,7 @@ def advise(
             )
         hardware, value_bytes = describe(**described), 4 if strategy.dtype == "float32" else 2
         strategy.check_memory(len(hardware.cards))
-        ring_allowed = any(kernel.lse for kernel in KERNELS if strategy.attention in ("auto", kernel.backend))
+        ring_allowed = any(kernel.lse for kernel in KERNELS if strategy.dense_backend in ("auto", kernel.backend))
     else:
         with Pool(transport=layout.get("transport", "auto"), **devices) as pool:
             strategy.check(pool.devices, model.dit)
@@ -111,7 +116,15 @@ def advise(
                 ring_allowed = strategy.choose_kernels(workers, model).lse
                 hardware, value_bytes = workers.hardware(), strategy.precision(workers, model.stored).itemsize
 
-    hardware, work = hardware.within(strategy.memory), model.workload(rows, value_bytes, files.loras, cache)
+    recipe, tiling = files.recipe, None
+    if recipe.sparse or strategy.attention == SPARSE:
+        strategy.check_sparse(len(hardware.cards), model.dit, recipe.source if recipe.sparse else "attention=vsa")
+        sparsity = Sparsity(recipe.tile or UNTRAINED.tile, recipe.sparsity or UNTRAINED.sparsity)
+        tiling, ring_allowed = Tiling([PROMPT_TOKENS, shape.audio_rows, shape.grid], sparsity), False
+    hardware, work = (
+        hardware.within(strategy.memory),
+        model.workload(value_bytes, Job(rows, files.loras, cache, tiling)),
+    )
     chosen = planner.plan(work, hardware, wishes, ring_allowed)
     link = (
         ""

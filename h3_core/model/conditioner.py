@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from ..architecture import TextEncoderConfig
@@ -14,6 +13,7 @@ from ..devices import LowBits
 from ..errors import H3Error
 from ..weights.reader import Weights
 from .prompt import PICTURE, VIDEO, VISION_END, VISION_START, Tokenizer
+from .vision import vision_inputs
 
 
 def list_tensors(config: TextEncoderConfig, weights: Weights) -> None:
@@ -159,40 +159,27 @@ class Conditioner:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(weights.device))
 
-    def __call__(self, prompt: str, pictures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Pictures are uint8 [H, W, 3]. Gives the states [L, hidden] and each token's modality [L], on the host."""
-        inputs = self._picture_inputs(pictures) if pictures else {}
-        counts = [int(grid.prod()) // self._config.vision_merge**2 for grid in inputs.get("image_grid_thw", ())]
-        ids, tags = self._tokenizer.present(prompt, counts)
+    def __call__(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+        """Gives the states [L, hidden] and each token's modality [L], on the host.
+
+        What is `shown` before the prompt is uint8 pictures [H, W, 3], videos [T, H, W, 3] at `SHOWN_FPS`, and None for
+        sound, of which it sees only the label.
+        """
+        inputs, presented = vision_inputs(self._config, shown)
+        seeing, marks = bool(inputs), self._tokenizer.marks
+        ids, tags = self._tokenizer.present(prompt, presented)
         if max(ids) >= self._config.vocabulary:
             raise H3Error(
                 "The tokenizer has more tokens than the text encoder. Use the two that were published together."
             )
-        inputs["input_ids"] = torch.tensor([ids])
+        tokens = inputs["input_ids"] = torch.tensor([ids])
         if "mm_token_type_ids" in inspect.signature(self.model.forward).parameters:  # transformers 4 has none
-            inputs["mm_token_type_ids"] = (inputs["input_ids"] == self._tokenizer.marks[PICTURE]).long()
+            inputs["mm_token_type_ids"] = (tokens == marks[PICTURE]) + 2 * (tokens == marks[VIDEO])
         try:
-            if pictures:
+            if seeing:
                 _fill(self.model.visual, self._weights.at("visual"))
             inputs = {name: value.to(self._weights.device) for name, value in inputs.items()}
             states = self.model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False)
         finally:
             _empty(self.model.visual, self._weights.at("visual"))
         return states.last_hidden_state[0].cpu(), torch.tensor(tags)
-
-    def _picture_inputs(self, pictures: Sequence[Tensor]) -> dict[str, Tensor]:
-        from transformers import Qwen2VLImageProcessor
-
-        config = self._config
-        settings: dict[str, Any] = {
-            "patch_size": config.vision_patch,
-            "temporal_patch_size": config.vision_patch_frames,
-            "merge_size": config.vision_merge,
-            "image_mean": list(config.pixel_mean),
-            "image_std": list(config.pixel_std),
-        }
-        # In the call, because transformers 4.57 discards a size given to the constructor.
-        size = {"shortest_edge": config.min_pixels, "longest_edge": config.max_pixels}
-        images = [Image.fromarray(picture.numpy()) for picture in pictures]
-        features = Qwen2VLImageProcessor(**settings)(images=images, size=size, return_tensors="pt")
-        return {name: features[name] for name in ("pixel_values", "image_grid_thw")}

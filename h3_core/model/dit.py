@@ -1,7 +1,7 @@
 """H3's diffusion transformer, written over this rank's rows and this rank's slice of the weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,12 +15,14 @@ from ..parallel.ulysses import Project
 from ..weights.linear import Linear
 from ..weights.reader import Weights
 from ..weights.stack import Stack
+from .heads import output_layers
 from .layers import RMSNorm, Rotary, swiglu
 from .modulation import Modulation
 from .packing import Level, Run
 
-# Gives [rows, heads × D]. It asks for q, k and v itself, so that it can free them as soon as they are sent.
-AttentionFunction = Callable[[Project], Tensor]
+# Gives [rows, heads × D], and sparse attention also each tile's coarse result. It asks for q, k and v itself, so that
+# it can free them as soon as they are sent.
+AttentionFunction = Callable[[Project], tuple[Tensor, Tensor | None]]
 # (rows, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
 Traversal = Callable[[Tensor, Callable[[range], None], int], None]
 
@@ -52,10 +54,12 @@ class Plan:
     rotary: Rotary
     attention: AttentionFunction
     sum_slices: Callable[[Tensor], Tensor]
+    tiles: Tensor | None = None  # of each row, under sparse attention
 
 
 class Block:
     def __init__(self, config: DiTConfig, weights: Weights, held: Slice) -> None:
+        inner = config.heads * config.head_dim
         hidden, head_dim = config.hidden, config.head_dim
         attention, mlp = weights.at("attn"), weights.at("mlp")
         held_channels = range(held.heads.start * head_dim, held.heads.stop * head_dim)
@@ -63,7 +67,12 @@ class Block:
         self.qkv = attention.qkv("qkv_proj", hidden, config.heads, head_dim, keep=held.heads)
         self.q_norm = RMSNorm(attention.at("q_norm"), head_dim, config.qk_norm_eps)
         self.k_norm = RMSNorm(attention.at("k_norm"), head_dim, config.qk_norm_eps)
-        self.out = attention.linear("out_proj", config.heads * head_dim, hidden, columns=held_channels)
+        self.out = attention.linear("out_proj", inner, hidden, columns=held_channels)
+        self.coarse_gate = (
+            attention.linear("to_gate_compress", hidden, inner, rows=held_channels)
+            if config.gated
+            else attention.added("to_gate_compress", held_channels)
+        )
         self.norm2 = RMSNorm(weights.at("norm2"), hidden, config.norm_eps)
         self.gate, self.value = mlp.gated("fc1", hidden, config.ffn, keep=held.ffn)
         self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
@@ -75,6 +84,18 @@ class Block:
                 x[rows] = norm(x[rows]) if rotary is None else rotary.rotate_(norm(x[rows]), rows)
         return q, k, v
 
+    def attend(self, x: Tensor, modulation: Tensor, plan: Plan) -> Tensor:
+        def modulated() -> Tensor:
+            return _modulate_(self.norm1(x), modulation, plan.runs)
+
+        out, coarse = plan.attention(lambda: self.project(modulated(), plan.rotary))
+        if coarse is not None and plan.tiles is not None and self.coarse_gate is not None:
+            h = modulated()  # again, which is cheaper than holding the gate through attention or exchanging it
+            for rows in chunks(len(h)):
+                out[rows].addcmul_(self.coarse_gate(h[rows]), coarse[plan.tiles[rows]])
+            del h
+        return self.out(out)
+
     def feed_forward_(self, h: Tensor) -> Tensor:
         for rows in chunks(len(h)):
             h[rows] = swiglu(h[rows], self.gate, self.value, self.down)
@@ -83,7 +104,7 @@ class Block:
     def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
         """`x` [rows, hidden], in place."""
         first, second = modulation
-        h = self.out(plan.attention(lambda: self.project(_modulate_(self.norm1(x), first, plan.runs), plan.rotary)))
+        h = self.attend(x, first, plan)
         _add_gated_(x, plan.sum_slices(h), first, plan.runs)
         del h
         h = self.feed_forward_(_modulate_(self.norm2(x), second, plan.runs))
@@ -109,7 +130,10 @@ def block_stack(config: DiTConfig, weights: Weights, held: Slice) -> Stack[Block
 class DiT:
     """The blocks outlast a run. The few other layers are small, and are read for each."""
 
-    def __init__(self, config: DiTConfig, weights: Weights, blocks: Stack[Block]) -> None:
+    def __init__(
+        self, config: DiTConfig, weights: Weights, blocks: Stack[Block], mix: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        """`mix` weighs a PDD model's video heads and audio heads for each step."""
         self.config, self.device, self.dtype = config, weights.device, weights.dtype
         hidden, patch = config.hidden, config.video_channels * PATCH**2
         exact = weights.in_float32()  # the checkpoint keeps what touches latents in float32
@@ -117,11 +141,17 @@ class DiT:
         self.audio_in = exact.linear("audio_patch_proj", config.audio_channels, hidden, bias=True)
         self.blocks = blocks
         self.final_norm = RMSNorm(weights.at("final_layer.norm"), hidden, config.final_norm_eps)
-        self.video_out = exact.linear("final_layer.video_out", hidden, patch, bias=True)
-        self.audio_out = exact.linear("final_layer.audio_out", hidden, config.audio_channels, bias=True)
+        self.video_out = output_layers(config, weights, "video_out", patch, mix[0] if mix else None)
+        self.audio_out = output_layers(config, weights, "audio_out", config.audio_channels, mix[1] if mix else None)
 
     def __call__(
-        self, video: Tensor, audio: Tensor, modulation: Modulation, plan: Plan, through: Traversal = every_block
+        self,
+        video: Tensor,
+        audio: Tensor,
+        modulation: Modulation,
+        plan: Plan,
+        through: Traversal = every_block,
+        head: int = 0,
     ) -> tuple[Tensor, Tensor]:
         """This rank's noisy rows, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
         lengths = [len(plan.fixed), len(audio), len(video)]
@@ -140,14 +170,16 @@ class DiT:
                 [out(torch.addcmul(shift, self.final_norm(h[rows]), scale).float()) for rows in chunks(len(h))]
             )
 
-        return finish(video_rows, Level.VIDEO, self.video_out), finish(audio_rows, Level.AUDIO, self.audio_out)
+        return finish(video_rows, Level.VIDEO, self.video_out[head]), finish(
+            audio_rows, Level.AUDIO, self.audio_out[head]
+        )
 
 
 class TextRefiner:
     """Brings the text encoder's states to the transformer's width. It runs once a run, so it is built and dropped."""
 
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        self._config, self._refiner = config, weights.at("token_refiner")
+        self._config, self._refiner = replace(config, gated=False), weights.at("token_refiner")
         self.project = weights.linear("condition_proj", config.text_dim, config.hidden, bias=True)
         self.norm = RMSNorm(self._refiner.at("final_norm"), config.hidden, config.final_norm_eps)
 

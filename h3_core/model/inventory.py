@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -43,6 +44,7 @@ def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str,
 @functools.lru_cache(4)
 def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
     """What a LoRA may change, whichever way the transformer's own file is laid out or quantised."""
+    config = replace(config, output_heads=1, gated=True)  # a LoRA changes all heads alike, and may bring gates
     fused, apart = (needed_tensors(config, order, Rows.STACKED, {}) for order in (Rows.STACKED, Rows.SEPARATE))
     return fused | apart
 

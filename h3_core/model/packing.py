@@ -1,10 +1,10 @@
-"""The packed sequence, `[text | anchors | audio | video]`: what each row holds, where it sits and how noisy it is."""
+"""The packed sequence, `[text | anchors | references | audio | video]`: each row's content, place and noise."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ..architecture import DiTConfig
+from ..attention.vsa_tiles import Grid, Segment
 from ..errors import H3Error
-from ..geometry import CHUNK_LATENTS, PATCH, ClipShape, Latents
+from ..geometry import CHUNK_LATENTS, MAX_ROWS, PATCH, ClipShape, Latents
 
 TICKS_PER_FRAME = 5 / 3  # the rotary clock ticks once per audio latent: 40 Hz against 24 frames a second
 SPATIAL_SPAN = 32  # rotary units across a square of the frame's area
@@ -46,12 +47,25 @@ class Anchor:
 
 
 @dataclass(frozen=True)
+class Cited:
+    """A reference's clean latents, at a size of their own: a picture, a video with or without its sound, or sound."""
+
+    video: Tensor | None = None
+    audio: Tensor | None = None
+
+    @property
+    def is_video(self) -> bool:
+        return self.video is not None and self.video.shape[2] > 1
+
+
+@dataclass(frozen=True)
 class Conditioning:
     text: Tensor  # [L, 5120]
     tags: Tensor  # [L] of Modality: the tokens of a picture count as video
     anchors: tuple[Anchor, ...] = ()
     video_anchor_time: float = 0.999  # 1 is clean; H3 was trained with a trace of noise on its keyframes
     audio_anchor_time: float = 1.0
+    references: tuple[Cited, ...] = ()  # as clean as the anchors
 
     def check(self, dit: DiTConfig, shape: ClipShape) -> None:
         """Raise unless it suits this transformer and this clip. It may come from anybody's nodes."""
@@ -67,21 +81,52 @@ class Conditioning:
                 raise H3Error(
                     f"A keyframe is at frame {anchor.frame}, outside a clip of {shape}. Use the latent made with it."
                 )
-            video, audio = (None if x is None else tuple(x.shape) for x in (anchor.video, anchor.audio))
-            if (video is not None and video[:2] + video[3:] != (1, dit.video_channels, *shape.latent_size[1:])) or (
-                audio is not None and (len(audio) != 4 or audio[:3] != (1, dit.audio_channels, 2))
+            if not _sound(anchor, dit) or (
+                anchor.video is not None and anchor.video.shape[3:] != shape.latent_size[1:]
             ):
                 raise H3Error(
                     f"The keyframe at frame {anchor.frame} was not encoded for {shape}. Use the latent made with it."
                 )
+        for number, reference in enumerate(self.references, 1):
+            if not _sound(reference, dit):
+                raise H3Error(f"Reference {number} is not shaped like H3's latents. Encode it with H3's own VAEs.")
+        if (rows := self.rows(shape)) > MAX_ROWS:
+            raise H3Error(
+                f"With its conditions, this clip has {rows:,} tokens, and the limit is {MAX_ROWS:,}. Use fewer or "
+                "smaller references."
+            )
+
+    def segments(self, shape: ClipShape) -> list[Segment]:
+        """The packed sequence in the pieces that sparse attention keeps apart. Videos are given by their grids."""
+        anchored = sum(_rows(x) for anchor in self.anchors for x in (anchor.video, anchor.audio))
+        found: list[Segment] = [len(self.text), anchored]
+        for own in self.references:
+            found += [
+                _rows(own.audio),
+                _grid(own.video.shape[2:]) if own.video is not None and own.is_video else _rows(own.video),
+            ]
+        return [*filter(None, found), shape.audio_rows, shape.grid]
 
     def rows(self, shape: ClipShape) -> int:
         """The length of the packed sequence."""
-        video = sum(
-            math.prod(anchor.video.shape[2:]) // PATCH**2 for anchor in self.anchors if anchor.video is not None
-        )
-        audio = sum(math.prod(anchor.audio.shape[2:]) for anchor in self.anchors if anchor.audio is not None)
-        return len(self.text) + video + audio + shape.audio_rows + shape.video_rows
+        return sum(own if isinstance(own, int) else math.prod(own) for own in self.segments(shape))
+
+
+def _grid(size: Sequence[int]) -> Grid:
+    return size[0], size[1] // PATCH, size[2] // PATCH
+
+
+def _rows(latents: Tensor | None) -> int:
+    return 0 if latents is None else math.prod(_grid(latents.shape[2:]) if latents.ndim == 5 else latents.shape[2:])
+
+
+def _sound(latents: Anchor | Cited, dit: DiTConfig) -> bool:
+    video, audio = latents.video, latents.audio
+    if video is not None and (video.ndim != 5 or video.shape[:2] != (1, dit.video_channels) or not video.numel()):
+        return False
+    if video is not None and any(side % PATCH for side in video.shape[3:]):
+        return False
+    return audio is None or (audio.ndim == 4 and audio.shape[:3] == (1, dit.audio_channels, 2))
 
 
 class Run(NamedTuple):
@@ -124,26 +169,24 @@ class Packing:
     """Every row of one run. Positions are float64, as in the official pipeline, and stay on the host."""
 
     def __init__(self, conditioning: Conditioning, shape: ClipShape) -> None:
-        frames, height, width = shape.latent_size
-        self._down, self._across = (_axis(side, math.sqrt(height * width)) for side in (height, width))
         self._positions: list[Tensor] = []
         self._kinds: list[tuple[int, int]] = []
-        self.anchors: list[tuple[range, Modality, Tensor]] = []
+        self.anchors: list[tuple[range, Modality, Tensor]] = []  # and references
+        self.segments, size = conditioning.segments(shape), shape.latent_size
 
-        origin = len(conditioning.tags)  # text takes one tick a token, and the clip's clock starts after it
-        text = torch.zeros(origin, 3, dtype=torch.float64)
-        text[:, 0] = torch.arange(origin)
+        # Text takes one tick a token. Each reference follows for as long as it lasts, and then the clip's clock starts.
+        text = torch.zeros(len(conditioning.tags), 3, dtype=torch.float64)
+        text[:, 0] = torch.arange(len(text))
         self.text = self._add(text, Level.VIDEO, conditioning.tags.tolist())
+        *starts, origin = accumulate(map(_ticks, conditioning.references), initial=float(len(text)))
         for anchor in conditioning.anchors:
-            start = origin + TICKS_PER_FRAME * anchor.frame
-            if anchor.video is not None:
-                rows = self._add_video(start, anchor.video.shape[2], Level.VIDEO_ANCHOR)
-                self.anchors.append((rows, Modality.VIDEO, video_to_rows(anchor.video)))
-            if anchor.audio is not None:
-                rows = self._add_audio(start, anchor.audio.shape[3], Level.AUDIO_ANCHOR)
-                self.anchors.append((rows, Modality.AUDIO, audio_to_rows(anchor.audio)))
-        self.audio = self._add_audio(origin, shape.audio_frames, Level.AUDIO)
-        self.video = self._add_video(origin, frames, Level.VIDEO)
+            self._pin_video(origin + TICKS_PER_FRAME * anchor.frame, anchor.video)
+            self._pin_audio(origin + TICKS_PER_FRAME * anchor.frame, anchor.audio, size)
+        for start, reference in zip(starts, conditioning.references, strict=True):
+            self._pin_audio(start, reference.audio, size if reference.video is None else reference.video.shape[2:])
+            self._pin_video(start, reference.video)
+        self.audio = self._add_audio(origin, shape.audio_frames, size, Level.AUDIO)
+        self.video = self._add_video(origin, size, Level.VIDEO)
         self.positions = torch.cat(self._positions)  # [rows, (t, h, w)]
 
     def __len__(self) -> int:
@@ -163,21 +206,48 @@ class Packing:
         self._kinds += [(int(level), int(modality)) for modality in modalities]
         return range(len(self) - len(positions), len(self))
 
-    def _add_video(self, start: float, frames: int, level: Level) -> range:
-        # The first latent frame of each VAE chunk covers one frame and the others four.
-        spans = torch.tensor([4 if index % CHUNK_LATENTS else 1 for index in range(frames)], dtype=torch.float64)
-        positions = torch.cartesian_prod(start + TICKS_PER_FRAME * (spans.cumsum(0) - spans), self._down, self._across)
+    def _pin_video(self, start: float, latents: Tensor | None) -> None:
+        if latents is not None:
+            rows = self._add_video(start, latents.shape[2:], Level.VIDEO_ANCHOR)
+            self.anchors.append((rows, Modality.VIDEO, video_to_rows(latents)))
+
+    def _pin_audio(self, start: float, latents: Tensor | None, picture: Sequence[int]) -> None:
+        if latents is not None:
+            rows = self._add_audio(start, latents.shape[3], picture, Level.AUDIO_ANCHOR)
+            self.anchors.append((rows, Modality.AUDIO, audio_to_rows(latents)))
+
+    def _add_video(self, start: float, size: Sequence[int], level: Level) -> range:
+        spans = _spans(size[0])
+        positions = torch.cartesian_prod(start + TICKS_PER_FRAME * (spans.cumsum(0) - spans), *_axes(size))
         return self._add(positions, level, [Modality.VIDEO] * len(positions))
 
-    def _add_audio(self, start: float, frames: int, level: Level) -> range:
+    def _add_audio(self, start: float, frames: int, picture: Sequence[int], level: Level) -> range:
         # Left, then right, placed at the two edges of the picture.
         positions = torch.zeros(2, frames, 3, dtype=torch.float64)
         positions[..., 0] = start + torch.arange(frames, dtype=torch.float64)
-        positions[..., 2] = self._across[[0, -1], None]
+        positions[..., 2] = _axes(picture)[1][[0, -1], None]
         return self._add(positions.flatten(0, 1), level, [Modality.AUDIO] * 2 * frames)
 
 
-def _axis(side: int, square: float) -> Tensor:
-    """Where the patches along one side sit, centred on a square of the frame's area."""
-    extent, patches = side / square, side // PATCH
-    return ((1 - extent) / 2 + torch.arange(patches, dtype=torch.float64) * (extent / patches)) * SPATIAL_SPAN
+def _spans(frames: int) -> Tensor:
+    """The first latent frame of each VAE chunk covers one frame, and the others four."""
+    return torch.tensor([4 if index % CHUNK_LATENTS else 1 for index in range(frames)], dtype=torch.float64)
+
+
+def _ticks(reference: Cited) -> float:
+    """A picture lasts one tick."""
+    video, heard = reference.video, 0 if reference.audio is None else reference.audio.shape[3]
+    if video is None:
+        return heard
+    return max(heard, TICKS_PER_FRAME * float(_spans(video.shape[2]).sum()) if reference.is_video else 1)
+
+
+def _axes(size: Sequence[int]) -> list[Tensor]:
+    """Where a frame's patches sit, down and across, centred on a square of its area."""
+    found = []
+    for side in size[1:]:
+        extent, patches = side / math.sqrt(size[1] * size[2]), side // PATCH
+        found.append(
+            ((1 - extent) / 2 + torch.arange(patches, dtype=torch.float64) * (extent / patches)) * SPATIAL_SPAN
+        )
+    return found

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from ..attention.kernel import Attend
+from ..attention.vsa import AttendTiles, SparseAttention
+from ..attention.vsa_tiles import Sparsity, Tiling
 from ..parallel.mesh import Mesh
 from ..parallel.sharded import ShardedAttention
 from ..weights.reader import Weights
@@ -12,7 +14,15 @@ from .layers import Rotary
 from .packing import Modality, Packing, overlap
 
 
-def plan_run(dit: DiT, weights: Weights, text: Tensor, packing: Packing, mesh: Mesh, attend: Attend) -> Plan:
+def plan_run(
+    dit: DiT,
+    weights: Weights,
+    text: Tensor,
+    packing: Packing,
+    mesh: Mesh,
+    attend: Attend,
+    sparse: tuple[Sparsity, AttendTiles] | None = None,
+) -> Plan:
     """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
     config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
     fixed = [torch.empty(0, config.hidden, dtype=dit.dtype, device=dit.device)]
@@ -21,6 +31,11 @@ def plan_run(dit: DiT, weights: Weights, text: Tensor, packing: Packing, mesh: M
     for segment, modality, values in packing.anchors:
         own, embed = overlap(segment, rows), dit.video_in if modality is Modality.VIDEO else dit.audio_in
         fixed.append(embed(values[own.start : own.stop].to(dit.device)).to(dit.dtype))
+    attention = tiles = None
+    if sparse:
+        tiling = Tiling(packing.segments, sparse[0])
+        attention = SparseAttention(tiling, attend, sparse[1], dit.device)
+        tiles = (tiling.slot_of_row[rows.start : rows.stop] // sparse[0].tile).to(dit.device)
     return Plan(
         fixed=torch.cat(fixed),
         audio=overlap(packing.audio, rows),
@@ -29,6 +44,7 @@ def plan_run(dit: DiT, weights: Weights, text: Tensor, packing: Packing, mesh: M
         rotary=Rotary(
             packing.positions[rows.start : rows.stop], torch.tensor(config.rope_frequencies), dit.device, dit.dtype
         ),
-        attention=ShardedAttention(mesh, attend, len(packing), config.heads),
+        attention=ShardedAttention(mesh, attend, len(packing), config.heads, attention),
         sum_slices=mesh.tensor.all_reduce,
+        tiles=tiles,
     )

@@ -34,11 +34,16 @@ def check_prompt(prompt: object) -> str:
         raise H3Error(f"The prompt has {len(prompt):,} characters. Shorten it to {MAX_CHARACTERS:,}.")
     if reserved := next((mark for mark in (PICTURE, VIDEO) if mark in prompt), None):
         raise H3Error(
-            f"The prompt contains {reserved}, which stands for pixels. Remove it; refer to a keyframe as <Picture 1>."
+            f"The prompt contains {reserved}, which stands for pixels. Remove it; write <Picture 1> or <Video 1>."
         )
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise H3Error("The prompt is not valid Unicode. Retype it, or save its source as UTF-8.")
     return prompt
+
+
+def labels(kinds: Sequence[str]) -> list[str]:
+    """Each of Picture, Video and Audio is counted by itself."""
+    return [f"<{kind} {kinds[: index + 1].count(kind)}>" for index, kind in enumerate(kinds)]
 
 
 class Tokenizer:
@@ -64,12 +69,16 @@ class Tokenizer:
     def ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
-    def present(self, prompt: str, picture_tokens: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The ids, and each one's modality."""
+    def present(
+        self, prompt: str, shown: Sequence[tuple[str, Sequence[tuple[str, int]]]]
+    ) -> tuple[list[int], list[int]]:
+        """The ids, and each one's modality. `shown` has each condition's kind, and its blocks' captions and lengths."""
         pieces = []
-        for number, count in enumerate(picture_tokens, 1):
-            block = [self.marks[mark] for mark in (VISION_START, *[PICTURE] * count, VISION_END)]
-            pieces += [(self.ids(f"<Picture {number}>: "), Modality.TEXT), (block, Modality.VIDEO)]
+        for label, (kind, blocks) in zip(labels([kind for kind, _ in shown]), shown, strict=True):
+            pieces.append((self.ids(f"{label}: "), Modality.TEXT))
+            for caption, count in blocks:
+                marks = VISION_START, *[PICTURE if kind == "Picture" else VIDEO] * count, VISION_END
+                pieces += [(self.ids(caption), Modality.TEXT), ([self.marks[mark] for mark in marks], Modality.VIDEO)]
         # The networks need at least one row, so an empty request is the padding token, as in ComfyUI.
         pieces.append((self.ids(prompt) or ([] if pieces else [self.marks[PADDING]]), Modality.TEXT))
         return [token for ids, _ in pieces for token in ids], [int(modality) for ids, modality in pieces for _ in ids]

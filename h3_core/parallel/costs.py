@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from ..architecture import DiTConfig
-from ..memory import CHUNK_ROWS, STREAM_SLOTS, resident_count, usable
+from ..attention.vsa import GATHERED_ON_DEVICE
+from ..attention.vsa_tiles import Tiling
+from ..memory import CHUNK_ROWS, SPARSE_HEADS, STREAM_SLOTS, resident_count, usable
 from .layout import Layout
 
 EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
@@ -55,6 +57,7 @@ class Workload:
     weight_bytes: float | None = None  # per weight of the blocks, where they are held in less than a value's
     lora_bytes: int = 0  # over all blocks
     kept_states: int = 0  # copies of a rank's rows that the step cache holds
+    tiling: Tiling | None = None  # under sparse attention
 
     def block_bytes(self, heads: int, ffn: int) -> int:
         own = self.dit.block_weights(heads, ffn) * (self.weight_bytes or self.value_bytes)
@@ -130,7 +133,7 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
         one_machine = len({hardware.cards[member].machine for member in group}) == 1
         transfer[axis] = values * work.value_bytes / (hardware.link if one_machine else hardware.network)
     rate = card.tflops * 1e12 * EFFICIENCY
-    attention = 4 * own.queries * work.rows * own.attended / rate
+    attention = 4 * own.queries * work.rows * own.attended / rate * (work.tiling.density if work.tiling else 1)
     merges = (layout.ring - 1) * own.queries * own.attended * MERGE_FLOPS
     compute = (2 * own.rows * dit.block_weights(heads, own.ffn) + merges) / rate + attention
     hidden_ring = min(transfer["ring"], attention * (1 - 1 / layout.ring)) if hardware.overlaps else 0.0
@@ -162,6 +165,12 @@ def _activations(layout: Layout, own: _Share, work: Workload) -> int:
     attending = 4 * gathered
     if layout.ring > 1:  # the chunk in use, the one arriving, and the float32 result
         attending += 4 * max(layout.ring_rows(work.rows)) * own.attended + gathered * 4 // work.value_bytes
+    if (
+        work.tiling
+    ):  # a few heads' tiles and result, their float32 scores, and the portable path's chosen keys and values
+        heads, tiles = min(own.attended // dit.head_dim, SPARSE_HEADS), len(work.tiling.slots)
+        attending += heads * (5 * work.tiling.slots.numel() * dit.head_dim + 8 * tiles**2 // work.value_bytes)
+        attending += min(4 * GATHERED_ON_DEVICE, 2 * heads * tiles * work.tiling.slots.numel() * dit.head_dim)
     exchanging = 3 * one + 3 * max(one, gathered) if layout.ulysses > 1 else 0
     summing = 2 * state if layout.tensor > 1 else 0  # a block's result, and the other slices' as they arrive
     modulation = 2 * 4 * 18 * dit.blocks * dit.hidden  # four levels of one step, and their stacked copy

@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..attention import choice
+from ..attention import choice, vsa
 from ..attention.kernel import Attend, Kernel
+from ..attention.vsa_tiles import Sparsity
 from ..devices import Device, DeviceFacts, network_environment, open_device, vendor_of
 from ..geometry import AUDIO_HOP, PIXELS_PER_LATENT, ClipShape
 from ..model import footprints
@@ -59,6 +60,7 @@ class _Loaded:
 class Jobs:
     fabric: Fabric  # from `join` on
     kernel: tuple[Kernel, Attend]  # from `choose_kernel` on
+    sparse_kernel: vsa.AttendTiles  # from `choose_sparse_kernel` on
 
     def __init__(self, orders: Orders, address: str) -> None:
         self._orders, self._address = orders, address
@@ -68,16 +70,8 @@ class Jobs:
         self._cache: StepCache | None = None
         self.held = 0
         jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe]
-        jobs += [
-            self.memory,
-            self.allow,
-            self.unload,
-            self.choose_kernel,
-            self.load,
-            self.begin,
-            self.predict,
-            self.end,
-        ]
+        jobs += [self.choose_kernel, self.choose_sparse_kernel, self.memory, self.allow, self.unload]
+        jobs += [self.load, self.begin, self.predict, self.end]
         jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
         self.table = {job.__name__: job for job in jobs}
 
@@ -134,6 +128,10 @@ class Jobs:
         self.kernel = choice.choose(backend, self.device, dtype, head_dim, need_lse)
         return self.kernel[0].label, self.kernel[0].lse
 
+    def choose_sparse_kernel(self, dtype: torch.dtype, head_dim: int, tile: int) -> str:
+        label, self.sparse_kernel = vsa.choose(self.device, dtype, head_dim, tile)
+        return label
+
     # Memory
 
     def memory(self) -> tuple[tuple[int, int] | None, int]:
@@ -156,6 +154,7 @@ class Jobs:
         layout: Layout,
         times: Sequence[float],
         activations: int,
+        mix: tuple[Tensor, Tensor] | None = None,
     ) -> int:
         """The slow part of starting a run. It has no collective, so ranks may take very different times.
 
@@ -173,30 +172,48 @@ class Jobs:
         table = entry.keep("modulation", key, lambda: ModulationTable(config, weights))
         self.shelf.insisting(lambda: table.plan(times), blocks)
         digests = model.digest, *(address.digest for address in loras)
-        self._loaded = _Loaded(digests, DiT(config, weights, blocks), table, weights)
+        self._loaded = _Loaded(digests, DiT(config, weights, blocks, mix), table, weights)
         return blocks.streamed
 
     def begin(
-        self, layout: Layout, conditioning: Conditioning, shape: ClipShape, cache: CacheConfig | None = None
+        self,
+        layout: Layout,
+        conditioning: Conditioning,
+        shape: ClipShape,
+        cache: CacheConfig | None = None,
+        sparsity: Sparsity | None = None,
     ) -> tuple[int, int, int, int]:
         """Returns which of the clip's video rows and audio rows this rank wants at each step."""
         assert self._loaded is not None
         loaded, packing = self._loaded, Packing(conditioning, shape)
-        premises = layout, shape, cache, packing.runs(range(len(packing))), loaded.digests, loaded.dit.dtype
+        premises = (
+            layout,
+            shape,
+            cache,
+            sparsity,
+            packing.segments,
+            packing.runs(range(len(packing))),
+            loaded.digests,
+            loaded.dit.dtype,
+        )
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
+        sparse = (sparsity, self.sparse_kernel) if sparsity else None
         plan = self._plan = self.shelf.insisting(
-            lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend), loaded.dit.blocks
+            lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend, sparse),
+            loaded.dit.blocks,
         )
         streams = len(plan.fixed), len(plan.audio), len(plan.video)
         self._cache = StepCache(cache, streams, self.fabric.world.all_reduce) if cache else None
         return plan.video.start, plan.video.stop, plan.audio.start, plan.audio.stop
 
-    def predict(self, video: Tensor, audio: Tensor, times: Sequence[float]) -> tuple[Tensor, Tensor, Decision]:
+    def predict(
+        self, video: Tensor, audio: Tensor, times: Sequence[float], head: int
+    ) -> tuple[Tensor, Tensor, Decision]:
         assert self._loaded is not None and self._plan is not None
         device, modulation, cache = self.device.torch, self._loaded.table.at(times), self._cache
         video, audio = self._loaded.dit(
-            video.to(device), audio.to(device), modulation, self._plan, cache or every_block
+            video.to(device), audio.to(device), modulation, self._plan, cache or every_block, head
         )
         return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False)
 
@@ -207,16 +224,16 @@ class Jobs:
     # The other networks
 
     def encode_text(
-        self, model: Address, tokenizer: str, dtype: torch.dtype, prompt: str, pictures: Sequence[Tensor]
+        self, model: Address, tokenizer: str, dtype: torch.dtype, prompt: str, shown: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
         conditioner = entry.keep(
             "conditioner", (tokenizer, dtype), lambda: Conditioner(config, weights, Tokenizer(Path(tokenizer)))
         )
-        pixels = sum(picture[..., 0].numel() for picture in pictures)
+        pixels = sum(own[..., 0].numel() for own in shown if own is not None)
         self.shelf.make_room(footprints.text_encoder(config, dtype.itemsize, len(prompt), pixels))
-        return self.shelf.insisting(lambda: conditioner(prompt, pictures))
+        return self.shelf.insisting(lambda: conditioner(prompt, shown))
 
     def encode_video(self, model: Address, pixels: Tensor, turn: int) -> Tensor | None:
         """One chunk, uint8 [3, T, H, W]. All ranks share its tiles, and one returns the posterior's moments."""

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..attention.vsa_tiles import Sparsity
 from ..devices import DeviceFacts
 from ..geometry import ClipShape
-from ..model.packing import Anchor, Conditioning
+from ..model.packing import Anchor, Cited, Conditioning
 from ..parallel.layout import Layout
 from ..parallel.mesh import Membership
 from ..sampling.cache_config import CacheConfig
@@ -21,21 +22,8 @@ from ..weights.component import Address
 from ..weights.files import DTYPES
 from ..weights.lora import LoraAddress
 
-RECORDS = {
-    cls.__name__: cls
-    for cls in (
-        Address,
-        Anchor,
-        CacheConfig,
-        ClipShape,
-        Conditioning,
-        Decision,
-        DeviceFacts,
-        Layout,
-        LoraAddress,
-        Membership,
-    )
-}
+_OF_A_RUN = Anchor, CacheConfig, Cited, ClipShape, Conditioning, Decision, Layout, Sparsity
+RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, *_OF_A_RUN)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
 

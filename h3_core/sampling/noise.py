@@ -1,6 +1,7 @@
 """All of a run's randomness. It is drawn on the CPU in ComfyUI's order, so a seed means the same everywhere."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
-from ..model.packing import Anchor, Conditioning, audio_to_rows, rows_to_audio, rows_to_video, video_to_rows
+from ..model.packing import Anchor, Cited, Conditioning, audio_to_rows, rows_to_audio, rows_to_video, video_to_rows
 
 MAX_SEED = 2**64 - 1
+
+Clean = TypeVar("Clean", Anchor, Cited)
 
 
 def latent_shapes(dit: DiTConfig, shape: ClipShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -30,7 +33,7 @@ def initial_noise(dit: DiTConfig, shape: ClipShape, seed: int, given: object = N
 
 
 def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
-    """Bring anchors to their time. As in ComfyUI, each restarts the generator and is drawn as packed rows."""
+    """Bring anchors and references to their time. As in ComfyUI, each restarts the generator, as packed rows."""
 
     def noised(rows: Tensor, time: float, seed: int) -> Tensor:
         noise = torch.randn(
@@ -38,12 +41,13 @@ def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
         )
         return time * rows.to("cpu", torch.float32) + (1 - time) * noise
 
-    anchors = []
-    for anchor in conditioning.anchors:
-        video, audio = anchor.video, anchor.audio
+    def both(latents: Clean) -> Clean:
+        video, audio = latents.video, latents.audio
         if video is not None:
             video = rows_to_video(noised(video_to_rows(video), conditioning.video_anchor_time, seed), *video.shape[3:])
         if audio is not None:
             audio = rows_to_audio(noised(audio_to_rows(audio), conditioning.audio_anchor_time, (seed + 1) & MAX_SEED))
-        anchors.append(Anchor(anchor.frame, video, audio))
-    return replace(conditioning, anchors=tuple(anchors))
+        return replace(latents, video=video, audio=audio)
+
+    anchors, references = [both(own) for own in conditioning.anchors], [both(own) for own in conditioning.references]
+    return replace(conditioning, anchors=tuple(anchors), references=tuple(references))

@@ -1,11 +1,41 @@
-"""The schedule that a checkpoint or a distilled LoRA was trained for. It fills in what the user leaves unset."""
+"""What a checkpoint or a distilled LoRA was trained for. It fills in what the user leaves unset, or insists on it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..errors import H3Error
-from .schedule import Schedule, make_schedule
+from .schedule import Schedule, make_schedule, shifted
+
+TEXT, KEYFRAMES, REFERENCES = "text alone", "keyframes", "references"
+
+
+@dataclass(frozen=True)
+class Heads:
+    """PDD: one output head for each interval of a fine grid, of which each step covers a block."""
+
+    edges: tuple[int, ...]  # of the blocks, from 0 to the number of heads
+    top: float = 1.0  # the grid's highest sigma
+    offsets: bool = False  # every head but the first is stored as its difference from the first
+
+    @property
+    def ladder(self) -> tuple[float, ...]:
+        return tuple(1 - edge / self.edges[-1] for edge in self.edges)
+
+    def mix(self, shift: float) -> Tensor:
+        """[steps, heads]: what each stored head counts for in each step of the stream that has this shift."""
+        count = self.edges[-1]
+        sigmas = torch.tensor([shifted(1 - head / count, shift) for head in range(count + 1)], dtype=torch.float64)
+        mix = torch.zeros(len(self.edges) - 1, count)
+        for step, (first, stop) in enumerate(pairwise(self.edges)):
+            mix[step, first:stop] = sigmas[first : stop + 1].diff() / (sigmas[stop] - sigmas[first])
+        if self.offsets:
+            mix[:, 0] = 1
+        return mix
 
 
 @dataclass(frozen=True)
@@ -14,36 +44,55 @@ class Recipe:
     ladder: tuple[float, ...] | None = None  # noise levels before the shift, down to 0
     video_shift: float | None = None
     audio_shift: float | None = None
+    binding: bool = False  # no other schedule is accepted
+    heads: Heads | None = None
+    task: str | None = None  # the only one that it was distilled for
+    sparse: bool = False  # trained with VSA, at these settings where they are known:
+    tile: int | None = None
+    sparsity: float | None = None
+    ref_keep_rate: float | None = None
 
     def __str__(self) -> str:
         shifts = f" at shifts {self.video_shift:g} and {self.audio_shift:g}" if self.video_shift else ""
         return f"Made for {len(self.ladder) - 1} steps{shifts}." if self.ladder else ""
 
 
+def governing(checkpoint: Recipe, loras: Sequence[Recipe]) -> Recipe:
+    """The checkpoint's, unless a LoRA's is binding."""
+    binding = [recipe for recipe in (checkpoint, *loras) if recipe.binding]
+    if len(binding) > 1:
+        raise H3Error(
+            f"{binding[0].source} and {binding[1].source} are each distilled for a schedule of their own. Use the LoRA "
+            "on MiniMax-H3 itself, and alone."
+        )
+    return next(iter(binding), checkpoint)
+
+
 def schedule_for(
-    checkpoint: Recipe,
+    recipe: Recipe,
     loras: Sequence[Recipe],
     steps: int | None,
     sigmas: Iterable[float] | None,
     video_shift: float | None,
     audio_shift: float | None,
 ) -> Schedule:
-    """Each setting is the user's, else the LoRAs', else the checkpoint's."""
+    """Each setting is the user's, else the LoRAs', else that of the governing `recipe`."""
+    if recipe.binding:
+        return _trained_schedule(recipe, steps, sigmas, video_shift, audio_shift)
 
     def default(field: str, setting: str) -> Any:
-        brought = {value: recipe.source for recipe in loras if (value := vars(recipe)[field]) is not None}
+        brought = {value: own.source for own in loras if (value := vars(own)[field]) is not None}
         if len(brought) > 1:
             raise H3Error(
                 f"{' and '.join(brought.values())} were trained for different {setting}. Set {setting}, or use only "
                 "one of them."
             )
-        return next(iter(brought), vars(checkpoint)[field])
+        return next(iter(brought), vars(recipe)[field])
 
     if steps is None:
         ladder = default("ladder", "steps") if sigmas is None else None
     else:  # a ladder of that length is the one meant
-        ladders = (recipe.ladder for recipe in (*loras, checkpoint))
-        ladder = next((own for own in ladders if own and len(own) - 1 == steps), None)
+        ladder = next((own.ladder for own in loras if own.ladder and len(own.ladder) - 1 == steps), None)
     return make_schedule(
         steps,
         sigmas,
@@ -51,3 +100,25 @@ def schedule_for(
         default("audio_shift", "audio_shift") if audio_shift is None else audio_shift,
         ladder,
     )
+
+
+def _trained_schedule(
+    recipe: Recipe, steps: int | None, sigmas: Iterable[float] | None, *shifts: float | None
+) -> Schedule:
+    assert recipe.video_shift and recipe.audio_shift
+    own = make_schedule(None, None, recipe.video_shift, recipe.audio_shift, recipe.ladder)
+    if recipe.heads:
+        top = recipe.heads.top
+        own = replace(own, sigmas=tuple(top * sigma for sigma in own.sigmas), top=top, scales_noise=True)
+    trained = {"steps": own.steps, "video_shift": own.video_shift, "audio_shift": own.audio_shift}
+    for (name, value), given in zip(trained.items(), (steps, *shifts), strict=True):
+        if given not in (None, value):
+            raise H3Error(
+                f"{name} is {given!r}, but {recipe.source} was distilled for {value:g} only. Use {value:g}, or leave "
+                f"{name} unset (0 on the node)."
+            )
+    if sigmas is not None:
+        levels = make_schedule(None, sigmas, own.video_shift, own.audio_shift).sigmas
+        if len(levels) != len(own.sigmas) or max(abs(a - b) for a, b in zip(levels, own.sigmas, strict=True)) > 1e-5:
+            raise H3Error(f"{recipe.source} was distilled for its own {own.steps} steps only. Leave sigmas unset.")
+    return own

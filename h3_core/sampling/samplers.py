@@ -45,7 +45,8 @@ DEFAULT_SAMPLER = "euler"
 
 def sample(predict: Predict, noise: Latents, schedule: Schedule, sampler: str) -> Iterator[Step]:
     sigmas, carry = schedule.sigmas, schedule.audio_carry
-    x = Latents(noise.video * sigmas[0], noise.audio * schedule.audio_sigma(sigmas[0]))
+    scales = (sigmas[0], schedule.audio_sigma(sigmas[0])) if schedule.scales_noise else (1.0, 1.0)
+    x = Latents(noise.video * scales[0], noise.audio * scales[1])
     previous = None
     for index in range(schedule.steps):
         sigma, following = sigmas[index : index + 2]

@@ -19,6 +19,8 @@ class Schedule:
     sigmas: tuple[float, ...]  # the video's: one more than there are steps
     video_shift: float
     audio_shift: float
+    top: float = 1.0  # the sigma that shifting leaves in place
+    scales_noise: bool = True  # by the first sigma. DMD starts from whole noise, whatever its first rung.
 
     @property
     def steps(self) -> int:
@@ -30,7 +32,7 @@ class Schedule:
         Audio times this follows the video's schedule, so one sampler serves both.
         """
         ratio = self.video_shift / self.audio_shift
-        return ratio + (1 - ratio) * sigma
+        return ratio + (1 - ratio) * sigma / self.top
 
     def audio_sigma(self, sigma: float) -> float:
         return sigma / self.audio_carry(sigma)
@@ -53,7 +55,7 @@ def make_schedule(
             raise H3Error(
                 f"video_shift={video_shift} leaves no room between {len(ladder) - 1} steps. Use a value nearer 12."
             )
-        return Schedule(levels, *shifts)
+        return Schedule(levels, *shifts, scales_noise=False)
     try:
         levels = tuple(float(sigma) for sigma in sigmas)
     except (TypeError, ValueError):

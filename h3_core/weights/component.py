@@ -111,10 +111,10 @@ def _settings(part: Part, path: Path, header: Header) -> Settings:
         or any(name in str(values.get("_class_name", values.get("model_type", name))) for name in classes)
     ]
     if part is Part.TEXT_ENCODER:
-        names = ("preprocessor_config.json", "processor_config.json")
-        settings.sources += Settings.read(
-            *(home / name for home in (folder.parent / "processor", folder) for name in names)
-        ).sources
+        for home in (folder.parent / "processor", folder):
+            settings.sources += Settings.read(home / "preprocessor_config.json", home / "processor_config.json").sources
+            for_video = Settings.read(home / "video_preprocessor_config.json").sources  # with the pictures' key names
+            settings.sources += [(source, {"video_processor": values}) for source, values in for_video]
     if part is Part.DIT and "config" in header.metadata:
         source = f"The config metadata in {path}"
         settings.sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))

@@ -13,6 +13,7 @@ class Role(Enum):
     ALPHA = r"(?:lora_)?alpha"
     DIFF = r"diff|w_norm"
     DIFF_BIAS = r"diff_b"
+    GATE = r"(?<=to_gate_compress\.)set_weight"  # a layer that the base model lacks
 
 
 # Leaving these out would apply something other than what was trained.
@@ -21,7 +22,7 @@ UNSUPPORTED = {
     r"\.lokr_": "a LoKr",
     r"\.hada_": "a LoHa",
     r"\.oft_": "an OFT adapter",
-    r"\.(set_weight|set_bias|reshape_weight)$|^(audio_)?proj_out\.weight$": "an adapter that replaces whole layers",
+    r"(?<!to_gate_compress)\.(set_weight|set_bias|reshape_weight)$": "an adapter that replaces whole layers",
 }
 _WRAPPERS = r"(?:(?:base_model|model|module|_orig_mod|pipe|dit|unet|diffusion_model|transformer|transformer_ref)\.)*"
 _FLATTENED = r"(?:lora_unet|lora_transformer|lycoris)_(\w+)"

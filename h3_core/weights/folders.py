@@ -6,11 +6,10 @@ from pathlib import Path
 
 from ..architecture import Part
 from ..errors import H3Error
-from .models_folder import find_set, is_models_folder
+from .models_folder import find_set, is_models_folder, subfolder
 from .settings import Settings, positive
 
 VARIANTS = ("auto", "fl2va", "ref2va")
-VIDEO_SHIFT, AUDIO_SHIFT = 12.0, 3.0
 INDEX = "model_index.json"
 _TRANSFORMERS = {
     "transformer": "fl2va",
@@ -25,8 +24,7 @@ _HOMES = {Part.TEXT_ENCODER: ("text_encoder",), Part.VIDEO_VAE: ("video_vae", "v
 class Found:
     paths: dict[Part, Path]
     variant: str | None = None  # None where the layout does not say
-    video_shift: float = VIDEO_SHIFT
-    audio_shift: float = AUDIO_SHIFT
+    shifts: tuple[float | None, float | None] = (None, None)  # of the video and the audio, likewise
     roots: tuple[Path, ...] = ()
 
 
@@ -62,27 +60,32 @@ def find(model: Path, variant: str, given: Collection[Part] = ()) -> Found:
         raise H3Error(f"{model} has no {variant} transformer. Download it, or set variant to auto.")
     transformer = _first_complete(matching) or matching[0]
     roots = tuple(dict.fromkeys((transformer.parent, model, model / "FL2VA", model / "Ref2VA")))
-    if (contract := transformer.parent / "fastvideo_inference.json").exists():
-        raise H3Error(
-            f"{contract} marks a FastH3 checkpoint, which this version of H3 Pool does not run. Use MiniMax-H3 itself."
-        )
 
     paths = {Part.DIT: transformer}
     for part, names in _HOMES.items():
         if folder := _first_complete([root / name for root in roots for name in names]):
             paths[part] = folder
 
-    def shift(stream: str, scheduler: str, default: float) -> float:
+    def shift(stream: str, scheduler: str) -> float | None:
         settings = Settings.read(roots[0] / scheduler / "scheduler_config.json", roots[0] / INDEX)
-        return settings.get(positive, default, "shift", f"_minimax_h3.sigma_shift_scales.{stream}")
+        return settings.get(positive, None, "shift", f"_minimax_h3.sigma_shift_scales.{stream}")
 
-    shifts = shift("video", "scheduler", VIDEO_SHIFT), shift("audio", "audio_scheduler", AUDIO_SHIFT)
-    return Found(paths, places[transformer], *shifts, roots)
+    shifts = shift("video", "scheduler"), shift("audio", "audio_scheduler")
+    return Found(paths, places[transformer], shifts, roots)
+
+
+def has_reference_transformer(model: Path) -> bool:
+    if is_models_folder(model):
+        return any("ref2va" in file.name.lower() for file in (model / subfolder(Part.DIT)).rglob("*.safetensors"))
+    return any(
+        variant == "ref2va" and any(place.glob("*.safetensors")) for place, variant in _transformers(model).items()
+    )
 
 
 def every_path(model: Path) -> list[tuple[Part, Path]]:
     """The networks of both variants."""
-    return [*find(model, "auto").paths.items(), *((Part.DIT, place) for place in _transformers(model))]
+    others = [find(model, "ref2va").paths[Part.DIT]] if has_reference_transformer(model) else []
+    return [*find(model, "auto").paths.items(), *((Part.DIT, place) for place in (*_transformers(model), *others))]
 
 
 def is_tokenizer(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from ..errors import H3Error
 from .component import declared_order
 from .dialects import UNSUPPORTED, Key, Role, parse_key
 from .files import Header, Mapper, Stored, file_stamp, parse_json, read_header
+from .lora_heads import CarriedHeads, take_heads
 from .naming import Rows
 from .settings import Settings, number
 
@@ -21,7 +22,7 @@ from .settings import Settings, number
 TURBO_NAME = re.compile(r"minimax.?h3.(?:fl2v|ref2v)a?.turbo.(?P<steps>[1-9][0-9]?).?step(?P<rest>.*)", re.IGNORECASE)
 TURBO_ALPHA = 8.0  # what lightx2v's own script applies to a file that declares none
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]
 Group = dict[Role, tuple[str, Key]]  # one layer's keys, each with its name in the file
 
 
@@ -50,6 +51,7 @@ class Change:
 class Adapter:
     address: LoraAddress
     changes: dict[str, list[Change]]  # by tensor
+    heads: CarriedHeads | None
     left_out: tuple[str, ...]  # keys that name nothing in the transformer
     made_for: str | None  # the variant, where the file tells
     metadata: dict[str, str]
@@ -58,6 +60,10 @@ class Adapter:
     @property
     def name(self) -> str:
         return file_name(self.address.path)
+
+    @property
+    def gates(self) -> bool:
+        return any("to_gate_compress" in name for name in self.changes)
 
     def bytes_in(self, prefix: str) -> int:
         """Of its changes to the tensors whose names match."""
@@ -77,6 +83,7 @@ def listed(names: Collection[str], most: int = 5) -> str:
 def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shapes) -> Adapter:
     """`path` is this machine's copy. `shapes` are the transformer's tensors, with q, k and v both fused and apart."""
     stamp, header = file_stamp(path), read_header(path)
+    heads = take_heads(path, header, shapes)
     _refuse_other_kinds(path, header)
     groups, left_out = _by_layer(path, header, address.variant)
     scale_of, order = _scaling(path, header, address), declared_order(path, header.metadata)
@@ -86,7 +93,9 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
         for role in group.keys() - {Role.ALPHA, Role.DOWN}:
             (name, key), target = group[role], f"{layer}.{'bias' if role is Role.DIFF_BIAS else 'weight'}"
             down = stored.get(Role.DOWN) if role is Role.UP else None
-            if target not in shapes:
+            if role is Role.GATE and dit.gated:
+                misfits[key.spelled] = "It brings FastH3's gates, and this one has its own. Use MiniMax-H3 itself"
+            elif target not in shapes or ("to_gate_compress" in target and not dit.gated and role is not Role.GATE):
                 left_out += [name, *([group[Role.DOWN][0]] if down else [])]
             elif problem := _misfit(target, stored[role], down, shapes[target], dit):
                 misfits[key.spelled] = problem
@@ -97,18 +106,20 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
     if misfits:
         problem = min(misfits.items())[1]
         raise H3Error(f"{path} does not fit this transformer at {listed(sorted(misfits))}. {problem}.")
-    if not changes:
+    if not changes and not heads:
         raise H3Error(
             f"{path} changes no layer of H3's transformer: its keys are {listed(header.tensors, 3) or 'none'}. Choose "
             "a LoRA that was made for MiniMax-H3."
         )
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(b"".join(up.first_bytes(64) for up, _ in heads.tensors.values()) if heads else b"")
     for target, own in sorted(changes.items()):
         for change in sorted(own, key=lambda change: change.down is None):
             digest.update(repr((target, change.up.shape, change.scale, change.order)).encode())
             digest.update(change.up.first_bytes(64))
     address = LoraAddress(address.path, address.strength, address.alpha, address.variant, digest.hexdigest())
-    return Adapter(address, dict(changes), tuple(sorted(left_out)), _made_for(address, groups), header.metadata, stamp)
+    return Adapter(
+        address, dict(changes), heads, tuple(sorted(left_out)), _made_for(address, groups), header.metadata, stamp
+    )
 
 
 def _refuse_other_kinds(path: Path, header: Header) -> None:

@@ -42,6 +42,17 @@ class Patches:
             vector = vector.float().add(_view(self._mapper, change.up).float(), alpha=change.scale)
         return vector
 
+    def with_heads(self, name: str, layer: Tensor, mix: Tensor) -> Tensor:
+        """An output layer for each step, [steps, outputs, inputs or 1], with the heads that a LoRA carries for it."""
+        for adapter in self._adapters:
+            if adapter.heads:
+                (up, down), strength = adapter.heads.tensors[name], adapter.address.strength
+                mixed = (mix @ self._mapper.view(up).float().view(mix.shape[1], -1)).unflatten(1, (layer.shape[1], -1))
+                if down is None:
+                    return layer.lerp(mixed, strength)
+                return layer + strength * mixed @ self._mapper.view(down).float()
+        return layer
+
     def updates(self, layer: str, part: int, parts: int, unit: int, units: range, columns: slice) -> Iterator[Update]:
         """Of one part of a layer whose parts are each made of units of rows, such as heads."""
         for name, count in ((f"{layer}.weight", parts), (f"{layer}.{part}.weight", 1)):

@@ -174,6 +174,15 @@ class Weights:
         updates = self.patches.updates(self.prefix + name, 0, 1, 1, rows, cut)
         return self._patched(self._base(name, inputs, outputs, bias, rows, columns), [updates], widen)
 
+    def around(self, name: str, base: Linear, rows: range) -> Linear:
+        """A layer made elsewhere, with the LoRAs of this name beside it."""
+        return self._patched(base, [self.patches.updates(self.prefix + name, 0, 1, 1, rows, slice(None))])
+
+    def added(self, name: str, rows: range) -> Linear | None:
+        """A layer that the file lacks, if a LoRA brings it."""
+        layer = self.around(name, lambda x: x.new_zeros(len(x), len(rows)), rows)
+        return layer if isinstance(layer, Patched) else None
+
     def qkv(
         self, name: str, inputs: int, heads: int, head_dim: int, *, bias: bool = False, keep: range | None = None
     ) -> Fused:

@@ -81,6 +81,9 @@ def _dit(found: Evidence) -> DiTConfig:
     )
     table = found.side(0, "adaln_t_table") if "adaln_t_table" in found.tensors else 0
     found.check(table != 1, "its adaln_t_table has one row")
+    heads = max(1, found.side(0, "final_layer.audio_out.weight") // found.side(1, "audio_patch_proj.weight"))
+    stated = get(size, heads, "pdd_steps")
+    found.check(stated == heads, f"its config has pdd_steps={stated}, and its weights have {heads} head(s)")
     return DiTConfig(
         hidden=found.side(0, "video_patch_proj.weight"),
         blocks=min(1000, get(size, found.repeats("blocks"), "num_layers")),
@@ -96,6 +99,8 @@ def _dit(found: Evidence) -> DiTConfig:
         time_dim=found.side(1, "adaln_t_table") if table else found.side(0, "time_embedder.proj_out.weight"),
         time_table=table,
         time_basis=found.side(1, "adaln_basis") if table and "adaln_basis" in found.tensors else 0,
+        output_heads=heads,
+        gated="blocks.0.attn.to_gate_compress.weight" in found.tensors,
         rope_frequencies=frequencies,
         norm_eps=get(positive, DiTConfig.norm_eps, "norm_eps"),
         qk_norm_eps=get(positive, DiTConfig.qk_norm_eps, "qk_norm_eps"),
@@ -215,6 +220,8 @@ def _text_encoder(found: Evidence) -> TextEncoderConfig:
         norm_eps=get(positive, published.norm_eps, "text_config.rms_norm_eps"),
         min_pixels=get(size, published.min_pixels, *processor("min_pixels"), *processor("size.shortest_edge")),
         max_pixels=get(size, published.max_pixels, *processor("max_pixels"), *processor("size.longest_edge")),
+        min_video_pixels=get(size, published.min_video_pixels, "video_processor.size.shortest_edge"),
+        max_video_pixels=get(size, published.max_video_pixels, "video_processor.size.longest_edge"),
         pixel_mean=get(list_of(number), published.pixel_mean, *processor("image_mean")),
         pixel_std=get(list_of(positive), published.pixel_std, *processor("image_std")),
     )

@@ -92,7 +92,7 @@ def test_conditioning_without_tags_is_all_text(comfy, workflow, tmp_path):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (made_elsewhere(minimax_refs=[{"kind": "image"}]), "has references"),
+        (made_elsewhere(minimax_refs=[{"kind": "image", "latent": torch.zeros(1, 16, 1, 4, 4)}]), "Reference 1 is"),
         (made_elsewhere(start_percent=0.5), "timestep range"),
         (made_elsewhere() * 2, "one prompt"),
         ([[torch.zeros(1, 77, 768), {}]], "H3's own text encoder"),

@@ -34,17 +34,21 @@ def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
     """Saved workflows store widgets by position. Append to these lists; never reorder them."""
     released = {
         "H3PoolLoad": "model text_encoder video_vae audio_vae variant devices ulysses ring tensor attention dtype "
-        "transport shares qkv_layout memory",
+        "transport shares qkv_layout memory head_layout",
         "H3PoolCacheDiT": "h3 preset fn bn warmup threshold max_consecutive taylor_order mask audio_check",
         "H3PoolLora": "h3 path strength alpha",
         "H3PoolKeyframe": "image frame conditions",
         "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
-        "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift",
+        "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift vsa_sparsity "
+        "vsa_ref_keep_rate",
+        "H3PoolReference": "image video audio conditions short_edge fps soundtrack",
         "H3PoolDecode": "h3 latent",
     }
     nodes = {name: node for name, node in comfy.call("/object_info").items() if node["category"] == "H3 Pool"}
     orders = {name: node["input_order"] for name, node in nodes.items()}
-    assert {name: " ".join(own["required"] + own.get("optional", [])) for name, own in orders.items()} == released
+    assert {
+        name: " ".join(own.get("required", []) + own.get("optional", [])) for name, own in orders.items()
+    } == released
     assert nodes["H3PoolDecode"]["output"] == ["VIDEO", "IMAGE", "AUDIO"]
     assert nodes["H3PoolTextEncode"]["output"] == ["CONDITIONING", "LATENT"]
 
@@ -177,7 +181,7 @@ def test_the_cache_node_shows_its_steps_and_leaves_nothing_when_bypassed(comfy, 
     assert f"saved {len(cached) / 36:.0%} of the blocks" in job.texts["7"] == job.outputs["3"]["text"][0]
 
     graph["3"]["inputs"]["h3"] = ["1", 0]
-    assert not comfy.run(graph).texts
+    assert "7" not in comfy.run(graph).texts
     assert difference(torch.load(tmp_path / "latents"), h3.generate("Cats", **options).latents) < 1e-4
 
     graph["again"], graph["3"]["inputs"]["h3"] = (

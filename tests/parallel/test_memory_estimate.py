@@ -23,7 +23,7 @@ from h3_core.parallel.mesh import Mesh
 from h3_core.parallel.planner import SLACK
 from h3_core.parallel.sharded import ShardedAttention
 from h3_core.sampling.step_cache import StepCache
-from h3_core.strategy import Model
+from h3_core.strategy import Job, Model
 from h3_core.weights.naming import Rows
 from h3_core.weights.reader import Inventory, Weights
 from h3_core.weights.schemes import INT8, Scheme
@@ -110,7 +110,7 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
     monkeypatch.setattr("h3_core.weights.stack.ThreadPoolExecutor.submit", at_once)
     layout = Layout(*degrees, (1.0,) * (degrees[0] * degrees[1] * degrees[2]))
     int8, cache = kind == "int8", CacheConfig(warmup=9, taylor_order=2) if kind == "cache" else None
-    card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(tokens, 2, cache=cache)
+    card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(2, Job(tokens, cache=cache))
     planned, rows = estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0], len(layout.rows(0, tokens))
     source = OnHost(Rows.STACKED if int8 else Rows.INTERLEAVED, Rows.STACKED, int8_schemes() if int8 else {})
     mesh = Mesh(layout, 0, *map(Hollow, degrees))

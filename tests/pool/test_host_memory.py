@@ -15,7 +15,7 @@ from h3_core.architecture import PUBLISHED_DIT
 from h3_core.checkpoint import open_checkpoint
 from h3_core.memory import GIB
 from h3_core.model.inventory import needed_tensors
-from h3_core.strategy import Model
+from h3_core.strategy import Job, Model
 from h3_core.weights.naming import Rows
 from support import runs
 from support.holes import write_hollow
@@ -91,7 +91,9 @@ def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(pools, checkp
     (model, lora, size), pool, tokens = large, pools(1), 500
     h3 = runs.on(pool, model, memory=min(size * share, 64 * GIB))
     with pool.use() as workers:
-        [planned] = h3.strategy.plan(workers, Model.of(model), tokens, h3.sampling(loras=[lora]).loras)[1].ranks
+        [planned] = h3.strategy.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
+            1
+        ].ranks
     with peak_growth(idle(pool, checkpoint), "Rss") as growth:
         report = runs.sample(h3, tokens, steps=1, loras=[lora])[1]
     pool.unload()

@@ -48,7 +48,7 @@ def against_the_library(pools, deep, pipeline, transformer):
     conditioning = h3.encode(PROMPT, {})
 
     def compare(config):
-        ours, report = h3.sample(conditioning, SHAPE, h3.sampling(steps=STEPS, cache=config), noise)
+        ours, report = h3.sample(conditioning, SHAPE, runs.settled(h3, steps=STEPS, cache=config), noise)
         theirs, skipped = reference.with_cache_dit(
             pipeline, copy.deepcopy(transformer), config, PROMPT, noise, STEPS, SHAPE
         )
@@ -148,7 +148,7 @@ def test_with_steady_video_and_changing_audio_the_step_is_computed(pools, deep):
 
     def report(audio_check):
         cache = CacheConfig(warmup=1, threshold=0.15, audio_check=audio_check)
-        sampling = h3.sampling(sigmas=sigmas, video_shift=100, audio_shift=1, cache=cache)
+        sampling = runs.settled(h3, sigmas=sigmas, video_shift=100, audio_shift=1, cache=cache)
         return h3.sample(replace(conditioning, anchors=()), shape, sampling)[1]
 
     checked = report(True)

@@ -45,11 +45,11 @@ def patches(checkpoint, *loras):
     return Patches(open_loras(loras, checkpoint))
 
 
-def forward(checkpoint, attend, tokens, dtype, device, loras=()):
+def forward(checkpoint, attend, tokens, dtype, device, loras=(), sparse=None):
     config, conditioning = checkpoint.dit, runs.conditioning(checkpoint, tokens)
     weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, patches=patches(checkpoint, *loras))
     dit, mesh = resident(config, weights), Mesh(Layout(1, 1, 1, (1.0,)), 0, Alone(), Alone(), Alone())
-    plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend)
+    plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend, sparse)
     generator = torch.Generator().manual_seed(0)
     video, audio = (torch.randn(size, generator=generator).to(device) for size in ((42, 96), (74, 32)))
     return dit(video, audio, ModulationTable(config, weights).at([0.2, 0.4, 0.999, 1.0]), plan)

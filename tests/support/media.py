@@ -1,4 +1,6 @@
-"""Reading a saved clip back."""
+"""Reading a saved clip back, and writing files as cameras and editors do."""
+
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -23,3 +25,30 @@ def read_mp4(path):
                 frame.to_ndarray(format="rgb24") if is_picture else frame.to_ndarray()
             )
     return torch.from_numpy(np.stack(frames)) / 255, torch.from_numpy(np.concatenate(sound, axis=1)), facts
+
+
+def tone(rate, seconds=1.0, hertz=440):
+    return (
+        0.5 * torch.sin(2 * torch.pi * hertz * torch.arange(round(rate * seconds), dtype=torch.float64) / rate).float()
+    )
+
+
+def write_media(path, frames=(), times=None, fps=24, sound=None, rate=48_000, delay=0.0, rotation=0):
+    """Losslessly. `frames` are uint8 [H, W, 3], at `times` in seconds or else evenly; `sound` is [channels, N]."""
+    with av.open(str(path), "w") as file:
+        if len(frames):
+            video = file.add_stream("png", rate=Fraction(fps).limit_denominator(1001))
+            video.height, video.width, video.pix_fmt = *frames[0].shape[:2], "rgb24"
+            video.time_base = video.codec_context.time_base = Fraction(1, 120_000)
+            video.set_display_rotation(rotation)
+        if sound is not None:
+            audio = file.add_stream("pcm_f32le", rate=rate, layout=f"{len(sound)}c")
+            piece = av.AudioFrame.from_ndarray(sound.T.reshape(1, -1).numpy(), format="flt", layout=f"{len(sound)}c")
+            piece.sample_rate, piece.time_base, piece.pts = rate, Fraction(1, rate), round(delay * rate)
+            file.mux(audio.encode(piece) + audio.encode(None))
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.asarray(pixels), format="rgb24")
+            frame.time_base, frame.pts = Fraction(1, 120_000), round((times[index] if times else index / fps) * 120_000)
+            file.mux(video.encode(frame))
+        file.mux(video.encode(None) if len(frames) else [])
+    return path

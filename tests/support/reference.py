@@ -1,5 +1,6 @@
 """A small, fully randomised H3 in diffusers and transformers: the source of every expected value."""
 
+import copy
 import functools
 import json
 import math
@@ -116,6 +117,7 @@ def build(folder, unusual=False):
         )
     )
     networks = {"transformer": transformer, "vae": vae, "audio_vae": audio_vae, "text_encoder": text_encoder}
+    networks["transformer_ref"] = copy.deepcopy(transformer)
     for name, network in networks.items():
         randomise(network, generator)
         network.save_pretrained(folder / name, max_shard_size="200KB" if name == "transformer" else "1GB")
@@ -130,7 +132,9 @@ def build(folder, unusual=False):
     }
     pixels |= {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
     pixels |= odd(size={"shortest_edge": 1024, "longest_edge": 4096}, image_mean=[0.3, 0.4, 0.5], image_std=[0.4] * 3)
-    processor = Qwen3VLProcessor(Qwen2VLImageProcessor(**pixels), tokenizer, Qwen3VLVideoProcessor())
+    videos = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+    videos = pixels | videos | odd(size={"shortest_edge": 1024, "longest_edge": 16384})
+    processor = Qwen3VLProcessor(Qwen2VLImageProcessor(**pixels), tokenizer, Qwen3VLVideoProcessor(**videos))
     processor.save_pretrained(folder / "processor")
     shifts = {"scheduler": 7.0, "audio_scheduler": 2.0} if unusual else {"scheduler": 12.0, "audio_scheduler": 3.0}
     schedulers = {name: MiniMaxH3Scheduler(shift=shift) for name, shift in shifts.items()}
@@ -182,7 +186,7 @@ def with_cache_dit(pipeline, transformer, config, prompt, noise, steps, shape):
     return latents, [step for step in range(steps) if step not in computed]
 
 
-def generate(pipeline, prompt, noise, steps, width, height, frames, **keyframes):
+def generate(pipeline, prompt, noise, steps, width, height, frames, **conditions):
     """Latents, frames and sound, shaped as ours."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -196,7 +200,7 @@ def generate(pipeline, prompt, noise, steps, width, height, frames, **keyframes)
             audio_latents=noise[1][0].transpose(0, 1).clone(),
             generator=torch.Generator().manual_seed(0),
             output_type="pt",
-            **keyframes,
+            **conditions,
         )
     latents = state.get("latents"), state.get("audio_latents").transpose(0, 1)[None]
     return latents, state.get("videos")[0].permute(0, 2, 3, 1), state.get("audio")[0]

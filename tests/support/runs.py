@@ -7,6 +7,7 @@ from h3_core.geometry import ClipShape
 from h3_core.memory import budgets
 from h3_core.model.packing import Anchor, Conditioning
 from h3_core.parallel.planner import Wishes
+from h3_core.request import Request
 from h3_core.strategy import Strategy
 
 SHAPE = ClipShape(96, 64, 22)
@@ -28,8 +29,12 @@ def conditioning(checkpoint, tokens):
     )
 
 
+def settled(h3, **options):
+    return h3.sampling(Request(**options))
+
+
 def sample(h3, tokens=131, steps=2, noise=None, on_step=lambda step: None, **options):
-    sampling = h3.sampling(seed=1, steps=steps, **options)
+    sampling = settled(h3, seed=1, steps=steps, **options)
     latents, report = h3.sample(conditioning(h3.checkpoint, tokens), SHAPE, sampling, noise, on_step)
     assert report["tokens"] == tokens
     return latents, report

@@ -103,7 +103,7 @@ def test_an_index_cannot_leave_its_folder(folder, shard):
         ("transformer/config.json", {"norm_eps": "small"}, "unusable norm_eps"),
         ("transformer/config.json", {"patch_size": [2, 2, 2]}, "sets patch_size"),
         ("video_vae/config.json", {}, "without 24 latents_mean"),
-        ("fastvideo_inference.json", {}, "FastH3"),
+        ("fastvideo_inference.json", {}, "schema_version is missing"),
     ],
 )
 def test_a_config_that_does_not_fit_is_named(folder, file, settings, message):

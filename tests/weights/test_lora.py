@@ -327,16 +327,16 @@ def test_so_are_wrong_arguments(idle, save, single_files):
     ],
 )
 def test_a_turbo_file_brings_its_steps_and_shifts(idle, save, name, given, steps, shift):
-    schedule = idle.sampling(loras=[Lora(save(FC2)), Lora(save(FC2, name=name))], **given).schedule
+    schedule = runs.settled(idle, loras=[Lora(save(FC2)), Lora(save(FC2, name=name))], **given).schedule
     assert (schedule.steps, schedule.video_shift, schedule.audio_shift) == (steps, shift, 3)
     assert schedule.sigmas[steps // 2] == pytest.approx(shift / (shift + 1))
-    assert idle.sampling(loras=[Lora(save(FC2, name=name), 0)]).schedule.steps == 20
+    assert runs.settled(idle, loras=[Lora(save(FC2, name=name), 0)]).schedule.steps == 20
 
 
 def test_a_schedule_in_the_metadata_is_shifted_like_any_other(idle, save):
     lora = Lora(save(FC2, {"base_schedule": "1.0, 0.7, 0.4, 0.15, 0.0"}))
     for steps in (None, 4):
-        sigmas = idle.sampling(steps=steps, loras=[lora]).schedule.sigmas
+        sigmas = runs.settled(idle, steps=steps, loras=[lora]).schedule.sigmas
         assert sigmas == pytest.approx((1, 8.4 / 8.7, 4.8 / 5.4, 1.8 / 2.65, 0))
 
 
@@ -345,5 +345,5 @@ def test_turbo_files_that_disagree_need_a_decision(idle, save):
     settings = {"steps": 5, "video_shift": 8}
     for given, missing in itertools.permutations(settings):
         with pytest.raises(H3Error, match=f"8step.*4step.*different {missing}. Set {missing}"):
-            idle.sampling(loras=both, **{given: settings[given]})
-    assert idle.sampling(loras=both, **settings).schedule.steps == 5
+            runs.settled(idle, loras=both, **{given: settings[given]})
+    assert runs.settled(idle, loras=both, **settings).schedule.steps == 5

@@ -88,7 +88,7 @@ def test_all_three_layouts_describe_the_same_networks(release, singles):
     orders = [checkpoint.components[Part.DIT].qkv for checkpoint in (singles, as_diffusers, official)]
     assert orders == [Rows.STACKED, Rows.SEPARATE, Rows.INTERLEAVED]
     for checkpoint in (as_diffusers, official):
-        assert (checkpoint.video_shift, checkpoint.audio_shift, checkpoint.variant) == (12, 3, "fl2va")
+        assert (checkpoint.recipe.video_shift, checkpoint.recipe.audio_shift, checkpoint.variant) == (12, 3, "fl2va")
         assert checkpoint.components[Part.VIDEO_VAE].config.std[0] == pytest.approx(1.2223774)
         assert checkpoint.components[Part.AUDIO_VAE].config.mean[1] == pytest.approx(0.3876466)
         assert checkpoint.tokenizer.name == "tokenizer"
@@ -179,8 +179,8 @@ def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, 
         ({"blocks.31.mlp.fc2.weight": None}, "1 missing, starting with blocks.31.mlp.fc2.weight"),
         ({"blocks.7.norm1.weight": ["BF16", [5375]]}, r"blocks.7.norm1.weight, which is \[5375\] and not \[5376\]"),
         (
-            {"blocks.0.attn.to_gate_compress.weight": ["BF16", [7168, 5376]]},
-            "1 unknown, starting with blocks.0.attn.to_gate",
+            {"blocks.0.attn.to_memory.weight": ["BF16", [7168, 5376]]},
+            "1 unknown, starting with blocks.0.attn.to_memory",
         ),
         ({"condition_proj.weight": None}, "no usable condition_proj.weight"),
     ],

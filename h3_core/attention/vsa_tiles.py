@@ -1,0 +1,69 @@
+"""How video sparse attention cuts the packed sequence into tiles. All of it is fixed for a run, and on the host."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+TILE_SHAPES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}  # rows in a tile: frames, down, across
+
+Grid = tuple[int, int, int]
+Segment = int | Grid  # that many rows, or a video. The last is the clip's own.
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    tile: int
+    sparsity: float  # the share of the clip's tiles that a query skips
+    ref_keep_rate: float | None = None  # the share of a reference video's that it keeps; None leaves those dense
+
+
+@dataclass(frozen=True)
+class Region:
+    tiles: range
+    keep: int
+
+
+class Tiling:
+    """Dense tiles come first, then each region's. A tile's live rows fill its first slots."""
+
+    def __init__(self, segments: Sequence[Segment], settings: Sparsity) -> None:
+        dense, videos, start = list[Tensor](), list[tuple[Tensor, float]](), 0
+        for index, segment in enumerate(segments):
+            count = segment if isinstance(segment, int) else math.prod(segment)
+            rows, start, own = torch.arange(start, start + count), start + count, index == len(segments) - 1
+            if isinstance(segment, int) or not (own or settings.ref_keep_rate):
+                dense.append(F.pad(rows, (0, -count % settings.tile), value=-1).view(-1, settings.tile))
+            else:
+                sparsity = settings.sparsity if own or not settings.sparsity else 1 - (settings.ref_keep_rate or 1)
+                videos.append((_cut(rows.view(segment), TILE_SHAPES[settings.tile]), sparsity))
+        self.slots = torch.cat(dense + [tiles for tiles, _ in videos])  # [tiles, slots]: a row, or -1
+        self.dense = first = sum(map(len, dense))
+        self.regions = []
+        for tiles, sparsity in videos:  # in float64, as in training: float32 would keep one tile more
+            keep = min(max(math.ceil((1 - sparsity) * len(tiles)), 1), len(tiles))
+            self.regions.append(Region(range(first, first + len(tiles)), keep))
+            first += len(tiles)
+        live = self.slots >= 0
+        self.counts = live.sum(1)
+        self.slot_of_row = live.flatten().nonzero()[:, 0][self.slots[live].argsort()]
+
+    @cached_property
+    def density(self) -> float:
+        """The work of its attention, as a share of dense attention's."""
+        (tiles, size), rows = self.slots.shape, len(self.slot_of_row)
+        keys = self.dense + sum(region.keep for region in self.regions)
+        return min(1.0, (int(self.counts[: self.dense].sum()) * rows + (tiles - self.dense) * keys * size**2) / rows**2)
+
+
+def _cut(rows: Tensor, shape: Grid) -> Tensor:
+    """Short tiles fall at the far edges."""
+    padding = [amount for side, step in zip(rows.shape[::-1], shape[::-1], strict=True) for amount in (0, -side % step)]
+    t, h, w = shape
+    tiles = rearrange(F.pad(rows, padding, value=-1), "(a t) (b h) (c w) -> (a b c) (t h w)", t=t, h=h, w=w)
+    return tiles.gather(1, (tiles < 0).byte().argsort(dim=1, stable=True))

@@ -1,0 +1,49 @@
+"""Any picture as upright 8-bit RGB."""
+
+import os
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ..errors import H3Error
+
+Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
+
+
+def resized(image: Image.Image, size: tuple[int, int]) -> Tensor:
+    """uint8 [H, W, 3], by the official pipeline's filter."""
+    return torch.from_numpy(np.array(image.resize(size, Image.Resampling.LANCZOS)))
+
+
+def rgb(picture: Picture) -> Image.Image:
+    if isinstance(picture, (Tensor, np.ndarray)):
+        return _from_array(picture.detach().cpu() if isinstance(picture, Tensor) else torch.from_numpy(picture.copy()))
+    if isinstance(picture, (str, os.PathLike)):
+        try:
+            with Image.open(picture) as image:
+                return rgb(image)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise H3Error(f"Cannot read the picture {picture}: {error}. Give a PNG, JPEG or WebP file.") from None
+    if not isinstance(picture, Image.Image) or 0 in picture.size:
+        raise H3Error(f"A picture is given as {picture!r:.60}. Give a PIL image, a tensor or a path.")
+    upright = ImageOps.exif_transpose(picture)
+    if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        return _from_array(torch.from_numpy(np.array(upright, dtype=np.float32)) / 65535)
+    return upright.convert("RGBA" if upright.mode == "P" else upright.mode).convert("RGB")
+
+
+def _from_array(pixels: Tensor) -> Image.Image:
+    if pixels.ndim == 4 and len(pixels) != 1:
+        raise H3Error(f"One picture is needed, but this is a batch of {len(pixels)}. Pick one from the batch.")
+    given = list(pixels.shape)
+    pixels = pixels[0] if pixels.ndim == 4 else pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.numel():
+        raise H3Error(f"A picture is shaped {given}. Give [height, width, channels], with 1 to 4 channels.")
+    if pixels.dtype != torch.uint8:
+        if not bool(((pixels > -0.5) & (pixels < 1.5)).all()):  # resampling may overshoot a little
+            raise H3Error("A picture has values far outside 0..1. Scale it to that range.")
+        pixels = (pixels.float().clamp(0, 1) * 255).round().to(torch.uint8)
+    colour = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].expand(-1, -1, 3)  # alpha is dropped
+    return Image.fromarray(colour.contiguous().numpy())

@@ -1,0 +1,102 @@
+"""Reference Condition."""
+
+from typing import Any
+
+from comfy_api.latest import InputImpl, io
+from torch import Tensor
+
+from ..h3_core.conditions import Condition
+from ..h3_core.errors import H3Error
+from ..h3_core.geometry import MAX_SIDE, SIDE_STEP
+from ..h3_core.media.pictures import rgb
+from ..h3_core.media.video import first_frame
+from ..h3_core.references import OFFICIAL_SHORT_EDGE, Reference, check_counts
+from .sockets import CATEGORY, ConditionsSocket
+
+
+class ReferenceCondition(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PoolReference",
+            display_name="Reference Condition",
+            category=CATEGORY,
+            description="Adds one picture, video or sound for the prompt to point to as <Picture 1>, <Video 1> or "
+            "<Audio 1>. Chain up to 9 pictures, 3 videos and 3 sounds, 12 in all. It needs the Ref2VA transformer.",
+            inputs=[
+                io.Image.Input("image", optional=True, tooltip="One picture. A batch counts as the frames of a video."),
+                io.Video.Input(
+                    "video", optional=True, tooltip="At any frame rate. Its sound gets an <Audio> label of its own."
+                ),
+                io.Audio.Input("audio", optional=True, tooltip="A sound by itself, or in place of the video's."),
+                ConditionsSocket.Input("conditions", optional=True, tooltip="Earlier conditions to add this one to."),
+                io.Int.Input(
+                    "short_edge",
+                    default=0,
+                    min=0,
+                    max=MAX_SIDE // 2,
+                    step=SIDE_STEP,
+                    optional=True,
+                    tooltip=f"0 shrinks it to the clip's area, which is fast. The official sizes are "
+                    f"{OFFICIAL_SHORT_EDGE} for a picture, which keeps more detail, and 768 for a video.",
+                ),
+                io.Float.Input(
+                    "fps",
+                    default=0.0,
+                    min=0.0,
+                    max=1000.0,
+                    step=0.001,
+                    optional=True,
+                    advanced=True,
+                    tooltip="The frame rate of a batch of images. 0 is 24, or a video's own.",
+                ),
+                io.Boolean.Input(
+                    "soundtrack", default=True, optional=True, advanced=True, tooltip="Use the video's own sound."
+                ),
+            ],
+            outputs=[ConditionsSocket.Output("conditions", tooltip="For Text Encode, or for the next condition.")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        image: Tensor | None = None,
+        video: Any = None,
+        audio: dict[str, Any] | None = None,
+        conditions: tuple[Condition, ...] = (),
+        short_edge: int = 0,
+        fps: float = 0.0,
+        soundtrack: bool = True,
+    ) -> io.NodeOutput:
+        sound, edge, still = _sound(audio), short_edge or None, image is not None and len(image) == 1
+        if image is not None and (video is not None or (still and sound)):
+            raise H3Error("A Reference Condition takes one picture, one video or one sound. Chain one for each.")
+        if video is not None or (image is not None and not still):
+            frames, rate, own = _parts(image if video is None else video)
+            reference = Reference.video(frames, fps or rate, sound or (own if soundtrack else False), edge)
+        elif fps or (edge and not still):
+            raise H3Error(f"{'fps' if fps else 'short_edge'} does not apply to this reference. Set it to 0.")
+        elif image is not None:
+            reference = Reference.image(rgb(image), edge)
+        elif sound:
+            reference = sound
+        else:
+            raise H3Error("This Reference Condition has nothing connected. Connect an image, a video or audio.")
+        check_counts([own for own in (*conditions, reference) if isinstance(own, Reference)])
+        return io.NodeOutput((*conditions, reference))
+
+
+def _sound(audio: dict[str, Any] | None) -> Reference | None:
+    return None if audio is None else Reference.audio(audio["waveform"], int(audio["sample_rate"]))
+
+
+def _parts(video: Any) -> tuple[Any, float | None, Reference | None]:
+    """A plain file is read by us: ComfyUI would decode all of it at full size, and lose a variable frame rate."""
+    if isinstance(video, Tensor):
+        return video, None, None
+    if type(video) is InputImpl.VideoFromFile and not any(video.get_active_trim_window()):
+        path = video.get_stream_source()
+        if isinstance(path, str) and sorted(first_frame(path)[0]) == sorted(video.get_dimensions()):
+            return path, None, None
+    parts = video.get_components()
+    return parts.images, float(parts.frame_rate), _sound(parts.audio)

@@ -1,0 +1,131 @@
+"""Video sparse attention against a plain statement of its rules. tests/test_fasth3.py runs it in the transformer."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from h3_core.attention import sdpa, vsa
+from h3_core.attention.vsa_tiles import Sparsity, Tiling
+from h3_core.devices import Device, Vendor
+from support import ROOT, difference, sparse
+
+CPU = torch.device("cpu")
+ONE_REGION = [70, 30, 45, (9, 10, 13)]
+SEVERAL = [33, 12, 80, (7, 5, 9), 150, (2, 11, 3), 64, (9, 9, 10)]
+
+
+def ours(q, k, v, gate, segments, settings):
+    tiling = Tiling(segments, settings)
+    fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, q.device)(q, k, v)
+    return fine + gate * coarse[tiling.slot_of_row // settings.tile]
+
+
+def inputs(segments, heads=2, width=32):
+    rows = len(Tiling(segments, Sparsity(64, 0)).slot_of_row)
+    return torch.randn(rows, 4, heads, width, generator=torch.Generator().manual_seed(0)).unbind(1)
+
+
+@pytest.mark.parametrize("tile", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("segments", "sparsity", "keep_rate"),
+    [
+        (ONE_REGION, 0.8, None),
+        (SEVERAL, 0.6, 0.3),
+        (SEVERAL, 0.6, None),  # reference videos stay dense
+        (SEVERAL, 0.0, 0.1),  # so does everything, but the gate still counts
+        ([(5, 1, 17)], 0.99, None),
+    ],
+    ids=str,
+)
+def test_it_follows_the_rules_on_ragged_grids(segments, sparsity, keep_rate, tile):
+    given = inputs(segments)
+    expected = sparse.attention(*given, *sparse.tiles_of(segments, tile, sparsity, keep_rate))
+    assert difference(ours(*given, segments, Sparsity(tile, sparsity, keep_rate)), expected) < 1e-5
+    assert difference(expected, sdpa.plain(*given[:3], False)[0]) > 0.1
+
+
+def test_many_heads_go_in_groups_and_few_tiles_at_a_time(monkeypatch):
+    monkeypatch.setattr(vsa, "GATHERED_IN_CACHE", 1)
+    given = inputs(SEVERAL, heads=11, width=8)
+    expected = sparse.attention(*given, *sparse.tiles_of(SEVERAL, 64, 0.7, 0.5))
+    assert difference(ours(*given, SEVERAL, Sparsity(64, 0.7, 0.5)), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("tile", "sparsity", "tiles", "keep"), [(64, 0.9, 660, 66), (64, 0.8, 660, 132), (128, 0.9, 360, 36)]
+)
+def test_the_standard_clip_keeps_as_many_tiles_as_in_training(tile, sparsity, tiles, keep):
+    [region] = Tiling([256, 414, (37, 24, 42)], Sparsity(tile, sparsity)).regions
+    assert (len(region.tiles), region.keep) == (tiles, keep)
+
+
+def test_it_skips_the_work_and_builds_nothing_of_the_sequences_square():
+    class Largest(TorchDispatchMode):
+        values = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            self.values = max([self.values, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+            return result
+
+    tiling, meta = Tiling([256, 414, (37, 24, 42)], Sparsity(64, 0.9)), torch.device("meta")
+    attention, rows = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, meta), len(tiling.slot_of_row)
+    with FlopCounterMode(display=False) as flops, Largest() as largest:
+        attention(*torch.empty(3, rows, 1, 128, device=meta))
+    share = flops.get_total_flops() / (4 * rows**2 * 128)
+    assert share == pytest.approx(tiling.density, rel=0.02) and share < 0.17 and largest.values < rows**2 / 20
+
+
+def test_a_gpu_whose_triton_fails_takes_the_portable_path(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "h3_core.attention.vsa_triton", None)
+    card = Device("cpu")
+    card.vendor = Vendor.NVIDIA
+    assert vsa.choose(card, torch.bfloat16, 128, 64) == ("portable", vsa.gathering) and "slower" in caplog.text
+
+
+def run_with_triton(script, **environment):
+    """In a process of its own, because Triton reads its mode once."""
+    pytest.importorskip("triton")
+    environment = os.environ | environment | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_triton_kernel_follows_the_rules_in_tritons_interpreter():
+    script = """if True:
+        import torch
+        from h3_core.attention import sdpa, vsa, vsa_triton
+        from h3_core.attention.vsa_tiles import Sparsity, Tiling
+        from support import difference, sparse
+        segments, cpu = [33, (5, 3, 9), 70, (5, 9, 10)], torch.device("cpu")
+        q, k, v = torch.randn(688, 3, 2, 32, generator=torch.Generator().manual_seed(0)).unbind(1)
+        for tile in (64, 128, 256):
+            tiling = Tiling(segments, Sparsity(tile, 0.7, 0.4))
+            fine, _ = vsa.SparseAttention(tiling, sdpa.plain, vsa_triton.attend_tiles, cpu)(q, k, v)
+            assert difference(fine, sparse.attention(q, k, v, 0, *sparse.tiles_of(segments, tile, 0.7, 0.4))) < 1e-5
+        vsa._trial(vsa_triton.attend_tiles, cpu, torch.float16, 32, 128)
+    """
+    run_with_triton(script, TRITON_INTERPRET="1")
+
+
+def test_it_compiles_for_real_cards_within_their_shared_memory(tmp_path):
+    script = """if True:
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from h3_core.attention.vsa_triton import settings, tile_kernel
+        types = ["*bf16"] * 4 + ["*i32"] * 2 + ["fp32"] + ["i32"] * 3 + ["constexpr"] * 4
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(6)}
+        for capability, tile, shared in ((86, 64, 99), (120, 128, 99), (90, 128, 227)):
+            sizes = settings(tile, 128)
+            options = {name: sizes.pop(name) for name in ("num_warps", "num_stages")}
+            source = triton.compiler.ASTSource(tile_kernel, dict(zip(tile_kernel.arg_names, types)), sizes, aligned)
+            built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+            assert "mma" in built.asm["ptx"] and built.metadata.shared <= shared * 1024, built.metadata.shared
+    """
+    run_with_triton(script, TRITON_CACHE_DIR=str(tmp_path))
