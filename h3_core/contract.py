@@ -56,9 +56,7 @@ def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> Recipe:
     config, name = cast(DiTConfig, dit.config), dit.path.name if dit.path.is_file() else str(dit.path.parent)
     if found := _find(dit):
         fields = _Fields(*found)
-        recipe = (
-            _pdd(fields, name, config, shifts) if "pdd_steps" in fields.values else _dmd(fields, name, config, shifts)
-        )
+        recipe = (_pdd if _is_pdd(fields.values) else _dmd)(fields, name, config, shifts)
         reason = f"from {fields.source}"
     else:
         recipe, reason = _without_contract(dit, name, config, shifts)
@@ -75,11 +73,15 @@ def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> Recipe:
     return recipe
 
 
+def _is_pdd(values: dict[str, Any]) -> bool:
+    return "pdd_steps" in values or "pdd_step_indices" in values
+
+
 def _find(dit: Component) -> tuple[object, dict[str, Any]] | None:
     folder = dit.path if dit.path.is_dir() else dit.path.parent
     if folder.name in ("transformer", "transformer_ref") and (path := folder.parent / FILE).is_file():
         values = read_json(path)
-        meant = folder.with_name("transformer_ref" if "pdd_steps" in values else "transformer")
+        meant = folder.with_name("transformer_ref" if _is_pdd(values) else "transformer")
         if meant == folder or not meant.is_dir():  # else it describes the folder's other transformer
             return path, values
     if METADATA_KEY in dit.metadata:

@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from h3_core import CacheConfig, Keyframe, Lora, cli
+from h3_core import H3, CacheConfig, H3Error, Keyframe, Lora, cli
 from support import ROOT, runs
 from support.media import read_mp4
 
@@ -61,6 +61,19 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
     ].std()
 
 
+def test_reference_flags_keep_their_order(monkeypatch, no_workers):
+    def generate(self, prompt, conditions, **options):
+        raise H3Error(
+            repr([(own.kind, own.source, own.short_edge) for own in conditions]) + str(options["vsa_sparsity"])
+        )
+
+    monkeypatch.setattr(H3, "generate", generate)
+    flags = "--reference-video a@b.mp4 --reference-image c.png@2048 --reference-audio d@1 --vsa-sparsity 0.5"
+    with pytest.raises(H3Error) as caught:
+        cli._generate(cli._parser().parse_args(f"generate --model demo --prompt a {flags}".split()))
+    assert str(caught.value) == "[('video', 'a@b.mp4', None), ('image', 'c.png', 2048), ('audio', 'd@1', None)]0.5"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -70,6 +83,7 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
         ("generate --model demo --prompt a --memory lots", "Give a size like"),
         ("generate --model demo --prompt a --devices cpu --memory 8,8", "2 sizes for 1 device"),
         ("generate --model demo --prompt a --lora nowhere@0.5", "nowhere: No such file"),
+        ("generate --model demo --prompt a --reference-image a.png@7", "short_edge is 7"),
         ("plan --cards 4090", "COUNTxGIB@TFLOPS"),
         ("plan --link 5", "Describe hardware with --cards"),
         ("plan --cards 2x80@700 --attention laser --ring 2", "no log-sum-exp"),

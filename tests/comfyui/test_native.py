@@ -1,10 +1,12 @@
 """Parallel Sampler against ComfyUI's own H3, on one file, one seed and one CONDITIONING."""
 
+import numpy as np
 import pytest
 import torch
 
 from support import difference, layouts, quantise
 from support.formula import relative_error
+from support.media import tone, write_media
 
 SMALL = {"width": 96, "height": 64, "frames": 22}
 
@@ -16,7 +18,8 @@ def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, condi
         TextEncode=SMALL,
         Sampler={"seed": 7, "steps": 5, "sampler": sampler, "video_shift": shifts[0], "audio_shift": shifts[1]},
     )
-    graph["9"]["inputs"]["frame"] = last_frame
+    if last_frame is not None:
+        graph["9"]["inputs"]["frame"] = last_frame
     del graph["4"], graph["5"]
     sigmas = ", ".join(f"{shifts[0] * u / (1 + (shifts[0] - 1) * u):.9f}" for u in (1, 0.8, 0.6, 0.4, 0.2, 0))
     positive = ["2", 0] if conditioning is None else ["given", 0]
@@ -81,6 +84,22 @@ def test_a_guide_clip_with_sound_is_taken_as_comfyui_takes_it(comfy, newer_host,
     noise = {"minimax_visual_cond_noise_aug": 0.6, "minimax_audio_cond_noise_aug": 0.7}
     given = made_elsewhere(minimax_keyframes=[guide], **noise)
     assert difference(*both_samplers(comfy, workflow, tmp_path, "euler", (12.0, 3.0), conditioning=given)) < 1e-4
+
+
+def test_our_references_feed_comfyuis_own_sampler_and_ours_alike(comfy, workflow, tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (22, 32, 96, 3), np.uint8)
+    write_media(comfy.base / "input" / "wide.mov", frames, sound=tone(48_000, 0.5).expand(2, -1))
+
+    def with_references(*_, **changes):
+        graph = workflow("references", **changes)
+        graph["file"] = {"class_type": "LoadVideo", "inputs": {"file": "wide.mov"}}
+        graph["sound"] = {"class_type": "LoadAudio", "inputs": {"audio": "wide.mov"}}
+        graph["9"]["class_type"], graph["9"]["inputs"] = "H3PoolReference", {"video": ["file", 0]}
+        graph["8"]["inputs"]["conditions"] = ["9", 0]
+        graph["10"]["inputs"] = {"audio": ["sound", 0], "conditions": ["8", 0]}
+        return graph
+
+    assert difference(*both_samplers(comfy, with_references, tmp_path, "euler", (5.0, 5.0), last_frame=None)) < 1e-4
 
 
 def test_conditioning_without_tags_is_all_text(comfy, workflow, tmp_path):

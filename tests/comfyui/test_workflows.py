@@ -6,17 +6,18 @@ import json
 import os
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from h3_core import CacheConfig, Keyframe
+from h3_core import CacheConfig, Keyframe, Reference
 from support import ROOT, difference, layouts, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
-from support.media import read_mp4
+from support.media import read_mp4, tone, write_media
 from support.workers import eventually, mapped
 
 NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
@@ -74,20 +75,18 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
 
 
 def test_the_template_browser_lists_them(comfy):
-    assert (
-        sorted(comfy.call("/workflow_templates")[PACK_FOLDER])
-        == NAMES
-        == ["cache_dit", "demo", "keyframes", "text_to_video", "turbo_lora"]
-    )
+    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 8
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow, name):
     smaller = {} if name == "demo" else {"Load": DEMO, "TextEncode": {"short_edge": 96, "seconds": 1}}
+    if "fasth3" in name:
+        del smaller["Load"]
     if name == "turbo_lora":
         add_lora(comfy, workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
     job = comfy.run(workflow(name, **smaller))
-    steps = {"demo": 8, "turbo_lora": 4, "cache_dit": 50}.get(name, 20)
+    steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "turbo_lora": 4, "cache_dit": 50}.get(name, 20)
     size = {"demo": (192, 320), "keyframes": (96, 128)}.get(name, (96, 160))
     progress = [(data["value"], data["max"]) for data in job.data("progress") if data["node"] == "3"]
     assert progress == [(step + 1, steps) for step in range(steps)]
@@ -114,6 +113,47 @@ def test_the_nodes_give_what_the_python_api_gives(comfy, workflow, pools, checkp
     clip = runs.on(pools(1), checkpoint).generate(prompt, **SMALL, **options)
     assert difference(torch.load(tmp_path / "frames"), clip.video) < 1e-4
     assert difference(torch.load(tmp_path / "sound")["waveform"], clip.audio[None]) < 1e-4
+
+
+def test_references_from_comfyuis_loaders_give_what_the_python_api_gives(comfy, workflow, pools, checkpoint, tmp_path):
+    frames, inputs = np.random.default_rng(0).integers(0, 256, (30, 64, 96, 3), np.uint8), comfy.base / "input"
+    write_media(inputs / "clip.mov", frames, fps=30, sound=tone(48_000).expand(2, -1))
+    write_media(inputs / "voice.wav", sound=tone(16_000, 0.5)[None], rate=16_000)
+    graph = workflow("references", Load=DEMO | {"model": "MiniMax-H3/"}, TextEncode=SMALL, Sampler={"steps": 2})
+    nodes = {
+        "file": ("LoadVideo", {"file": "clip.mov"}),
+        "voice": ("LoadAudio", {"audio": "voice.wav"}),
+        "parts": ("GetVideoComponents", {"video": ["file", 0]}),
+        "rebuilt": ("CreateVideo", {"images": ["parts", 0], "audio": ["parts", 1], "fps": 30}),
+        "a": ("H3PoolReference", {"video": ["file", 0], "conditions": ["8", 0]}),
+        "b": ("H3PoolReference", {"audio": ["voice", 0], "conditions": ["a", 0]}),
+        "c": ("H3PoolReference", {"image": ["parts", 0], "fps": 15, "short_edge": 32, "conditions": ["b", 0]}),
+        "d": ("H3PoolReference", {"video": ["rebuilt", 0], "conditions": ["c", 0]}),
+        "save": ("TestSaveValue", {"value": ["3", 0], "path": str(tmp_path / "latents")}),
+    }
+    graph["2"]["inputs"]["conditions"] = ["d", 0]
+    job = comfy.run(graph | {name: {"class_type": kind, "inputs": own} for name, (kind, own) in nodes.items()})
+    labels = "<Picture 1> <Audio 1> <Video 1> <Audio 2> <Video 2> <Audio 3> <Video 3>"
+    assert html.unescape(job.texts["2"]).splitlines() == ["96x64, 22 frames (0.92 s)", labels]
+    conditions = [Reference.image(inputs / "example.png"), Reference.video(inputs / "clip.mov")]
+    conditions += [Reference.audio(inputs / "voice.wav"), Reference.video(frames, 15, short_edge=32), conditions[1]]
+    options = {"steps": 2, "seed": 1, "sampler": graph["3"]["inputs"]["sampler"], "conditions": conditions}
+    clip = runs.on(pools(1), checkpoint).generate(graph["2"]["inputs"]["prompt"], **SMALL, **options)
+    assert difference(torch.load(tmp_path / "latents"), clip.latents) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("changes", "node", "message"),
+    [
+        ({"Sampler": {"steps": 20}}, "H3PoolSampler", "Use 8, or leave steps unset"),
+        ({"Sampler": {"sampler": "res_multistep"}}, "H3PoolSampler", "only under Euler"),
+        ({"Load": {"ring": 2}}, "H3PoolLoad", "does not run under Ring"),
+        ({"Reference": {"fps": 30}}, "H3PoolReference", "fps does not apply"),
+    ],
+)
+def test_a_setting_that_omniref_cannot_take_is_reported_on_its_node(comfy, workflow, changes, node, message):
+    [error] = comfy.queue(workflow("fasth3_omniref", TextEncode=SMALL, **changes)).data("execution_error")
+    assert error["node_type"] == node and message in error["exception_message"]
 
 
 def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):

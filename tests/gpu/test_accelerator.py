@@ -3,18 +3,22 @@
 One card is enough, and neither ComfyUI nor diffusers is needed.
 """
 
+import importlib.util
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from h3_core import H3, Keyframe, Lora
 from h3_core.architecture import Part
+from h3_core.attention import sdpa, vsa
 from h3_core.attention.choice import KERNELS
+from h3_core.attention.vsa_tiles import Sparsity, Tiling
 from h3_core.checkpoint import open_checkpoint
 from h3_core.commands import doctor, quality
 from h3_core.devices import Vendor, open_device, resolve_devices, vendor_of
 from h3_core.pool.supervisor import Pool
-from support import difference, runs
+from support import difference, runs, sparse
 from support.formula import attention, relative_error
 
 CARDS = [name for name in resolve_devices("auto") if vendor_of(name) is not Vendor.CPU]
@@ -88,6 +92,23 @@ def test_streamed_blocks_with_a_lora_give_the_same_bits(two_ranks, demo_checkpoi
         for memory in (None, "1MiB")
     )
     assert report["streamed_blocks"] == [3, 3] and difference(streamed, whole) == 0
+
+
+@pytest.mark.parametrize("tile", [64, 128, 256])
+def test_sparse_attention_follows_its_rules(tile):
+    device, segments = open_device(CARDS[0]), [33, (7, 5, 9), 150, (9, 17, 18)]
+    tiling = Tiling(segments, Sparsity(tile, 0.7, 0.4))
+    q, k, v = (
+        torch.randn(len(tiling.slot_of_row), 3, 9, 128, generator=torch.Generator().manual_seed(0)).bfloat16().unbind(1)
+    )
+    expected = sparse.attention(q, k, v, 1, *sparse.tiles_of(segments, tile, 0.7, 0.4))
+    label, kernel = vsa.choose(device, torch.bfloat16, 128, tile)
+    assert label == "Triton" or device.vendor is Vendor.ASCEND or not importlib.util.find_spec("triton")
+    for own in {kernel, vsa.gathering}:
+        fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, own, device.torch)(
+            *(x.to(device.torch) for x in (q, k, v))
+        )
+        assert relative_error(fine.cpu().float() + coarse.cpu()[tiling.slot_of_row // tile], expected) < 0.02
 
 
 @pytest.mark.timeout(3600)
