@@ -35,7 +35,7 @@ def seconds(device: Device, work: Callable[[], object]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
     heads, dtype = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)

@@ -6,6 +6,7 @@ while text, audio and pictures attend to everything. The scores also give a coar
 
 import functools
 import importlib
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -20,25 +21,38 @@ from .vsa_tiles import Sparsity, Tiling
 
 log = logging.getLogger("h3_pool")
 
+GATHERED_IN_CACHE, GATHERED_ON_DEVICE = 2**20, 2**26  # key values at once
+
+
+class Live:
+    """How many of each tile's slots hold a row, on the device. The query tiles are the last of all tiles."""
+
+    def __init__(self, counts: Tensor, query_tiles: int, device: torch.device) -> None:
+        self.counts, own = counts.int().to(device), counts[len(counts) - query_tiles :]
+        self.queries = {count: (own == count).nonzero()[:, 0].to(device) for count in own.unique().tolist()}
+
+
 # (q [heads, query tiles, slots, D], k and v [heads, tiles, slots, D], the tiles that each query tile attends to
-# [heads, query tiles, chosen], each tile's live slots [tiles]) -> the result, shaped as q. All are contiguous.
-AttendTiles = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-
-GATHERED_IN_CACHE, GATHERED_ON_DEVICE = 2**21, 2**26  # key values at once
+# [heads, query tiles, chosen], the live slots) -> the result in q's live slots. All are contiguous.
+AttendTiles = Callable[[Tensor, Tensor, Tensor, Tensor, Live], Tensor]
 
 
-def gathering(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
+def gathering(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, live: Live) -> Tensor:
     """For any device: copy out the chosen tiles of a few query tiles at a time, and attend to just those."""
-    heads, tiles, size, width = k.shape
-    flat = (chosen + tiles * torch.arange(heads, device=q.device)[:, None, None]).flatten(0, 1)
-    live = torch.arange(size, device=q.device) < counts[:, None]
-    bias = torch.zeros_like(live, dtype=q.dtype).masked_fill_(~live, -torch.inf).repeat(heads, 1)
-    step = max(2, (GATHERED_IN_CACHE if q.is_cpu else GATHERED_ON_DEVICE) // (flat.shape[1] * size * width))
-    out = torch.empty_like(q)
-    for own, queries, result in zip(*(x.split(step) for x in (flat, q.flatten(0, 1), out.flatten(0, 1))), strict=True):
-        keys, values = (x.flatten(0, 1).index_select(0, own.flatten()).view(len(own), 1, -1, width) for x in (k, v))
-        mask = bias.index_select(0, own.flatten()).view(len(own), 1, 1, -1)
-        result.copy_(F.scaled_dot_product_attention(queries[:, None], keys, values, mask)[:, 0])
+    (heads, tiles, size, width), out = k.shape, torch.zeros_like(q)
+    empty = torch.arange(size, device=q.device) >= live.counts[:, None]
+    bias = q.new_zeros(tiles, size).masked_fill_(empty, -torch.inf)
+    step = max(2, (GATHERED_IN_CACHE if q.is_cpu else GATHERED_ON_DEVICE) // (chosen.shape[2] * size * width))
+    rooms = k.new_empty(2, min(step, q.shape[1]) * chosen.shape[2], size, width)
+    for head, (count, alike) in itertools.product(range(heads), live.queries.items()):
+        for own in alike.split(step):
+            wanted = chosen[head, own].flatten()
+            keys, values = (
+                torch.index_select(x[head], 0, wanted, out=room[: len(wanted)]).view(len(own), 1, -1, width)
+                for x, room in zip((k, v), rooms, strict=True)
+            )
+            queries, mask = q[head, :, None, :count][own], bias[wanted].view(len(own), 1, 1, -1)
+            out[head, :, None, :count][own] = F.scaled_dot_product_attention(queries, keys, values, mask)
     return out
 
 
@@ -46,7 +60,8 @@ class SparseAttention:
     def __init__(self, tiling: Tiling, attend: Attend, attend_tiles: AttendTiles, device: torch.device) -> None:
         self._tiling, self._attend, self._attend_tiles = tiling, attend, attend_tiles
         slots, size = tiling.slots, tiling.slots.shape[1]
-        self._rows, self._counts = slots.clamp(min=0).flatten().to(device), tiling.counts.int().to(device)
+        self._rows = slots.clamp(min=0).flatten().to(device)
+        self._live = Live(tiling.counts, len(slots) - tiling.dense, device)
         self._padding = (slots < 0).flatten().nonzero()[:, 0].to(device)
         self._sparse = any(region.keep < len(region.tiles) for region in tiling.regions)
         in_video = tiling.slot_of_row >= tiling.dense * size
@@ -55,7 +70,7 @@ class SparseAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Three of [rows, heads, D] -> the fine result, shaped alike, and the coarse one, [tiles, heads, D]."""
-        coarse = q.new_empty(len(self._counts), *q.shape[1:])
+        coarse = q.new_empty(len(self._live.counts), *q.shape[1:])
         out = q.new_empty(q.shape) if self._sparse else self._attend(q, k, v, False)[0]
         if self._sparse and len(self._dense_rows):
             out[self._dense_rows] = self._attend(q[self._dense_rows], k, v, False)[0]
@@ -67,11 +82,11 @@ class SparseAttention:
     def _some_heads(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
         """Fills in the video rows of `out`, and returns the coarse result."""
         q, k, v = (self._tiled(x) for x in (q, k, v))
-        q_mean, k_mean, v_mean = (x.sum(2, dtype=torch.float32) / self._counts[:, None] for x in (q, k, v))
+        q_mean, k_mean, v_mean = (x.sum(2, dtype=torch.float32) / self._live.counts[:, None] for x in (q, k, v))
         scores, dense = (q_mean @ k_mean.mT).mul_(q.shape[-1] ** -0.5), self._tiling.dense
         if self._sparse:
             q = q[:, dense:].contiguous()
-            fine = self._attend_tiles(q, k, v, self._choose(scores[:, dense:]), self._counts)
+            fine = self._attend_tiles(q, k, v, self._choose(scores[:, dense:]), self._live)
             out[self._video_rows] = fine.flatten(1, 2).transpose(0, 1)[self._video_slots]
         return scores.softmax(-1) @ v_mean
 
@@ -106,7 +121,8 @@ def _trial(kernel: AttendTiles, device: torch.device, dtype: torch.dtype, head_d
     tiling, generator = Tiling([70, (5, 9, 11)], Sparsity(tile, 0.5)), torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 2, *tiling.slots.shape, head_dim, generator=generator).to(dtype)
     chosen = torch.rand(2, len(tiling.slots), len(tiling.slots), generator=generator).topk(3).indices
-    expected = gathering(q.float(), k.float(), v.float(), chosen, tiling.counts)
-    out = kernel(q.to(device), k.to(device), v.to(device), chosen.to(device), tiling.counts.int().to(device))
-    if not (error := float((out.float().cpu() - expected).norm() / expected.norm())) <= 0.02:
+    on_host, on_device = (Live(tiling.counts, len(tiling.slots), own) for own in (torch.device("cpu"), device))
+    expected = gathering(q.float(), k.float(), v.float(), chosen, on_host)[:, tiling.slots >= 0]
+    out = kernel(q.to(device), k.to(device), v.to(device), chosen.to(device), on_device).cpu()[:, tiling.slots >= 0]
+    if not (error := float((out.float() - expected).norm() / expected.norm())) <= 0.02:
         raise ValueError(f"a trial run was off by {error:.1%}")

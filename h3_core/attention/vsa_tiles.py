@@ -55,7 +55,7 @@ class Tiling:
 
     @cached_property
     def density(self) -> float:
-        """The work of its attention, as a share of dense attention's."""
+        """The work of its attention, empty slots included, as a share of dense attention's."""
         (tiles, size), rows = self.slots.shape, len(self.slot_of_row)
         keys = self.dense + sum(region.keep for region in self.regions)
         return min(1.0, (int(self.counts[: self.dense].sum()) * rows + (tiles - self.dense) * keys * size**2) / rows**2)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .vsa import Live
+
 KEY_BLOCK = 64
 
 
@@ -65,9 +67,9 @@ def settings(tile: int, width: int) -> dict[str, int]:
     }
 
 
-def attend_tiles(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
+def attend_tiles(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, live: Live) -> Tensor:
     (heads, query_tiles, tile, width), out = q.shape, torch.empty_like(q)
     options, scale = settings(tile, width), math.log2(math.e) / math.sqrt(width)
     launch = tile_kernel[query_tiles * tile // options["QUERIES"], heads]
-    launch(q, k, v, out, chosen.int(), counts, scale, query_tiles, k.shape[1], chosen.shape[2], **options)
+    launch(q, k, v, out, chosen.int(), live.counts, scale, query_tiles, k.shape[1], chosen.shape[2], **options)
     return out
