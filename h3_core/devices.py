@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -73,6 +74,7 @@ class DeviceFacts:
     has_library: bool
     peers: tuple[str, ...]  # devices of the same machine whose memory it reaches directly
     upload: float | None = None  # bytes a second from ordinary host memory; None where weights are used in place
+    capacity: int | None = None  # its memory, in bytes
 
 
 def _family_of(name: str) -> str:
@@ -185,11 +187,16 @@ class Device:
         self.low_bits = LowBits.NONE  # torch's int8 product on a CPU can be far slower than dequantising
 
     def describe(self) -> DeviceFacts:
-        return DeviceFacts(self.name, "CPU", self._measure_tflops(torch.float32), True, True, ())
+        tflops, capacity = self._measure_tflops(torch.float32), psutil.virtual_memory().total
+        return DeviceFacts(self.name, "CPU", tflops, True, True, (), capacity=capacity)
 
     def memory(self) -> tuple[int, int] | None:
         """The bytes that are free, and those that this process holds. None where weights stay memory-mapped."""
         return None
+
+    def used(self) -> int:
+        """The bytes that this process holds. It makes no driver call, so a hung device does not block it."""
+        return int(psutil.Process().memory_info().rss)
 
     def synchronize(self) -> None:
         """Wait for queued work."""
@@ -263,10 +270,14 @@ class Accelerator(Device):
             has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
             upload=upload,
+            capacity=int(self._api.mem_get_info(self.torch.index)[1]),
         )
 
     def memory(self) -> tuple[int, int] | None:
-        return int(self._api.mem_get_info(self.torch.index)[0]), int(self._api.memory_reserved(self.torch.index))
+        return int(self._api.mem_get_info(self.torch.index)[0]), self.used()
+
+    def used(self) -> int:
+        return int(self._api.memory_reserved(self.torch.index))
 
     def synchronize(self) -> None:
         self._api.synchronize()

@@ -13,7 +13,7 @@ from .model.prompt import check_prompt
 from .model.vision import SHOWN_FPS
 from .pool import codec
 from .pool.run import finite
-from .pool.supervisor import Pool
+from .pool.supervisor import Pool, Workers
 from .references import Fitted
 from .strategy import Strategy
 
@@ -30,6 +30,10 @@ class Encoder:
         self._latents: dict[object, Tensor] = {}
 
     def __call__(self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[Fitted] = ()) -> Conditioning:
+        with self._pool.stage("encode"):
+            return self._conditioning(prompt, keyframes, references)
+
+    def _conditioning(self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[Fitted]) -> Conditioning:
         media = [*keyframes.values(), *(x for own in references for x in (own.pixels, own.sound))]
         digests = {id(x): _digest(x) for x in media}
         key = check_prompt(prompt), *keyframes, *(digests[id(x)] for x in media)
@@ -47,21 +51,27 @@ class Encoder:
 
     def _text(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
         encoder = self._checkpoint.need(Part.TEXT_ENCODER)
-        with self._pool.use() as workers:
+
+        def encode(workers: Workers) -> list[tuple[Tensor, Tensor]]:
             self._strategy.allot(workers)
             order = {"model": encoder.address, "tokenizer": str(self._checkpoint.tokenizer), "prompt": prompt}
             order |= {"dtype": self._strategy.precision(workers, encoder.dtype), "shown": shown}
-            [(text, tags)] = workers.crew.wait(workers.crew.ask("encode_text", {0: order}))
+            return workers.crew.wait(workers.crew.ask("encode_text", {0: order}))
+
+        [(text, tags)] = self._pool.persist(encode)
         return finite(text, "text encoder"), tags
 
     def _encoded(self, x: Tensor, digest: object) -> Tensor:
         if (latents := self._latents.pop(digest, None)) is None:
             vae = self._checkpoint.need(_vae_of(x))
-            with self._pool.use() as workers:
+
+            def encode(workers: Workers) -> Tensor:
+                self._strategy.allot(workers)
                 if vae.part is Part.AUDIO_VAE:
-                    latents = codec.encode_audio(workers.crew, vae.address, x)
-                else:
-                    latents = codec.encode_video(workers.crew, vae, x[None] if x.ndim == 3 else _whole_chunks(x))
+                    return codec.encode_audio(workers.crew, vae.address, x)
+                return codec.encode_video(workers.crew, vae, x[None] if x.ndim == 3 else _whole_chunks(x))
+
+            latents = self._pool.persist(encode)
         self._latents = dict([*self._latents.items(), (digest, latents)][-REMEMBERED_LATENTS:])
         return latents
 

@@ -13,7 +13,11 @@ class UnavailableError(H3Error):
     """What was asked for does not exist on this machine, as opposed to existing and failing."""
 
 
-class OutOfMemoryError(H3Error):
+class WorkersLostError(H3Error):
+    """A worker died, froze or failed, and the pool has stopped. New workers may well succeed."""
+
+
+class OutOfMemoryError(WorkersLostError):
     """A worker ran out of memory, and the pool has stopped."""
 
 

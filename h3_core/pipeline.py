@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,11 @@ from tqdm.auto import tqdm
 
 from . import demo
 from .architecture import Part
-from .attention.vsa_tiles import Tiling
 from .checkpoint import Checkpoint, PathLike, open_checkpoint
 from .clip import Clip
 from .conditions import Condition, set_scene
 from .encoding import Encoder
-from .errors import H3Error, OutOfMemoryError
+from .errors import H3Error
 from .geometry import ClipShape, Latents
 from .loras import Lora
 from .memory import Budget, budgets
@@ -27,13 +27,13 @@ from .model.packing import Conditioning
 from .model.prompt import check_prompt
 from .parallel.planner import Wishes
 from .pool import codec
-from .pool.run import Run, Work
 from .pool.supervisor import Pool, Workers
-from .report import run_report
 from .request import Request, Sampling, settle
 from .sampling import samplers
 from .sampling.cache_config import CacheConfig
-from .sampling.noise import initial_noise, latent_shapes, with_noised_anchors
+from .sampling.noise import initial_noise, latent_shapes
+from .sampling.source import Source, inpainting, masked
+from .session import Session
 from .strategy import Job, Model, Strategy
 
 log = logging.getLogger("h3_pool")
@@ -152,8 +152,9 @@ class H3:
 
     def prepare(self, shape: ClipShape) -> None:
         """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
-        with self.pool.use() as workers:
-            self.strategy.plan(workers, Model.of(self.checkpoint), Job(shape.video_rows + shape.audio_rows))
+        model, job = Model.of(self.checkpoint), Job(shape.video_rows + shape.audio_rows)
+        with self.pool.stage("start"):
+            self.pool.persist(lambda workers: self.strategy.plan(workers, model, job))
 
     def sampling(self, request: Request, references: bool = False) -> Sampling:
         """A run with `references` takes the folder's other transformer, if it has one."""
@@ -162,6 +163,10 @@ class H3:
             request, other() if references and other else self.checkpoint, self.strategy, len(self.pool.devices)
         )
 
+    def session(self, sampling: Sampling) -> Session:
+        """For a sampler that is not ours."""
+        return Session(self.pool, self.strategy, sampling)
+
     def sample(
         self,
         conditioning: Conditioning,
@@ -169,85 +174,53 @@ class H3:
         sampling: Sampling,
         noise: Latents | None = None,
         on_step: Callable[[samplers.Step], None] = lambda step: None,
+        source: Source | None = None,
     ) -> tuple[Latents, dict[str, Any]]:
-        """The finished latents, and the run's report."""
-        schedule, timings = sampling.schedule, dict[str, float]()
-        conditioning.check(sampling.checkpoint.dit, shape)
-        latents = initial_noise(sampling.checkpoint.dit, shape, sampling.seed, noise)
-        with self.pool.use() as workers:
-            work, attention = self._plan(workers, conditioning, shape, sampling)
-            run = Run(workers.crew, work)
-            try:
-                with _timed(timings, "load"):
-                    run.begin()
-                if any(run.streamed_blocks):
-                    log.info("%d blocks stream from host memory.", max(run.streamed_blocks))
-                with (
-                    _timed(timings, "sample"),
-                    tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
-                ):
-                    for step in samplers.sample(run.predict, latents, schedule, sampling.sampler):
-                        latents = step.latents
-                        bar.update()
-                        on_step(step)
-            finally:
-                run.end()
-        return latents, run_report(sampling, work, run, workers, attention) | {"seconds": timings}
+        """The latents at the schedule's last sigma, and the run's report."""
+        schedule, dit = sampling.schedule, sampling.checkpoint.dit
+        latents = initial_noise(dit, shape, sampling.seed, noise)
+        if source is not None:
+            self._check_channels(source.latents, shape)
+            conditioning = masked(conditioning, *(source.masks or (None, None)))
+        with (
+            self.session(sampling) as session,
+            tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
+        ):
+            predict: samplers.Predict = partial(session.predict, conditioning)
+            if source is not None and source.masks is not None:
+                predict = inpainting(predict, conditioning, source, latents)
+            clean = source.latents if source else None
+            for step in samplers.sample(predict, latents, schedule, sampling.sampler, clean):
+                latents = step.latents
+                bar.update()
+                on_step(step)
+            return latents, session.report()
 
-    def _plan(
-        self, workers: Workers, conditioning: Conditioning, shape: ClipShape, sampling: Sampling
-    ) -> tuple[Work, str]:
-        """With the name of the attention kernels."""
-        model, schedule, heads = Model.of(sampling.checkpoint), sampling.schedule, sampling.recipe.heads
-        tiling = Tiling(conditioning.segments(shape), sampling.sparsity) if sampling.sparsity else None
-        job = Job(conditioning.rows(shape), sampling.loras, sampling.working_cache, tiling)
-        (kernels, chosen), dtype = (
-            self.strategy.plan(workers, model, job),
-            self.strategy.precision(workers, model.stored),
-        )
-        for warning in (*sampling.warnings(conditioning), *chosen.warnings):
-            log.warning("%s", warning)
-        log.info("Sampling %s, %d tokens: %s, %s attention, %s.", shape, job.rows, chosen.layout, kernels.label, dtype)
-        log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
-        work = Work(
-            model=sampling.checkpoint.components[Part.DIT].address,
-            loras=[lora.address for lora in sampling.loras],
-            dtype=dtype,
-            layout=chosen.layout,
-            activations=[cost.activations for cost in chosen.ranks],
-            conditioning=with_noised_anchors(conditioning, sampling.seed),
-            shape=shape,
-            sigmas=[(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1]],
-            mix=(heads.mix(schedule.video_shift), heads.mix(schedule.audio_shift)) if heads else None,
-            cache=job.cache,
-            sparsity=sampling.sparsity,
-        )
-        return work, kernels.label
+    def _check_channels(self, latents: Latents, shape: ClipShape) -> None:
+        if (latents.video.shape, latents.audio.shape) != latent_shapes(self.checkpoint.dit, shape):
+            raise H3Error("These latents have other channels than this model's. Use the model that made them.")
 
     def decode(
         self, latents: Latents, on_frames: Callable[[int, int], None] = lambda done, total: None
     ) -> tuple[Tensor, Tensor]:
         """Frames [T, H, W, 3] and sound [2, N]."""
         shape = ClipShape.of(latents)
-        if (latents.video.shape, latents.audio.shape) != latent_shapes(self.checkpoint.dit, shape):
-            raise H3Error(
-                "These latents have other channels than this model's. Decode them with the model that made them."
-            )
+        self._check_channels(latents, shape)
         video_vae, audio_vae = (self.checkpoint.need(part).address for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
         video, audio = (x.detach().to("cpu", torch.float32) for x in latents)
 
-        def attempt() -> tuple[Tensor, Tensor]:
-            with self.pool.use() as workers:
-                self.strategy.allot(workers)
-                dtype = self.strategy.decoder_precision(workers)
-                frames = codec.decode_video(workers.crew, video_vae, dtype, video, shape, on_frames)
-                return frames, codec.decode_audio(workers.crew, audio_vae, audio)
+        def tell(done: int, total: int) -> None:
+            self.pool.activity.advance(done)
+            on_frames(done, total)
 
-        try:
-            return attempt()
-        except OutOfMemoryError:  # workers make room by themselves, except inside an exchange
-            log.warning("Decoding ran out of memory. Trying again on new workers, which hold no transformer.")
-        return attempt()
+        def attempt(workers: Workers) -> tuple[Tensor, Tensor]:
+            self.strategy.allot(workers)
+            dtype = self.strategy.decoder_precision(workers)
+            frames = codec.decode_video(workers.crew, video_vae, dtype, video, shape, tell)
+            return frames, codec.decode_audio(workers.crew, audio_vae, audio)
+
+        with self.pool.stage("decode", shape.frames):
+            return self.pool.persist(attempt)
 
 
 def locate(model: PathLike, pool: Pool) -> PathLike:

@@ -1,22 +1,24 @@
 """What a run did, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from .pool.run import Run, Work
+from .pool.run import Run
 from .pool.supervisor import Workers
 from .request import Sampling
 from .sampling.cache_report import cache_report
+from .sampling.step_cache import Decision
 
 
-def run_report(sampling: Sampling, work: Work, run: Run, workers: Workers, attention: str) -> dict[str, Any]:
-    schedule = sampling.schedule
+def run_report(
+    sampling: Sampling, run: Run, decisions: Sequence[Decision], workers: Workers, attention: str
+) -> dict[str, Any]:
+    schedule, work = sampling.schedule, run.work
     return {
-        "forwards": len(run.decisions),
-        **cache_report(sampling.cache, run.decisions, sampling.checkpoint.dit.blocks),
+        **cache_report(sampling.cache, decisions, sampling.checkpoint.dit.blocks),
         "worker_pids": [member.pid for member in workers.crew.members],
         "variant": sampling.checkpoint.variant,
-        "tokens": work.conditioning.rows(work.shape),
         "steps": schedule.steps,
         "sigmas": list(schedule.sigmas),
         "video_shift": schedule.video_shift,

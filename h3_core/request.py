@@ -1,7 +1,7 @@
 """One run's sampling settings: the user's, checked against and filled in from what the model was trained for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .attention.vsa_tiles import TILE_SHAPES, Sparsity
 from .checkpoint import Checkpoint
@@ -34,6 +34,8 @@ class Request:
     vsa_tile_size: int | None = None
     loras: Iterable[Lora] | None = None
     cache: CacheConfig | None = None
+    denoise: float | None = None
+    foreign: bool = False  # another program steps, on `sigmas` that need not fall, by the sampler that it names
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,13 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     adapters, blocks, cache = open_loras(request.loras, checkpoint), checkpoint.dit.blocks, request.cache
     brought = [recipe_of(adapter) for adapter in adapters]
     recipe = governing(checkpoint.recipe, brought)
-    schedule = schedule_for(recipe, brought, request.steps, request.sigmas, request.video_shift, request.audio_shift)
+    shifts = request.video_shift, request.audio_shift
+    if request.foreign:
+        sigmas = tuple(request.sigmas or ())
+        schedule = schedule_for(recipe, brought, None, sigmas if recipe.binding else (1, 0), *shifts)
+        schedule = replace(schedule, sigmas=sigmas, top=1.0)
+    else:
+        schedule = schedule_for(recipe, brought, request.steps, request.sigmas, *shifts, request.denoise)
     found = [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
     found += [
         f"{own.source} does not get its own steps, because {recipe.source} has a fixed schedule."
@@ -80,7 +88,9 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     ]
 
     sampler = samplers.DEFAULT_SAMPLER if request.sampler is None else request.sampler
-    if one_of("sampler", sampler, samplers.SAMPLERS) != "euler" and recipe.heads:
+    if not request.foreign:
+        one_of("sampler", sampler, samplers.SAMPLERS)
+    if sampler != "euler" and recipe.heads:
         raise H3Error(
             f"sampler is {sampler}, but the PDD heads of {recipe.source} are exact only under Euler. Use euler, or "
             "leave sampler unset (auto on the node)."

@@ -41,7 +41,7 @@ class Model:
     def workload(self, value_bytes: int, job: "Job") -> Workload:
         narrower = self.weight_bytes if self.weight_bytes < value_bytes else None
         lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in job.loras)
-        kept = job.cache.kept_states if job.cache else 0
+        kept = job.cache.kept_states * job.sequences if job.cache else 0
         return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling)
 
 
@@ -53,6 +53,7 @@ class Job:
     loras: Sequence[Adapter] = ()
     cache: CacheConfig | None = None
     tiling: Tiling | None = None
+    sequences: int = 1  # each has a cache of its own
 
 
 @dataclass(frozen=True)

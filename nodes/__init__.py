@@ -1,17 +1,33 @@
 """Thin ComfyUI adapters over `h3_core`. Saved workflows store widgets by position: only ever append inputs."""
 
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
 from .cache import CacheDiT
 from .decode import Decode
 from .keyframe import KeyframeCondition
 from .load import Load
 from .lora import H3Lora
+from .model import UseAsModel
+from .panel import add_routes
 from .reference import ReferenceCondition
 from .sampler import ParallelSampler
 from .text_encode import TextEncode
 
 
 class H3PoolExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        add_routes(PromptServer.instance.routes)
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [Load, KeyframeCondition, ReferenceCondition, TextEncode, H3Lora, CacheDiT, ParallelSampler, Decode]
+        return [
+            Load,
+            KeyframeCondition,
+            ReferenceCondition,
+            TextEncode,
+            H3Lora,
+            CacheDiT,
+            ParallelSampler,
+            Decode,
+            UseAsModel,
+        ]

@@ -73,6 +73,10 @@ def _warmed(handle: Handle) -> _Warm:
     return _warm
 
 
+def warm_pool() -> Pool | None:
+    return _warm.h3.pool if _warm else None
+
+
 def engine(handle: Handle) -> H3:
     return _warmed(handle).h3
 

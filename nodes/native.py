@@ -2,12 +2,19 @@
 
 from typing import Any
 
+import comfy.model_sampling
 import comfy.nested_tensor
+import comfy.utils
 import torch
 
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.model.packing import Anchor, Cited, Conditioning, Modality
+from ..h3_core.sampling.schedule import Schedule
+from ..h3_core.sampling.source import Source
+
+HOST_CARRIES_AUDIO = hasattr(comfy.model_sampling, "ModelSamplingAV")  # as ComfyUI 0.33 does, and 0.30 does not
+NOT_H3 = "This is not an H3 latent, which holds video and audio together. Connect the one from Text Encode Qwen3-VL."
 
 # Options that change what a sampler does, and that ours does not apply.
 _UNSUPPORTED = {
@@ -58,7 +65,7 @@ def from_conditioning(entries: list[Any]) -> Conditioning:
     if found := next((what for key, what in _UNSUPPORTED.items() if options.get(key) is not None), None):
         raise H3Error(
             f"The conditioning has {found}, which Parallel Sampler does not apply. Remove that, or use ComfyUI's own "
-            "sampler."
+            "sampler through Use H3 as MODEL."
         )
 
     def option(key: str, default: Any) -> Any:
@@ -84,7 +91,27 @@ def to_latent(latents: Latents) -> dict[str, Any]:
 def from_latent(latent: dict[str, Any]) -> Latents:
     samples = latent["samples"]
     if not samples.is_nested or len(samples.unbind()) != 2:
-        raise H3Error(
-            "This is not an H3 latent, which holds video and audio together. Connect the one from Text Encode Qwen3-VL."
-        )
+        raise H3Error(NOT_H3)
     return Latents(*samples.unbind())
+
+
+def _signal(schedule: Schedule, sigma: float) -> tuple[float, float]:
+    """ComfyUI passes an unfinished latent on divided by this, so that the next sampler can take it for a clean one."""
+    return 1 - sigma, 1 - (schedule.audio_sigma(sigma) if HOST_CARRIES_AUDIO else sigma)
+
+
+def from_sampler(latents: Latents, schedule: Schedule) -> dict[str, Any]:
+    return to_latent(Latents(*map(torch.div, latents, _signal(schedule, schedule.sigmas[-1]))))
+
+
+def to_source(latent: dict[str, Any], schedule: Schedule, unfinished: bool) -> Source:
+    video, audio = (x.detach().to("cpu", torch.float32) for x in from_latent(latent))
+    if unfinished and (sigma := schedule.sigmas[0]) < 1:
+        audio = audio * (_signal(schedule, sigma)[1] / (1 - schedule.audio_sigma(sigma)))
+    if (mask := latent.get("noise_mask")) is None:
+        return Source(Latents(video, audio))
+    given = [*(mask.unbind() if mask.is_nested else [mask]), torch.ones_like(audio)]  # a plain mask is the video's
+    masks = (
+        comfy.utils.reshape_mask(own.float(), x.shape).cpu() for own, x in zip(given, (video, audio), strict=False)
+    )
+    return Source(Latents(video, audio), Latents(*masks))

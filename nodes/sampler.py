@@ -9,7 +9,7 @@ import torch
 from comfy_api.latest import io
 
 from ..h3_core.errors import H3Error
-from ..h3_core.geometry import ClipShape
+from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.request import Request
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
@@ -49,7 +49,9 @@ class ParallelSampler(io.ComfyNode):
                 io.Conditioning.Input(
                     "conditioning", tooltip="From Text Encode Qwen3-VL, or from ComfyUI's own H3 nodes."
                 ),
-                io.Latent.Input("latent", tooltip="Sets the clip's size and length. Sampling starts from pure noise."),
+                io.Latent.Input(
+                    "latent", tooltip="Sets the clip's size and length. It may hold a clip to start from, with a mask."
+                ),
                 io.Int.Input(
                     "seed",
                     default=0,
@@ -78,6 +80,26 @@ class ParallelSampler(io.ComfyNode):
                 _shift("audio", 3),
                 _share("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
                 _share("vsa_ref_keep_rate", "The share of a reference video's tiles that FastH3 OmniRef keeps."),
+                io.Sigmas.Input(
+                    "sigmas", optional=True, tooltip="The video's noise levels, in place of steps and denoise."
+                ),
+                io.Float.Input(
+                    "denoise",
+                    default=1.0,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Below 1 keeps some of the clip in latent, as in KSampler.",
+                ),
+                io.Boolean.Input(
+                    "add_noise",
+                    default=True,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Turn off to continue from a sampler that stopped early, on the rest of its sigmas.",
+                ),
             ],
             outputs=[io.Latent.Output("latent", tooltip="For Decode Video+Audio, or for ComfyUI's own VAE decoders.")],
         )
@@ -95,13 +117,14 @@ class ParallelSampler(io.ComfyNode):
         audio_shift: float = 0.0,
         vsa_sparsity: float = AS_TRAINED,
         vsa_ref_keep_rate: float = AS_TRAINED,
+        sigmas: torch.Tensor | None = None,
+        denoise: float = 1.0,
+        add_noise: bool = True,
     ) -> io.NodeOutput:
-        if latent.get("noise_mask") is not None:
-            raise H3Error(
-                "The latent has a noise mask, which Parallel Sampler does not apply. Remove it, or use ComfyUI's own "
-                "sampler."
-            )
-        model, shape = at_work(h3), ClipShape.of(native.from_latent(latent))
+        given = native.from_latent(latent)
+        if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # no step, as ComfyUI's samplers take it
+            return io.NodeOutput(latent)
+        model, shape = at_work(h3), ClipShape.of(given)
         conditions = native.from_conditioning(conditioning)
         request = Request(
             seed,
@@ -109,12 +132,18 @@ class ParallelSampler(io.ComfyNode):
             None if sampler == "auto" else sampler,
             video_shift or None,
             audio_shift or None,
+            sigmas=None if sigmas is None else sigmas.tolist(),
+            denoise=None if denoise == 1 else denoise,
             vsa_sparsity=None if vsa_sparsity == AS_TRAINED else vsa_sparsity,
             vsa_ref_keep_rate=None if vsa_ref_keep_rate == AS_TRAINED else vsa_ref_keep_rate,
             loras=h3.loras,
             cache=h3.cache,
         )
         sampling = model.sampling(request, bool(conditions.references))
+        if not add_noise and sigmas is None and denoise == 1:
+            raise H3Error("With add_noise off, the sampler must know where to go on. Connect sigmas, or lower denoise.")
+        source = native.to_source(latent, sampling.schedule, unfinished=not add_noise)
+        noise = None if add_noise else Latents(*map(torch.zeros_like, given))
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
@@ -122,9 +151,10 @@ class ParallelSampler(io.ComfyNode):
             preview = previewer.decode_latent_to_preview_image("JPEG", step.denoised.video) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 
-        latents, report = model.sample(conditions, shape, sampling, on_step=show)
+        latents, report = model.sample(conditions, shape, sampling, noise, show, source)
+        result = latent | native.from_sampler(latents, sampling.schedule)
         if h3.cache_node is None:
-            return io.NodeOutput(native.to_latent(latents))
+            return io.NodeOutput(result)
         summary = report["cache"]["summary"]
         tell(h3.cache_node, summary)
-        return io.NodeOutput(native.to_latent(latents), ui={"text": [summary]})  # which /history keeps
+        return io.NodeOutput(result, ui={"text": [summary]})  # which /history keeps

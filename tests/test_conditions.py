@@ -54,7 +54,7 @@ def test_keyframes_take_time_order_and_the_earliest_sets_the_canvas():
         ([Keyframe(torch.zeros(3, 32, 64))], "height, width, channels"),
         ([Keyframe(VALUES * 255)], "outside 0..1"),
         ([Keyframe(VALUES * float("nan"))], "outside 0..1"),
-        ([Keyframe(__file__)], "Cannot read the keyframe"),
+        ([Keyframe(__file__)], "Cannot read the picture"),
         ([Keyframe(None)], "a PIL image, a tensor or a path"),
     ],
 )

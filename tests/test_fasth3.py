@@ -12,9 +12,9 @@ from h3_core import H3Error, Keyframe, Lora, Reference
 from h3_core.architecture import Part
 from h3_core.checkpoint import open_checkpoint
 from h3_core.conditions import set_scene
-from h3_core.pool.run import Run
 from h3_core.request import Request
 from h3_core.sampling.noise import initial_noise
+from h3_core.session import Session
 from support import difference, fasth3, layouts, loras, quantise, runs, sparse
 from support.fasth3 import PDD, PREVIEW, V2
 
@@ -219,7 +219,7 @@ def test_sparse_attention_on_a_dense_model_is_allowed_with_a_warning(pools, chec
 
 
 def test_a_pdd_model_refuses_a_second_call_in_a_step(monkeypatch, pools, omni):
-    once, (root, (conditioning, *rest), _) = Run.predict, omni
-    monkeypatch.setattr(Run, "predict", lambda *arguments: (once(*arguments), once(*arguments))[1])
+    once, (root, (conditioning, *rest), _) = Session.predict, omni
+    monkeypatch.setattr(Session, "predict", lambda *arguments: (once(*arguments), once(*arguments))[1])
     with pytest.raises(H3Error, match="A PDD model needs the model to be called once a step"):
         ours(pools(1), root, (replace(conditioning, references=()), *rest))

@@ -183,7 +183,7 @@ def test_a_bad_request_is_refused_before_a_worker_starts(checkpoint, diffusers_f
         ({"attention": "magic"}, "auto, sdpa, fa, laser, sage"),
         ({"dtype": "float16"}, "overflows"),
         ({"transport": "nccl"}, "cannot serve cpu"),
-        ({"variant": "ref2va"}, "no ref2va transformer"),
+        ({"variant": "i2v"}, "fl2va, ref2va"),
         ({"qkv_layout": "stacked"}, "does not apply"),
         ({"listen": "127.0.0.1:29600"}, "Add one 'remote'"),
         ({"devices": "cpu,remote", "listen": "127.0.0.1:29600"}, "shared secret"),

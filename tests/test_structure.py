@@ -13,7 +13,7 @@ CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those before it
     "errors memory sockets geometry architecture devices attention parallel weights model sampling pool media "
     "references conditions clip contract checkpoint loras demo strategy request "
-    "report encoding pipeline commands cli __init__ __main__"
+    "report session encoding pipeline commands cli __init__ __main__"
 )
 
 

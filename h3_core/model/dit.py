@@ -12,13 +12,12 @@ from ..attention import sdpa
 from ..geometry import PATCH
 from ..memory import chunks
 from ..parallel.ulysses import Project
-from ..weights.linear import Linear
 from ..weights.reader import Weights
 from ..weights.stack import Stack
 from .heads import output_layers
 from .layers import RMSNorm, Rotary, swiglu
 from .modulation import Modulation
-from .packing import Level, Run
+from .packing import Modality, Run
 
 # Gives [rows, heads × D], and sparse attention also each tile's coarse result. It asks for q, k and v itself, so that
 # it can free them as soon as they are sent.
@@ -113,8 +112,7 @@ class Block:
 
 def _modulate_(h: Tensor, modulation: Tensor, runs: Sequence[Run]) -> Tensor:
     for rows, level, modality in runs:
-        shift, scale, _ = modulation[level, modality]
-        torch.addcmul(shift, h[rows], scale, out=h[rows])
+        torch.addcmul(modulation[level, modality, 0], h[rows], modulation[level, modality, 1], out=h[rows])
     return h
 
 
@@ -161,18 +159,17 @@ class DiT:
         for own, latents, embed in ((audio_rows, audio, self.audio_in), (video_rows, video, self.video_in)):
             for rows in chunks(len(own)):
                 own[rows] = embed(latents[rows])
-        run = partial(self.blocks.run, lambda index, block: block.update_(x, modulation.blocks[index], plan))
+        run = partial(self.blocks.run, lambda index, block: block.update_(x, modulation.of_block(index), plan))
         through(x, run, len(self.blocks))
 
-        def finish(h: Tensor, level: Level, out: Linear) -> Tensor:
-            shift, scale = modulation.final[level]
-            return torch.cat(
-                [out(torch.addcmul(shift, self.final_norm(h[rows]), scale).float()) for rows in chunks(len(h))]
-            )
-
-        return finish(video_rows, Level.VIDEO, self.video_out[head]), finish(
-            audio_rows, Level.AUDIO, self.audio_out[head]
-        )
+        outputs = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
+        velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}
+        for rows, level, modality in plan.runs:
+            if rows.start >= len(fixed):
+                shift, scale = modulation.final[level].unbind(-2)
+                h = torch.addcmul(shift, self.final_norm(x[rows]), scale).float()
+                velocities[Modality(modality)].append(outputs[Modality(modality)](h))
+        return torch.cat(velocities[Modality.VIDEO]), torch.cat(velocities[Modality.AUDIO])
 
 
 class TextRefiner:

@@ -1,7 +1,7 @@
 """AdaLN. Its weights are 40% of the transformer and see only the time, so they are streamed into a table."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from .packing import Modality
 # not depend on which others happened to be missing with it.
 BATCH = 16
 KEPT_TIMES = 128  # beyond the current run's; a row is 10 MB of host memory at true size
+DEVICE_LEVELS = 8  # a step with more, which only a soft mask has, sends them to the device block by block
 TIME_LAYERS = r"adaln_proj|time_embedder"  # a LoRA that changes none of these leaves the table as it is
 
 
@@ -26,6 +27,9 @@ class Modulation(NamedTuple):
 
     blocks: Tensor  # [blocks, (attention, feed-forward), levels, modalities, (shift, scale, gate), hidden]
     final: Tensor  # [levels, (shift, scale), hidden]
+
+    def of_block(self, index: int) -> Tensor:
+        return self.blocks[index].to(self.final.device)
 
 
 class ModulationTable:
@@ -36,6 +40,7 @@ class ModulationTable:
         # A pruned transformer's projections have only 8 inputs, so nothing averages their rounding away.
         self._weights = weights.in_float32() if config.time_table else weights
         self._rows: dict[float, Tensor] = {}
+        self._planned: set[float] = set()
 
     def time_curve(self) -> Callable[[Tensor], Tensor]:
         """Times on the host -> what the projections take, [times, time_dim].
@@ -65,25 +70,26 @@ class ModulationTable:
             yield own.linear("linear", config.time_dim, width, bias=True, widen=self.unpruned)
             own.forget()
 
-    def plan(self, times: Iterable[float]) -> None:
+    def plan(self, times: Sequence[float]) -> None:
         """Have rows for all these times, in one pass over the weights."""
-        planned = dict.fromkeys(times)
-        for stale in [time for time in self._rows if time not in planned][:-KEPT_TIMES]:
-            del self._rows[stale]
-        self._compute(planned)
+        self._planned = set(times)
+        self._compute(times)
 
     def at(self, times: Sequence[float]) -> Modulation:
         self._compute(times)
-        hidden = self._config.hidden
-        rows = torch.stack([self._rows[time].to(self._weights.device) for time in times])
+        hidden, device = self._config.hidden, self._weights.device
+        rows = torch.stack([self._rows[time].to(device if len(times) <= DEVICE_LEVELS else "cpu") for time in times])
         blocks = rows[:, : -2 * hidden].unflatten(1, (-1, len(Modality), 2, 3, hidden)).permute(1, 3, 0, 2, 4, 5)
         final = rows[:, -2 * hidden :].unflatten(1, (2, hidden))
         blocks[..., 1, :] += 1
         final[:, 1] += 1
-        return Modulation(blocks, final)
+        return Modulation(blocks, final.to(device))
 
-    def _compute(self, times: Iterable[float]) -> None:
-        missing = [time for time in dict.fromkeys(times) if time not in self._rows]
+    def _compute(self, times: Sequence[float]) -> None:
+        wanted = dict.fromkeys(times)
+        for stale in [time for time in self._rows if time not in wanted and time not in self._planned][:-KEPT_TIMES]:
+            del self._rows[stale]
+        missing = [time for time in wanted if time not in self._rows]
         if not missing:
             return
         curve, padded = self.time_curve(), torch.tensor(missing + [0.0] * (-len(missing) % BATCH))

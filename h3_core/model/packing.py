@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ..architecture import DiTConfig
 from ..attention.vsa_tiles import Grid, Segment
 from ..errors import H3Error
 from ..geometry import CHUNK_LATENTS, MAX_ROWS, PATCH, ClipShape, Latents
+from ..memory import chunks
 
 TICKS_PER_FRAME = 5 / 3  # the rotary clock ticks once per audio latent: 40 Hz against 24 frames a second
 SPATIAL_SPAN = 32  # rotary units across a square of the frame's area
@@ -29,7 +30,7 @@ class Modality(IntEnum):
 
 
 class Level(IntEnum):
-    """Picks a row's time among those given for a step."""
+    """Picks a row's time among those given for a step. Each distinct value of a mask adds one after these."""
 
     VIDEO = 0  # text follows it
     AUDIO = 1
@@ -66,6 +67,32 @@ class Conditioning:
     video_anchor_time: float = 0.999  # 1 is clean; H3 was trained with a trace of noise on its keyframes
     audio_anchor_time: float = 1.0
     references: tuple[Cited, ...] = ()  # as clean as the anchors
+    video_mask: Tensor | None = None  # for each of the clip's rows, its share of the stream's sigma
+    audio_mask: Tensor | None = None
+
+    def unmasked(self) -> "Conditioning":
+        return replace(self, video_mask=None, audio_mask=None)
+
+    def times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
+        """By level. An anchor is never noisier than its stream, and a masked row is no cleaner than an anchor."""
+        video, audio = 1 - video_sigma, 1 - audio_sigma
+        times = [video, audio, max(video, self.video_anchor_time), max(audio, self.audio_anchor_time)]
+        for mask, sigma, cleanest in (
+            (self.video_mask, video_sigma, max(video, Conditioning.video_anchor_time)),
+            (self.audio_mask, audio_sigma, Conditioning.audio_anchor_time),
+        ):
+            times += [] if mask is None else [min(1 - share * sigma, cleanest) for share in mask.unique().tolist()]
+        return tuple(times)
+
+    def levels(self) -> list[Tensor | int]:
+        """Of the clip's video rows and its audio rows."""
+        found: list[Tensor | int] = []
+        first = len(Level)
+        for mask, level in ((self.video_mask, Level.VIDEO), (self.audio_mask, Level.AUDIO)):
+            shares, which = ((), None) if mask is None else mask.unique(return_inverse=True)
+            found.append(int(level) if which is None else first + which)
+            first += len(shares)
+        return found
 
     def check(self, dit: DiTConfig, shape: ClipShape) -> None:
         """Raise unless it suits this transformer and this clip. It may come from anybody's nodes."""
@@ -87,6 +114,9 @@ class Conditioning:
                 raise H3Error(
                     f"The keyframe at frame {anchor.frame} was not encoded for {shape}. Use the latent made with it."
                 )
+        for mask, rows in ((self.video_mask, shape.video_rows), (self.audio_mask, shape.audio_rows)):
+            if mask is not None and mask.shape != (rows,):
+                raise H3Error(f"The mask was not made for {shape}. Set it on the latent that is sampled.")
         for number, reference in enumerate(self.references, 1):
             if not _sound(reference, dit):
                 raise H3Error(f"Reference {number} is not shaped like H3's latents. Encode it with H3's own VAEs.")
@@ -130,10 +160,10 @@ def _sound(latents: Anchor | Cited, dit: DiTConfig) -> bool:
 
 
 class Run(NamedTuple):
-    """Consecutive rows that share their modulation."""
+    """Consecutive rows that share their modulation, or under a mask each have a level of their own."""
 
     rows: slice
-    level: int
+    level: int | Tensor
     modality: int
 
 
@@ -187,6 +217,7 @@ class Packing:
             self._pin_video(start, reference.video)
         self.audio = self._add_audio(origin, shape.audio_frames, size, Level.AUDIO)
         self.video = self._add_video(origin, size, Level.VIDEO)
+        self.levels = conditioning.levels()
         self.positions = torch.cat(self._positions)  # [rows, (t, h, w)]
 
     def __len__(self) -> int:
@@ -195,10 +226,17 @@ class Packing:
     def runs(self, rows: range) -> list[Run]:
         """Those of `rows`, counted from their start."""
         runs, start = [], 0
-        for kind, members in groupby(self._kinds[rows.start : rows.stop]):
+        for kind, members in groupby(self._kinds[rows.start : min(rows.stop, self.audio.start)]):
             stop = start + len(list(members))
             runs.append(Run(slice(start, stop), *kind))
             start = stop
+        streams = (self.audio, self.levels[1], Modality.AUDIO), (self.video, self.levels[0], Modality.VIDEO)
+        for segment, levels, modality in streams:
+            own = overlap(segment, rows)
+            for part in chunks(len(own)) if own else ():
+                level = levels if isinstance(levels, int) else levels[own.start : own.stop][part]
+                runs.append(Run(slice(start + part.start, start + part.stop), level, int(modality)))
+            start += len(own)
         return runs
 
     def _add(self, positions: Tensor, level: Level, modalities: Sequence[int]) -> range:

@@ -40,7 +40,10 @@ def plan_run(
         fixed=torch.cat(fixed),
         audio=overlap(packing.audio, rows),
         video=overlap(packing.video, rows),
-        runs=packing.runs(rows),
+        runs=[
+            run if isinstance(run.level, int) else run._replace(level=run.level.to(dit.device))
+            for run in packing.runs(rows)
+        ],
         rotary=Rotary(
             packing.positions[rows.start : rows.stop], torch.tensor(config.rope_frequencies), dit.device, dit.dtype
         ),

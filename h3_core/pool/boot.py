@@ -5,6 +5,7 @@ loads it from where this file lies. `multiprocessing` is no way in: its spawn wo
 """
 
 if __name__ == "__main__":
+    import gc
     import importlib.util
     import signal
     import sys
@@ -16,5 +17,8 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("h3_core", here.parent / "__init__.py")
     assert spec is not None and spec.loader is not None
     sys.modules["h3_core"] = importlib.util.module_from_spec(spec)
+    gc.disable()  # importing torch makes much that stays and no garbage, and collecting takes a fifth of its time
     spec.loader.exec_module(sys.modules["h3_core"])
+    gc.freeze()
+    gc.enable()
     importlib.import_module("h3_core.pool.worker").main()

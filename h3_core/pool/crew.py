@@ -7,15 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ..devices import is_out_of_memory
-from ..errors import H3Error, OutOfMemoryError
+from ..errors import H3Error, OutOfMemoryError, WorkersLostError
 from .launch import end_workers
 from .messages import Channel
+from .pulse import Pulse
 
 TICK = 0.05  # seconds between looks at the cancel flag
-SILENCE_SECONDS = 60.0  # without a heartbeat, after which a worker counts as frozen
+SILENCE_SECONDS = 30.0  # without a heartbeat, after which a worker counts as frozen
+# And so it does when all busy ranks have been inside one call for this long,
+STALL_SECONDS = 300.0  # where nobody knows how long the job should take,
+STEP_STALL_SECONDS, STEP_STALL_FACTOR = 90.0, 10  # or for this long plus that many expected durations.
 GRACE_SECONDS = 0.5  # for the first cause of a failure to arrive after its effects
 CONSENSUS_SECONDS = 5.0  # for all ranks to refuse a collective request once one has
 
@@ -29,7 +34,9 @@ class Member:
     process: subprocess.Popen[bytes] | None = None  # None on another machine
     label: str = ""
     silence: float = 0.0
-    held: int = 0  # bytes of weights
+    lost: bool = False
+    pulse: Pulse = field(default_factory=Pulse)
+    last_words: Path | None = None
     outbox: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
 
@@ -54,8 +61,9 @@ class Crew:
     background, and `drain` waits for that.
     """
 
-    def __init__(self, members: Sequence[Member], poll: Callable[[], None]) -> None:
-        self.members, self.running = members, True
+    def __init__(self, members: Sequence[Member], poll: Callable[[], None], patience: int = 1) -> None:
+        """`patience` multiplies the time after which a worker counts as frozen."""
+        self.members, self.running, self._patience = members, True, patience
         self._poll = poll
         self._events: queue.SimpleQueue[tuple[int, int, str, Any]] = queue.SimpleQueue()
         self._open: dict[int, Request] = {}
@@ -69,12 +77,13 @@ class Crew:
         try:
             while True:
                 message, member.silence = member.channel.receive(), 0.0
-                if isinstance(message, int):  # a heartbeat
-                    member.held = message
+                if isinstance(message, Pulse):
+                    member.pulse = message
                 else:
                     number, outcome, value = message
                     self._events.put((rank, number, outcome, value))
-        except OSError as error:
+        except (OSError, TypeError, ValueError) as error:
+            member.lost = True
             self._events.put((rank, -1, "lost", str(error)))
 
     def _write(self, rank: int) -> None:
@@ -97,26 +106,32 @@ class Crew:
     def ask_all(self, job: str, *, collective: bool = False, **arguments: Any) -> Request:
         return self.ask(job, dict.fromkeys(range(len(self.members)), arguments), collective=collective)
 
-    def wait(self, request: Request, seconds: float = float("inf"), *, cancellable: bool = True) -> list[Any]:
-        """The results, by rank."""
-        deadline = time.monotonic() + seconds
+    def wait(
+        self,
+        request: Request,
+        seconds: float | None = None,
+        *,
+        expected: float | None = None,
+        cancellable: bool = True,
+    ) -> list[Any]:
+        """The results, by rank. Without a limit in `seconds`, it waits as long as any rank moves."""
+        deadline = time.monotonic() + (seconds or float("inf"))
+        stall = STALL_SECONDS if expected is None else STEP_STALL_SECONDS + STEP_STALL_FACTOR * expected
         while not request.answered and (request.collective or not request.refusals):
             if request.refusals:
                 deadline = min(deadline, time.monotonic() + CONSENSUS_SECONDS)
+            late = [self.members[r] for r in request.ranks if r not in request.results and r not in request.refusals]
+            if time.monotonic() > deadline and request.refusals:
+                self._fail(H3Error(next(iter(request.refusals.values()))))
             if time.monotonic() > deadline:
-                late = [
-                    self.members[r].label
-                    for r in request.ranks
-                    if r not in request.results and r not in request.refusals
-                ]
-                self._fail(
-                    next(iter(request.refusals.values()), f"{', '.join(late)} did not finish '{request.job}' in time.")
-                )
+                self._fail(_stalled(late, f"did not finish '{request.job}' in time"))
+            if seconds is None and min(member.pulse.still for member in late) > stall * self._patience:
+                self._fail(_stalled(late, f"has been stuck in '{request.job}' for {stall * self._patience:.0f} s"))
             self._take_event(cancellable)
         if request.refusals:
             problem = next(iter(request.refusals.values()))
             if request.collective and request.results:
-                self._fail(problem)
+                self._fail(H3Error(problem))
             raise H3Error(problem)
         return [request.results[rank] for rank in request.ranks]
 
@@ -125,28 +140,27 @@ class Crew:
         deadline = time.monotonic() + seconds
         while self._open or not self._events.empty():
             if time.monotonic() > deadline:
-                self._fail("The workers are still busy with an abandoned run.")
+                self._fail(H3Error("The workers are still busy with an abandoned run."))
             self._take_event()
 
     def _take_event(self, cancellable: bool = True) -> None:
-        if not self.running:
-            raise H3Error("The pool was stopped during this run. Run it again.")
         if cancellable:
             self._poll()
         try:
-            rank, number, outcome, value = self._events.get(timeout=TICK)
+            event = self._events.get(timeout=TICK)
         except queue.Empty:
+            event = None
+        if not self.running:
+            raise H3Error("The pool was stopped during this run. Run it again.")
+        if event is None:
             for member in self.members:  # counted in ticks, so that time spent suspended is not held against anyone
                 member.silence += TICK
-                if member.silence > SILENCE_SECONDS:
-                    self._fail(
-                        f"{member.label} has been frozen for {SILENCE_SECONDS:.0f} s. Check the device, then run again."
-                    )
+                if member.silence > SILENCE_SECONDS * self._patience:
+                    self._fail(_stalled([member], f"has been frozen for {member.silence:.0f} s"))
             return
+        rank, number, outcome, value = event
         if outcome in ("lost", "failed"):
-            error = self._first_cause(rank, outcome, value)
-            self.stop()
-            raise error
+            self._fail(self._first_cause(rank, outcome, value))
         request = self._open[number]
         (request.results if outcome == "done" else request.refusals)[rank] = value
         if request.answered:
@@ -164,22 +178,22 @@ class Crew:
                 rank, outcome, detail = other, other_outcome, other_detail
         member = self.members[rank]
         if outcome == "lost":
-            return H3Error(
+            return WorkersLostError(
                 f"{member.label} is gone ({_exit_status(member.process) or detail}). If the system killed it, free "
-                "some RAM; its last output is in the console. Run again to start a new pool."
+                f"some RAM; its last output is in the console. Run again to start a new pool.{_crash(member)}"
             )
         if is_out_of_memory(detail):
             return OutOfMemoryError(
                 f"{member.label} ran out of memory. Set memory lower so that more blocks stream, make the clip "
                 f"smaller, or add devices.\n{detail}"
             )
-        return H3Error(
+        return WorkersLostError(
             f"{member.label} failed. Run again; if it recurs, report it with `h3-pool doctor`'s table.\n{detail}"
         )
 
-    def _fail(self, problem: str) -> NoReturn:
+    def _fail(self, error: H3Error) -> NoReturn:
         self.stop()
-        raise H3Error(problem)
+        raise error
 
     def stop(self) -> None:
         self.running = False
@@ -187,6 +201,22 @@ class Crew:
         for member in self.members:
             member.outbox.put(None)
             member.channel.close()
+
+
+def _stalled(late: Sequence[Member], what: str) -> WorkersLostError:
+    """Those that only wait for the others are not to blame."""
+    blamed = [member for member in late if not member.pulse.exchanging] or late
+    stacks = "".join(f"\n{member.label} is at:\n{member.pulse.stack}" for member in blamed if member.pulse.stack)
+    names = ", ".join(member.label for member in blamed)
+    return WorkersLostError(f"{names} {what}. Check the device, then run again.{stacks}")
+
+
+def _crash(member: Member) -> str:
+    try:
+        stack = member.last_words.read_text(errors="replace") if member.last_words else ""
+    except OSError:  # it could not make the file
+        return ""
+    return f"\n{stack[:8000]}" if stack else ""
 
 
 def _exit_status(process: subprocess.Popen[bytes] | None) -> str | None:

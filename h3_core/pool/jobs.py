@@ -66,12 +66,11 @@ class Jobs:
         self._orders, self._address = orders, address
         self._store: dist.Store | None = None
         self._loaded: _Loaded | None = None
-        self._plan: Plan | None = None
-        self._cache: StepCache | None = None
-        self.held = 0
+        self._slots: dict[int, tuple[Plan, StepCache | None]] = {}
+        self.held, self.current = 0, ""
         jobs: list[Callable[..., Any]] = [self.describe, self.open_store, self.join, self.probe]
         jobs += [self.choose_kernel, self.choose_sparse_kernel, self.memory, self.allow, self.unload]
-        jobs += [self.load, self.begin, self.predict, self.end]
+        jobs += [self.load, self.reserve, self.begin, self.predict, self.end]
         jobs += [self.encode_text, self.encode_video, self.decode_video, self.encode_audio, self.decode_audio]
         self.table = {job.__name__: job for job in jobs}
 
@@ -84,10 +83,14 @@ class Jobs:
     def shelf(self) -> Shelf:
         return Shelf(self.device, self._orders.library)
 
-    def take_stock(self) -> bool:
-        """Update `held`, the bytes of weights on the device, and tell whether it changed."""
-        before, self.held = self.held, self.shelf.held if "shelf" in vars(self) else 0
-        return self.held != before
+    def take_stock(self) -> None:
+        """Update `held`, the bytes of weights on the device."""
+        self.held = self.shelf.held if "shelf" in vars(self) else 0
+
+    @property
+    def used(self) -> int:
+        """Any thread may ask."""
+        return self.device.used() if "device" in vars(self) else 0
 
     # Starting up
 
@@ -141,7 +144,7 @@ class Jobs:
         self.shelf.room = math.inf if room is None else room
 
     def unload(self) -> None:
-        self._loaded = self._plan = self._cache = None
+        self._loaded, self._slots = None, {}
         self.shelf.clear()
 
     # A run
@@ -160,7 +163,7 @@ class Jobs:
 
         Returns how many blocks stream.
         """
-        self._loaded = self._plan = self._cache = None
+        self._loaded, self._slots = None, {}
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
         weights = replace(weights, patches=Patches([self.shelf.adapter(address, config) for address in loras]))
@@ -175,8 +178,17 @@ class Jobs:
         self._loaded = _Loaded(digests, DiT(config, weights, blocks, mix), table, weights)
         return blocks.streamed
 
+    def reserve(self, activations: int) -> int:
+        """For a run that turns out to need more room than it was loaded with."""
+        assert self._loaded is not None
+        blocks = self._loaded.dit.blocks
+        self.shelf.insisting(lambda: self.shelf.make_room(activations, blocks))
+        return blocks.streamed
+
     def begin(
         self,
+        slot: int,
+        step: int,
         layout: Layout,
         conditioning: Conditioning,
         shape: ClipShape,
@@ -186,6 +198,7 @@ class Jobs:
         """Returns which of the clip's video rows and audio rows this rank wants at each step."""
         assert self._loaded is not None
         loaded, packing = self._loaded, Packing(conditioning, shape)
+        self._slots.pop(slot, None)
         premises = (
             layout,
             shape,
@@ -199,26 +212,26 @@ class Jobs:
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
         sparse = (sparsity, self.sparse_kernel) if sparsity else None
-        plan = self._plan = self.shelf.insisting(
+        plan = self.shelf.insisting(
             lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend, sparse),
             loaded.dit.blocks,
         )
         streams = len(plan.fixed), len(plan.audio), len(plan.video)
-        self._cache = StepCache(cache, streams, self.fabric.world.all_reduce) if cache else None
+        self._slots[slot] = plan, StepCache(cache, streams, self.fabric.world.all_reduce, step) if cache else None
         return plan.video.start, plan.video.stop, plan.audio.start, plan.audio.stop
 
     def predict(
-        self, video: Tensor, audio: Tensor, times: Sequence[float], head: int
+        self, slot: int, video: Tensor, audio: Tensor, times: Sequence[float], head: int
     ) -> tuple[Tensor, Tensor, Decision]:
-        assert self._loaded is not None and self._plan is not None
-        device, modulation, cache = self.device.torch, self._loaded.table.at(times), self._cache
+        assert self._loaded is not None
+        device, modulation, (plan, cache) = self.device.torch, self._loaded.table.at(times), self._slots[slot]
         video, audio = self._loaded.dit(
-            video.to(device), audio.to(device), modulation, self._plan, cache or every_block, head
+            video.to(device), audio.to(device), modulation, plan, cache or every_block, head
         )
         return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False)
 
     def end(self) -> None:
-        self._loaded = self._plan = self._cache = None
+        self._loaded, self._slots = None, {}
         self.device.release()
 
     # The other networks

@@ -39,6 +39,11 @@ class Orders:
         return Orders(Rendezvous(**fields.pop("rendezvous")), **fields)
 
 
+def last_words(scratch: str | Path, index: int) -> Path:
+    """Where a worker writes its stack if native code crashes it."""
+    return Path(scratch, f"crash-{index}.txt")
+
+
 def start_worker(
     rendezvous: Rendezvous,
     machine: str,

@@ -21,9 +21,10 @@ from ..sockets import fill, read
 from ..weights.component import Address
 from ..weights.files import DTYPES
 from ..weights.lora import LoraAddress
+from .pulse import Pulse
 
 _OF_A_RUN = Anchor, CacheConfig, Cited, ClipShape, Conditioning, Decision, Layout, Sparsity
-RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, *_OF_A_RUN)}
+RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, Pulse, *_OF_A_RUN)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
 

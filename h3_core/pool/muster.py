@@ -14,7 +14,7 @@ from pathlib import Path
 from ..devices import REMOTE
 from ..errors import H3Error
 from .crew import TICK, Member
-from .launch import CALLERS_MACHINE, end_workers, start_worker
+from .launch import CALLERS_MACHINE, end_workers, last_words, start_worker
 from .network import Rendezvous, admit
 
 log = logging.getLogger("h3_pool")
@@ -55,7 +55,7 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                     continue
                 members = {key: other for key, other in members.items() if other.process or _still_there(other)}
                 if member.machine == CALLERS_MACHINE:
-                    member.process = processes[member.index]
+                    member.process, member.last_words = processes[member.index], last_words(scratch, member.index)
                 elif sum(machine != CALLERS_MACHINE for machine, _ in members) == remote:
                     log.warning("%s offers more devices than are listed as remote; one is left out.", member.machine)
                     member.channel.close()

@@ -25,64 +25,54 @@ class Work:
     loras: Sequence[LoraAddress]
     dtype: torch.dtype
     layout: Layout
-    activations: Sequence[int]  # the bytes that each rank leaves free of weights
-    conditioning: Conditioning
-    shape: ClipShape
-    sigmas: Sequence[tuple[float, float]]  # of the video and the audio, at each planned step
+    times: Sequence[float]  # that the planned steps will ask for
     mix: tuple[torch.Tensor, torch.Tensor] | None  # of a PDD model's heads
     cache: CacheConfig | None
     sparsity: Sparsity | None
 
+    def fields(self, *names: str) -> dict[str, object]:
+        return {name: vars(self)[name] for name in names}
+
 
 class Run:
+    """On one generation of workers. Each slot holds a sequence of its own, such as a prompt and its negative."""
+
     def __init__(self, crew: Crew, work: Work) -> None:
-        self._crew, self._work = crew, work
-        self._shards: list[tuple[int, int, int, int]] = []
-        self.decisions: list[Decision] = []  # one for each forward
+        self.crew, self.work = crew, work
+        self.shards: dict[int, list[tuple[int, int, int, int]]] = {}  # by slot
         self.streamed_blocks: list[int] = []  # by rank
 
-    def _times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
-        """In the order of `Level`. An anchor is never noisier than its stream."""
-        video, audio = 1 - video_sigma, 1 - audio_sigma
-        return (
-            video,
-            audio,
-            max(video, self._work.conditioning.video_anchor_time),
-            max(audio, self._work.conditioning.audio_anchor_time),
-        )
+    def make_room(self, activations: Sequence[int]) -> None:
+        """Load the transformer the first time, leaving that many bytes free on each rank."""
+        job, loading = "reserve", {}
+        if not self.streamed_blocks:
+            job, loading = "load", self.work.fields("model", "loras", "dtype", "layout", "times", "mix")
+        orders = {rank: loading | {"activations": own} for rank, own in enumerate(activations)}
+        self.streamed_blocks = self.crew.wait(self.crew.ask(job, orders))
 
-    def begin(self) -> None:
-        crew, work = self._crew, self._work
-        times = [time for sigmas in work.sigmas for time in self._times(*sigmas)]
-        loading = {name: vars(work)[name] for name in ("model", "loras", "dtype", "layout", "mix")} | {"times": times}
-        orders = {rank: loading | {"activations": own} for rank, own in enumerate(work.activations)}
-        self.streamed_blocks = crew.wait(crew.ask("load", orders))
-        run = {name: vars(work)[name] for name in ("layout", "conditioning", "shape", "cache", "sparsity")}
-        self._shards = crew.wait(crew.ask("begin", dict.fromkeys(orders, run), collective=True))
+    def begin(self, slot: int, conditioning: Conditioning, shape: ClipShape, step: int) -> None:
+        own = {"slot": slot, "conditioning": conditioning, "shape": shape, "step": step}
+        request = self.crew.ask_all("begin", collective=True, **own, **self.work.fields("layout", "cache", "sparsity"))
+        self.shards[slot] = self.crew.wait(request)
 
-    def predict(self, x: Latents, video_sigma: float, audio_sigma: float) -> Latents:
-        """Velocities, `clean − noise`, at any pair of sigmas. A cache and PDD heads allow only the next planned one."""
-        work, step = self._work, len(self.decisions)
-        if (work.cache or work.mix) and (video_sigma, audio_sigma) not in work.sigmas[step : step + 1]:
-            raise H3Error(
-                f"{'A PDD model' if work.mix else 'The cache'} needs the model to be called once a step, and this "
-                "sampler calls it more often or between steps. Use euler."
-            )
-        video, audio, times = video_to_rows(x.video), audio_to_rows(x.audio), self._times(video_sigma, audio_sigma)
-        common = {"times": times, "head": step if work.mix else 0}
+    def predict(
+        self, slot: int, x: Latents, times: Sequence[float], head: int, expected_seconds: float
+    ) -> tuple[Latents, Decision]:
+        """Velocities, `clean − noise`."""
+        video, audio = video_to_rows(x.video), audio_to_rows(x.audio)
+        common = {"slot": slot, "times": times, "head": head}
         arguments = {
             rank: {"video": video[video_start:video_stop], "audio": audio[audio_start:audio_stop]} | common
-            for rank, (video_start, video_stop, audio_start, audio_stop) in enumerate(self._shards)
+            for rank, (video_start, video_stop, audio_start, audio_stop) in enumerate(self.shards[slot])
         }
-        results = self._crew.wait(self._crew.ask("predict", arguments, collective=True))
-        videos, audios, decisions = zip(*results[:: work.layout.tensor], strict=True)
-        video, audio = torch.cat(videos), torch.cat(audios)
-        self.decisions.append(decisions[0])
-        return rows_to_latents(finite(video, "transformer"), finite(audio, "transformer"), work.shape)
+        results = self.crew.wait(self.crew.ask("predict", arguments, collective=True), expected=expected_seconds)
+        videos, audios, decisions = zip(*results[:: self.work.layout.tensor], strict=True)
+        video, audio = (finite(torch.cat(rows), "transformer") for rows in (videos, audios))
+        return rows_to_latents(video, audio, ClipShape.of(x)), decisions[0]
 
     def end(self) -> None:
         """Does not wait: after a cancel the workers may still be inside a step."""
-        self._crew.ask_all("end")
+        self.crew.ask_all("end")
 
 
 def finite(x: torch.Tensor, network: str) -> torch.Tensor:

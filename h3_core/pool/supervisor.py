@@ -9,14 +9,16 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from ..devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
-from ..errors import H3Error, UnavailableError, one_of
+from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkersLostError, one_of
 from ..parallel.costs import Card, Hardware
 from ..parallel.mesh import TRANSPORTS, Membership
+from .activity import Activity
 from .crew import Crew
 from .muster import muster
 from .network import Rendezvous
@@ -27,6 +29,20 @@ DEVICE_SECONDS = 300.0  # for a driver to start
 TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
 DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, reloading is the better bet
 UNLOAD_SECONDS = 10.0  # somebody is waiting for the memory, and ending the workers frees it too
+RESTARTS = 2  # in one run
+
+T = TypeVar("T")
+
+
+@dataclass
+class Setbacks:
+    """Each time that one run has lost its workers."""
+
+    errors: list[WorkersLostError] = field(default_factory=list)
+
+    @property
+    def shortages(self) -> int:
+        return sum(isinstance(error, OutOfMemoryError) for error in self.errors)
 
 
 @dataclass(frozen=True)
@@ -63,10 +79,13 @@ class _Belongings:
         self.crew: Crew | None = None
         self.scratch: Path | None = None
         self.released, self._owner = False, os.getpid()
+        self.stopped = False  # since the workers were last asked for
 
     def poll(self, users_poll: Callable[[], None]) -> None:
         if self.released:  # perhaps by another thread, while this one starts workers
             raise H3Error("This H3 has been closed. Load it again.")
+        if self.stopped:
+            raise H3Error("The pool was stopped during this run. Run it again.")
         users_poll()
 
     def release(self) -> None:
@@ -102,7 +121,7 @@ class Pool:
             )
         self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
         self._workers: Workers | None = None
-        self._turn = threading.RLock()
+        self.turn, self.activity = threading.RLock(), Activity()
         self._belongings = _Belongings()
         weakref.finalize(self, self._belongings.release)
 
@@ -123,15 +142,26 @@ class Pool:
     def close(self) -> None:
         self._belongings.release()
 
+    def stop(self) -> None:
+        """From any thread: end the workers now, and with them a run in progress. The next use starts new ones."""
+        self._belongings.stopped = True
+        if (crew := self._belongings.crew) is not None:
+            crew.stop()
+
+    @property
+    def workers(self) -> Workers | None:
+        """To look at. `use` gives them to work with."""
+        return self._workers if self._workers is not None and self._workers.crew.running else None
+
     @property
     def held(self) -> list[int]:
         """The bytes of weights on each device, as last reported."""
         crew = self._belongings.crew
-        return [member.held for member in crew.members] if crew and crew.running else [0] * len(self.devices)
+        return [member.pulse.held for member in crew.members] if crew and crew.running else [0] * len(self.devices)
 
     def unload(self) -> None:
         """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
-        with self._turn:
+        with self.turn:
             if (crew := self._belongings.crew) is not None and crew.running:
                 try:
                     crew.wait(crew.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
@@ -139,37 +169,63 @@ class Pool:
                     log.warning("Stopped the pool to free its memory. %s", error)
 
     @contextmanager
-    def use(self) -> Iterator[Workers]:
+    def use(self, patience: int = 1) -> Iterator[Workers]:
         """The workers, idle and in step. Threads take turns."""
-        with self._turn:
-            if self._workers is not None and self._workers.crew.running:
+        with self.turn:
+            if self.activity.progress is None:
+                self._belongings.stopped = False
+            if (workers := self.workers) is not None:
                 try:
-                    self._workers.crew.drain(DRAIN_SECONDS)
+                    workers.crew.drain(DRAIN_SECONDS)
                 except H3Error as error:
                     log.warning("Restarting the pool. %s", error)
-            if self._workers is None or not self._workers.crew.running:
-                self._workers = self._start()
-            yield self._workers
+            if (workers := self.workers) is None:
+                with self.activity.stage("start"):
+                    workers = self._workers = self._start(patience)
+            yield workers
 
-    def _start(self) -> Workers:
+    @contextmanager
+    def stage(self, name: str, total: int = 0) -> Iterator[None]:
+        """Have the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
+        with self.turn:
+            if self.activity.progress is None:
+                self._belongings.stopped = False
+            with self.activity.stage(name, total):
+                yield
+
+    def persist(self, work: Callable[[Workers], T], setbacks: Setbacks | None = None) -> T:
+        """Work that may be repeated, on new workers if it loses them. Each time they get longer to show life."""
+        errors = (setbacks or Setbacks()).errors
+        while True:
+            with self.use(patience=2 ** len(errors)) as workers:
+                try:
+                    return work(workers)
+                except WorkersLostError as error:
+                    self.activity.problem = str(error)
+                    if len(errors) == RESTARTS:
+                        raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
+                    errors.append(error.with_traceback(None))
+                    log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
+
+    def _start(self, patience: int) -> Workers:
         belongings, wanted = self._belongings, self._transport
         poll = partial(belongings.poll, self._poll)  # not our own method: the crew must not keep the pool alive
         poll()
-        crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll)
+        crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll, patience)
         try:
             facts, machines = _introduce(crew)
             transport = transport_for(wanted, facts, machines)
             try:
                 link, network = _join(crew, machines, transport)
             except H3Error as error:
-                if wanted != "auto" or transport == "host" or belongings.released:
+                if wanted != "auto" or transport == "host" or belongings.released or belongings.stopped:
                     raise
                 log.warning(
                     "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
                 )
                 crew.stop()  # a library that failed or hung leaves its processes unusable
                 self._transport = "host"
-                return self._start()
+                return self._start(patience)
         except BaseException:
             crew.stop()
             raise

@@ -1,5 +1,6 @@
 """A worker's life: connect, serve requests in order, and leave when the caller or the parent does."""
 
+import faulthandler
 import os
 import queue
 import shutil
@@ -15,16 +16,19 @@ import torch
 
 from ..errors import H3Error
 from .jobs import Jobs
-from .launch import CALLERS_MACHINE, REFUSED, Orders
+from .launch import CALLERS_MACHINE, REFUSED, Orders, last_words
 from .messages import Channel
 from .network import RefusedError, connect
-
-BEAT_SECONDS = 1.0
+from .pulse import BEAT_SECONDS, Pulse, Stillness
 
 
 def main() -> None:
     orders = Orders.parse(sys.stdin.buffer.read())
     signal.signal(signal.SIGTERM, lambda *_: _hang_up(orders))  # often sent to the parent's whole process group
+    try:  # the descriptor stays open for life
+        faulthandler.enable(os.open(last_words(orders.scratch, orders.index), os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+    except OSError:  # a full disk must not stop the worker
+        faulthandler.enable()
     torch.set_num_threads(orders.threads)
     threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
     channel = _connect(orders)
@@ -36,19 +40,22 @@ def main() -> None:
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
             reply = _serve(jobs, *requests.get())
-            if jobs.take_stock():
-                _send(orders, channel, jobs.held)
+            jobs.take_stock()
+            _send(orders, channel, Pulse(jobs.held, jobs.used))
             _send(orders, channel, reply)
             del reply
 
 
 def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tuple[int, str, Any]:
+    jobs.current = job
     try:
         return number, "done", jobs.table[job](**arguments)
     except H3Error as error:
         return number, "refused", str(error)
     except Exception:
         return number, "failed", traceback.format_exc()
+    finally:
+        jobs.current = ""
 
 
 def _hang_up(orders: Orders) -> NoReturn:
@@ -96,6 +103,8 @@ def _send(orders: Orders, channel: Channel, message: Any) -> None:
 
 def _beat(orders: Orders, channel: Channel, jobs: Jobs) -> None:
     """A slow worker keeps this up, and a frozen one does not."""
+    stillness = Stillness()
     while True:
-        _send(orders, channel, jobs.held)
+        job = jobs.current
+        _send(orders, channel, Pulse(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
         time.sleep(BEAT_SECONDS)

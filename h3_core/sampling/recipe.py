@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import H3Error
-from .schedule import Schedule, make_schedule, shifted
+from ..errors import H3Error, finite_number
+from .schedule import MAX_STEPS, Schedule, make_schedule, shifted
 
 TEXT, KEYFRAMES, REFERENCES = "text alone", "keyframes", "references"
+NEAR = 5e-3  # to a trained sigma. ComfyUI's simple schedule is within 0.001 of the published ladders.
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,13 @@ def schedule_for(
     sigmas: Iterable[float] | None,
     video_shift: float | None,
     audio_shift: float | None,
+    denoise: float | None = None,
 ) -> Schedule:
     """Each setting is the user's, else the LoRAs', else that of the governing `recipe`."""
+    if denoise is not None and (sigmas is not None or not 0 < finite_number("denoise", denoise) <= 1):
+        raise H3Error(f"denoise is {denoise}. Give a number above 0 and up to 1, and leave it at 1 beside sigmas.")
     if recipe.binding:
-        return _trained_schedule(recipe, steps, sigmas, video_shift, audio_shift)
+        return _last(_trained_schedule(recipe, steps, sigmas, video_shift, audio_shift), denoise)
 
     def default(field: str, setting: str) -> Any:
         brought = {value: own.source for own in loras if (value := vars(own)[field]) is not None}
@@ -93,13 +97,23 @@ def schedule_for(
         ladder = default("ladder", "steps") if sigmas is None else None
     else:  # a ladder of that length is the one meant
         ladder = next((own.ladder for own in loras if own.ladder and len(own.ladder) - 1 == steps), None)
-    return make_schedule(
-        steps,
-        sigmas,
+    shifts = (
         default("video_shift", "video_shift") if video_shift is None else video_shift,
         default("audio_shift", "audio_shift") if audio_shift is None else audio_shift,
-        ladder,
     )
+    schedule = make_schedule(steps, sigmas, *shifts, ladder)
+    if denoise is None or (ladder and steps is None):
+        return _last(schedule, denoise)
+    if (whole := int(schedule.steps / denoise)) > 100 * MAX_STEPS:
+        raise H3Error(f"denoise is {denoise}, which leaves no room for {schedule.steps} steps. Raise it.")
+    # As in KSampler: all the steps are taken, as the last of a longer schedule.
+    return make_schedule(None, [shifted(left / whole, shifts[0]) for left in range(schedule.steps, -1, -1)], *shifts)
+
+
+def _last(schedule: Schedule, share: float | None) -> Schedule:
+    """A distilled model knows only its own sigmas, so less denoising means fewer steps."""
+    steps = schedule.steps if share is None else max(1, round(schedule.steps * share))
+    return schedule.part(schedule.steps - steps, steps)
 
 
 def _trained_schedule(
@@ -117,8 +131,14 @@ def _trained_schedule(
                 f"{name} is {given!r}, but {recipe.source} was distilled for {value:g} only. Use {value:g}, or leave "
                 f"{name} unset (0 on the node)."
             )
-    if sigmas is not None:
-        levels = make_schedule(None, sigmas, own.video_shift, own.audio_shift).sigmas
-        if len(levels) != len(own.sigmas) or max(abs(a - b) for a, b in zip(levels, own.sigmas, strict=True)) > 1e-5:
-            raise H3Error(f"{recipe.source} was distilled for its own {own.steps} steps only. Leave sigmas unset.")
-    return own
+    if sigmas is None:
+        return own
+    levels = make_schedule(None, sigmas, own.video_shift, own.audio_shift).sigmas
+    parts = [own.part(first, len(levels) - 1) for first in range(len(own.sigmas) - len(levels) + 1)]
+    gaps = [max(abs(a - b) for a, b in zip(levels, part.sigmas, strict=True)) for part in parts]
+    if not gaps or min(gaps) > NEAR:
+        raise H3Error(
+            f"{recipe.source} was distilled for its own {own.steps} steps only, at sigmas "
+            f"{', '.join(f'{sigma:.4g}' for sigma in own.sigmas)}. Leave sigmas unset, or give those or a run of them."
+        )
+    return replace(parts[gaps.index(min(gaps))], sigmas=levels)

@@ -43,10 +43,15 @@ SAMPLERS: dict[str, Extrapolation] = {"euler": euler, "res_multistep": res_multi
 DEFAULT_SAMPLER = "euler"
 
 
-def sample(predict: Predict, noise: Latents, schedule: Schedule, sampler: str) -> Iterator[Step]:
+def sample(
+    predict: Predict, noise: Latents, schedule: Schedule, sampler: str, clean: Latents | None = None
+) -> Iterator[Step]:
+    """It starts from `clean` with as much of the noise as the first sigma has."""
     sigmas, carry = schedule.sigmas, schedule.audio_carry
     scales = (sigmas[0], schedule.audio_sigma(sigmas[0])) if schedule.scales_noise else (1.0, 1.0)
     x = Latents(noise.video * scales[0], noise.audio * scales[1])
+    if clean is not None:
+        x = Latents(*(own + (1 - scale) * kept for own, scale, kept in zip(x, scales, clean, strict=True)))
     previous = None
     for index in range(schedule.steps):
         sigma, following = sigmas[index : index + 2]

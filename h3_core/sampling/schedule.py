@@ -1,7 +1,8 @@
 """Noise levels. Sigma runs from 1 (noise) to 0 (clean), and the model's time is `1 − sigma`."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ..errors import H3Error, positive_number, whole_number
@@ -21,10 +22,20 @@ class Schedule:
     audio_shift: float
     top: float = 1.0  # the sigma that shifting leaves in place
     scales_noise: bool = True  # by the first sigma. DMD starts from whole noise, whatever its first rung.
+    first: int = 0  # how many steps of a distilled model's schedule come before these
 
     @property
     def steps(self) -> int:
         return len(self.sigmas) - 1
+
+    def step_at(self, sigma: float) -> int | None:
+        """The step that starts there, to within float32's rounding."""
+        step = min(range(self.steps), key=lambda index: abs(self.sigmas[index] - sigma))
+        return step if math.isclose(self.sigmas[step], sigma, rel_tol=1e-6) else None
+
+    def part(self, first: int, steps: int) -> "Schedule":
+        sigmas = self.sigmas[first : first + steps + 1]
+        return replace(self, sigmas=sigmas, first=first, scales_noise=self.scales_noise or first > 0)
 
     def audio_carry(self, sigma: float) -> float:
         """The video's sigma over the audio's.

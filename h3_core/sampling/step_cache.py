@@ -24,13 +24,16 @@ class Decision:
 
 
 class StepCache:
-    """`streams` counts this rank's fixed, audio and video rows. `sum_ranks` must give all ranks the same bits."""
+    """`streams` counts this rank's fixed, audio and video rows. `sum_ranks` must give all ranks the same bits.
+
+    A run that resumes after a crash has a `first` step above 0, and nothing to reuse there.
+    """
 
     def __init__(
-        self, config: CacheConfig, streams: tuple[int, int, int], sum_ranks: Callable[[Tensor], Tensor]
+        self, config: CacheConfig, streams: tuple[int, int, int], sum_ranks: Callable[[Tensor], Tensor], first: int = 0
     ) -> None:
         self._config, self._streams, self._sum_ranks = config, streams, sum_ranks
-        self._step = self._last_computed = -1
+        self._step = self._last_computed = first - 1
         self._reference: Tensor | None = None  # the first blocks' effect at the last computed step
         self._derivatives: list[Tensor] = []  # of the middle blocks' effect, from order 0
         self.decision = Decision(False)  # of the latest step
@@ -54,6 +57,8 @@ class StepCache:
         run(range(middle.stop, blocks))
 
     def _decide(self, probe: Tensor | None) -> Decision:
+        if not self._derivatives:
+            return Decision(False)
         if (forced := self._config.verdict(self._step, self._step - self._last_computed - 1)) is not None:
             return Decision(forced)
         assert probe is not None and self._reference is not None

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from support import ROOT, fasth3, host
+from support.graphs import Graphs
 
 V2_FILE = "fastvideo_fasth3_8step_v2_pruned_int8_convrot.safetensors"
 OMNIREF_FILE = "fasth3_omniref_8step_pruned_int8_convrot.safetensors"
@@ -45,3 +46,15 @@ def workflow(single_files):
         return graph
 
     return load
+
+
+@pytest.fixture
+def newer_host(comfy):
+    version = comfy.call("/system_stats")["system"]["comfyui_version"]
+    if tuple(map(int, version.split(".")[:2])) < (0, 33):
+        pytest.skip(f"ComfyUI {version} only approximates audio's own schedule and has no middle keyframes; needs 0.33")
+
+
+@pytest.fixture
+def graphs(comfy, workflow, tmp_path):
+    return Graphs(comfy, workflow("text_to_video")["1"]["inputs"], tmp_path)

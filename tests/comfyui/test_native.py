@@ -51,13 +51,6 @@ def both_samplers(comfy, workflow, folder, sampler, shifts, last_frame=-1, condi
     return torch.load(folder / "ours"), torch.load(folder / "native")
 
 
-@pytest.fixture
-def newer_host(comfy):
-    version = comfy.call("/system_stats")["system"]["comfyui_version"]
-    if tuple(map(int, version.split(".")[:2])) < (0, 33):
-        pytest.skip(f"ComfyUI {version} only approximates audio's own schedule and has no middle keyframes; needs 0.33")
-
-
 @pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
 def test_a_seed_gives_comfyuis_own_latents(comfy, workflow, tmp_path, sampler):
     """With equal shifts, every host steps audio exactly."""

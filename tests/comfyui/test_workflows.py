@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from h3_core import CacheConfig, Keyframe, Reference
-from support import ROOT, difference, layouts, runs
+from support import ROOT, difference, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
 from support.media import read_mp4, tone, write_media
@@ -41,7 +41,8 @@ def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
         "H3PoolKeyframe": "image frame conditions",
         "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
         "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift vsa_sparsity "
-        "vsa_ref_keep_rate",
+        "vsa_ref_keep_rate sigmas denoise add_noise",
+        "H3PoolModel": "h3",
         "H3PoolReference": "image video audio conditions short_edge fps soundtrack",
         "H3PoolDecode": "h3 latent",
     }
@@ -84,7 +85,7 @@ def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow,
     if "fasth3" in name:
         del smaller["Load"]
     if name == "turbo_lora":
-        add_lora(comfy, workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
+        comfy.add_lora(workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
     job = comfy.run(workflow(name, **smaller))
     steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "turbo_lora": 4, "cache_dit": 50}.get(name, 20)
     size = {"demo": (192, 320), "keyframes": (96, 128)}.get(name, (96, 160))
@@ -185,16 +186,10 @@ def with_lora(graph, name, **inputs):
     return graph
 
 
-def add_lora(comfy, name, tensors):
-    folder = comfy.base / "models" / "loras"
-    os.utime(layouts.save(folder / name, tensors).parent, (time.time() + len(os.listdir(folder)),) * 2)
-    return name
-
-
 def test_a_turbo_lora_sets_the_steps_restarts_nothing_and_says_what_it_left_out(comfy, workflow, lora):
     stray = "<a href=//example.com>[[x|http://example.com]] www.example.com"
     name = "minimax_h3_fl2v_turbo_4step_v1.0_768p_bf16.safetensors"
-    add_lora(comfy, name, load_file(lora.path) | {stray: torch.ones(1)})
+    comfy.add_lora(name, load_file(lora.path) | {stray: torch.ones(1)})
     comfy.run(workflow("text_to_video", TextEncode=SMALL, Sampler={"steps": 1}))
     workers, job = worker_pids(comfy), comfy.run(with_lora(workflow("text_to_video", TextEncode=SMALL), name))
     assert [data["max"] for data in job.data("progress") if data["node"] == "3"] == [4] * 4
@@ -203,7 +198,7 @@ def test_a_turbo_lora_sets_the_steps_restarts_nothing_and_says_what_it_left_out(
 
 
 def test_a_lora_that_matches_nothing_is_reported_on_its_node(comfy, workflow):
-    name = add_lora(comfy, "flux.safetensors", {"double_blocks.0.img_mlp.0.diff": torch.ones(1)})
+    name = comfy.add_lora("flux.safetensors", {"double_blocks.0.img_mlp.0.diff": torch.ones(1)})
     [error] = comfy.queue(with_lora(workflow("text_to_video", TextEncode=SMALL), name)).data("execution_error")
     assert error["node_type"] == "H3PoolLora" and "changes no layer" in error["exception_message"]
 

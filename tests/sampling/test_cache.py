@@ -12,10 +12,10 @@ import torch
 from h3_core import H3, CacheConfig, H3Error
 from h3_core.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
-from h3_core.pool.run import Run
 from h3_core.sampling.cache_config import PRESETS
 from h3_core.sampling.noise import initial_noise
 from h3_core.sampling.step_cache import StepCache
+from h3_core.session import Session
 from support import difference, layouts, reference, runs
 from support.workers import pids
 
@@ -171,8 +171,8 @@ def test_nothing_outlasts_a_run_finished_or_cancelled(pools, deep, alone):
 
 
 def test_a_sampler_that_calls_the_model_twice_a_step_is_refused(monkeypatch, pools, deep, alone):
-    once = Run.predict
-    monkeypatch.setattr(Run, "predict", lambda *arguments: (once(*arguments), once(*arguments))[1])
+    once = Session.predict
+    monkeypatch.setattr(Session, "predict", lambda *arguments: (once(*arguments), once(*arguments))[1])
     h3 = runs.on(pools(1), deep)
     assert runs.sample(h3)[1]["forwards"] == 4
     with pytest.raises(H3Error, match="once a step"):

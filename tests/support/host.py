@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 import uuid
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 
 import websocket
 
-from . import ROOT, comfyui_path
+from . import ROOT, comfyui_path, layouts
 from .workers import eventually, free_port
 
 PACK_FOLDER = "H3 Pool v0.1 节点"
@@ -83,6 +84,12 @@ class Host:
         assert job.ending == "execution_success", job.events[-1]
         return job
 
+    def add_lora(self, name, tensors):
+        folder = self.base / "models" / "loras"
+        layouts.save(folder / name, tensors)
+        os.utime(folder, (time.time() + len(os.listdir(folder)),) * 2)  # ComfyUI lists it again when its time changes
+        return name
+
     def saved(self, job):
         [entry] = [entry for output in job.outputs.values() for entry in output.get("images", ())]
         return self.base / "output" / entry["subfolder"] / entry["filename"]
@@ -91,7 +98,7 @@ class Host:
 @contextmanager
 def running(base):
     pack, port = base / "custom_nodes" / PACK_FOLDER, free_port()
-    for name in ("h3_core", "nodes", "workflows"):
+    for name in ("h3_core", "nodes", "workflows", "web", "locales"):
         shutil.copytree(ROOT / name, pack / name)
     for name in ("__init__.py", "pyproject.toml"):
         shutil.copy(ROOT / name, pack)

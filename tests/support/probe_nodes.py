@@ -1,6 +1,10 @@
 """Nodes that only the tests' ComfyUI has: they let a test see a value, or supply one."""
 
 import comfy.model_management
+import comfy.model_sampling
+import comfy.nested_tensor
+import comfy.utils
+import comfy.weight_adapter
 import torch
 
 
@@ -27,6 +31,71 @@ class LoadConditioning:
         return (torch.load(path),)
 
 
+class LoadLatent(LoadConditioning):
+    RETURN_TYPES = ("LATENT",)
+
+    def load(self, path):
+        return ({name: comfy.nested_tensor.NestedTensor(pair) for name, pair in torch.load(path).items()},)
+
+
+def my_block_patch(arguments, original):
+    return original["original_block"](arguments)
+
+
+class PatchModel:
+    """Changes a MODEL as some other pack's node would."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "how": ("STRING",), "path": ("STRING",)}}
+
+    def patch(self, model, how, path):
+        model, qkv = model.clone(), "diffusion_model.blocks.0.attn.qkv_proj.weight"
+        if how == "block":
+            model.set_model_patch_replace(my_block_patch, "dit", "double_block", 0)
+        elif how == "layer":
+            model.add_object_patch("diffusion_model.blocks.0.mlp", torch.nn.Identity())
+        elif how == "option":
+            model.model_options["transformer_options"]["my_option"] = 1
+        elif how == "reach":
+            len(model.model.diffusion_model.blocks)
+        elif how == "slice":  # k alone, as ComfyUI maps a diffusers LoRA
+            up = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
+            adapter = comfy.weight_adapter.LoRAAdapter(set(), (up, up[:64].T / 8, 2.0, None, None, None))
+            model.add_patches({(qkv, (0, 256, 256)): adapter}, 0.9)
+        elif how == "one call":  # with the masks that ComfyUI passes from 0.34 on
+
+            def call(apply, arguments):
+                masks = dict(zip(("denoise_mask", "audio_denoise_mask"), torch.load(path), strict=True))
+                denoised = apply(arguments["input"], arguments["timestep"], **arguments["c"], **masks)
+                both = (
+                    comfy.utils.unpack_latents(x, arguments["c"]["latent_shapes"])
+                    for x in (arguments["input"], denoised)
+                )
+                torch.save(tuple(both), f"{path} seen")
+                return denoised
+
+            model.set_model_unet_function_wrapper(call)
+        return (model,)
+
+
+class ChangeHost:
+    """Until the next of these nodes, ComfyUI is a version that has changed a sign."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "change", True
+    real = comfy.model_sampling.CONST.calculate_denoised
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"sign": ("INT", {"min": -1})}}
+
+    def change(self, sign):
+        comfy.model_sampling.CONST.calculate_denoised = lambda own, s, v, x: ChangeHost.real(own, s, sign * v, x)
+        return ()
+
+
 class HostMemory:
     """Writes down what ComfyUI counts as loaded, after it has made room for that many more bytes."""
 
@@ -44,6 +113,9 @@ class HostMemory:
 
 
 NODE_CLASS_MAPPINGS = {
+    "TestChangeHost": ChangeHost,
+    "TestPatchModel": PatchModel,
+    "TestLoadLatent": LoadLatent,
     "TestHostMemory": HostMemory,
     "TestSaveValue": SaveValue,
     "TestLoadConditioning": LoadConditioning,

@@ -16,6 +16,7 @@ from diffusers import (
     MiniMaxH3Scheduler,
     MiniMaxH3Transformer3DModel,
 )
+from einops import rearrange
 from transformers import (
     AutoTokenizer,
     Qwen2VLImageProcessor,
@@ -204,3 +205,27 @@ def generate(pipeline, prompt, noise, steps, width, height, frames, **conditions
         )
     latents = state.get("latents"), state.get("audio_latents").transpose(0, 1)[None]
     return latents, state.get("videos")[0].permute(0, 2, 3, 1), state.get("audio")[0]
+
+
+def at_row_times(pipeline, x, sigmas, masks):
+    """The text's states, and diffusers' velocities for `x` with each row at the time `1 − mask × sigma`.
+
+    `masks` are by row. No video row is cleaner than a keyframe.
+    """
+    seen = {}
+    hook = pipeline.transformer.register_forward_pre_hook(
+        lambda _, __, inputs: seen.update(copy.deepcopy(inputs)), with_kwargs=True
+    )
+    frames, height, width = x[0].shape[2:]
+    try:
+        generate(pipeline, "Cats", x, 1, 16 * width, 16 * height, frames // 5 * 17 + 5)
+    finally:
+        hook.remove()
+    times = torch.full(seen["token_tags"].shape, 1 - sigmas[0])
+    times[seen["video_indices"]] = (1 - masks[0] * sigmas[0]).clamp(max=0.999)
+    times[seen["audio_indices"]] = 1 - masks[1] * sigmas[1]
+    seen["timestep"], seen["timestep_indices"] = times.unique(return_inverse=True)
+    with torch.no_grad():
+        video, audio = pipeline.transformer(**seen | {"return_dict": False})
+    video = rearrange(video, "1 (t h w) (c p q) -> 1 c t (h p) (w q)", t=frames, h=height // 2, p=2, q=2)
+    return seen["encoder_hidden_states"][0], (video, rearrange(audio, "1 (side t) c -> 1 c side t", side=2))
