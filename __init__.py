@@ -1,7 +1,5 @@
 """ComfyUI's entry point."""
 
-WEB_DIRECTORY = "web"
-
 
 def comfy_entrypoint() -> object:
     from .nodes import H3PoolExtension  # not at the top: tools that merely walk this folder have no ComfyUI

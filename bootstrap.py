@@ -68,6 +68,15 @@ def download_comfyui(target: Path) -> None:
         next(Path(folder).glob("*/vendor/ComfyUI")).rename(target)
 
 
+def install_chromium() -> None:
+    """For the browser tests, which skip without it. Only a root on Debian or its kin, as in CI, gets it unasked."""
+    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
+    if not any(map(shutil.which, names)) and shutil.which("apt-get") and os.geteuid() == 0:
+        print("Installing Chromium.", flush=True)
+        for command in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+            subprocess.run(["apt-get", "-qq", *command], stdout=subprocess.DEVNULL, check=False)
+
+
 def check_source() -> None:
     python("-m", "ruff", "check", cwd=ROOT)
     python("-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
@@ -77,7 +86,7 @@ def check_source() -> None:
         shutil.rmtree(target, ignore_errors=True)
     for target in (copy / "h3_core", copy / "nodes", copy.parent / "h3_core", copy.parent / "benchmarks"):
         shutil.copytree(ROOT / target.name, target)
-    for script in ROOT.glob("*.py"):
+    for script in (*ROOT.glob("*.py"), *ROOT.glob("docs/*.py")):
         shutil.copy(script, copy)
     python("-m", "mypy", "--config-file", ROOT / "pyproject.toml", copy.name, "benchmarks", cwd=copy.parent)
 
@@ -87,6 +96,7 @@ def test(arguments: list[str]) -> None:
     lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
     # The templates package is a gigabyte of previews that no test opens.
     install(".[test]", *(line for line in lines if re.match(r"(?!comfyui-workflow-templates)\w", line)))
+    install_chromium()
     if not arguments:
         check_source()
     os.environ["COMFYUI_PATH"] = str(comfyui)

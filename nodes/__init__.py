@@ -9,8 +9,8 @@ from .keyframe import KeyframeCondition
 from .load import Load
 from .lora import H3Lora
 from .model import UseAsModel
-from .panel import add_routes
 from .reference import ReferenceCondition
+from .routes import add_routes
 from .sampler import ParallelSampler
 from .text_encode import TextEncode
 

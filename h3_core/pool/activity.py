@@ -45,7 +45,7 @@ class Activity:
         """A stage inside another stops that one's clock."""
         outer, started = self.progress, time.monotonic()
         if outer is None and STAGES.index(name) <= STAGES.index(self._finished):
-            self.seconds, self.problem = {}, None
+            self.seconds, self.problem, self.last_run = {}, None, None
         counted, self.progress = sum(self.seconds.values()), Progress(name, total, started)
         try:
             yield

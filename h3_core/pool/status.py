@@ -36,7 +36,9 @@ def status(pool: Pool) -> dict[str, Any]:
             "left": progress.left,
         }
     if last:
-        found["last_run"] = {name: last[name] for name in ("forwards", "cached_steps", "blocks_saved", "restarts")}
+        found["last_run"] = {
+            name: last[name] for name in ("computed_steps", "cached_steps", "blocks_saved", "restarts")
+        }
     return found
 
 

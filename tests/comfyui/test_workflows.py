@@ -76,7 +76,7 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
 
 
 def test_the_template_browser_lists_them(comfy):
-    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 8
+    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 10
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -84,10 +84,13 @@ def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow,
     smaller = {} if name == "demo" else {"Load": DEMO, "TextEncode": {"short_edge": 96, "seconds": 1}}
     if "fasth3" in name:
         del smaller["Load"]
+    if name == "ascend_8_npus":  # its layout on eight workers is in parallel/test_layouts.py
+        smaller["Load"] = DEMO | {"tensor": 2, "ulysses": 1, "attention": "auto"}
     if name == "turbo_lora":
         comfy.add_lora(workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
     job = comfy.run(workflow(name, **smaller))
-    steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "turbo_lora": 4, "cache_dit": 50}.get(name, 20)
+    steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "turbo_lora": 4, "cache_dit": 50, "ascend_8_npus": 50}
+    steps = steps.get(name, 20)
     size = {"demo": (192, 320), "keyframes": (96, 128)}.get(name, (96, 160))
     progress = [(data["value"], data["max"]) for data in job.data("progress") if data["node"] == "3"]
     assert progress == [(step + 1, steps) for step in range(steps)]

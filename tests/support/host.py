@@ -43,10 +43,13 @@ class Host:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def call(self, route, body=None):
+        return json.loads(self.read(route, body) or "null")
+
+    def read(self, route, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"http://{self.address}{route}", data, {"Content-Type": "application/json"})
         with self._opener.open(request, timeout=60) as response:
-            return json.loads(response.read() or "null")
+            return response.read()
 
     def answers(self):
         assert self.process.poll() is None, self.log()

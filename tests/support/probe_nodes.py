@@ -1,11 +1,18 @@
 """Nodes that only the tests' ComfyUI has: they let a test see a value, or supply one."""
 
+import importlib.util
+import os
+import sys
+import threading
+
 import comfy.model_management
 import comfy.model_sampling
 import comfy.nested_tensor
 import comfy.utils
 import comfy.weight_adapter
+import psutil
 import torch
+from comfy_config import config_parser
 
 
 class SaveValue:
@@ -96,6 +103,29 @@ class ChangeHost:
         return ()
 
 
+class ImportAgain:
+    """Imports a pack under a new name, and writes down what an import must leave alone."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "look", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"folder": ("STRING",), "path": ("STRING",)}}
+
+    async def look(self, folder, path):
+        def state():
+            children, threads = [own.pid for own in psutil.Process().children()], threading.active_count()
+            return list(sys.path), dict(os.environ), children, threads, torch.cuda.is_initialized()
+
+        before, spec = state(), importlib.util.spec_from_file_location("again", f"{folder}/__init__.py")
+        spec.loader.exec_module(sys.modules.setdefault("again", importlib.util.module_from_spec(spec)))
+        for node in await sys.modules["again"].comfy_entrypoint().get_node_list():
+            node.define_schema()
+        assert "again.nodes.model" in sys.modules and "again.nodes.bridge" not in sys.modules
+        torch.save((before, state(), config_parser.extract_node_configuration(folder).model_dump()), path)
+        return ()
+
+
 class HostMemory:
     """Writes down what ComfyUI counts as loaded, after it has made room for that many more bytes."""
 
@@ -116,6 +146,7 @@ NODE_CLASS_MAPPINGS = {
     "TestChangeHost": ChangeHost,
     "TestPatchModel": PatchModel,
     "TestLoadLatent": LoadLatent,
+    "TestImportAgain": ImportAgain,
     "TestHostMemory": HostMemory,
     "TestSaveValue": SaveValue,
     "TestLoadConditioning": LoadConditioning,

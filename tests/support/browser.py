@@ -1,0 +1,35 @@
+"""ComfyUI's front end in headless Chromium."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+
+
+def chromium():
+    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip("needs Chromium on PATH or in CHROMIUM")
+
+
+@contextmanager
+def opened(comfy):
+    from playwright.sync_api import sync_playwright
+
+    comfy.call("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium(), args=FLAGS.split())
+        page = browser.new_context(viewport={"width": 1800, "height": 900}).new_page()
+        page.route(lambda url: not url.startswith(f"http://{comfy.address}/"), lambda route: route.abort())
+        page.set_default_timeout(60_000)
+        page.goto(f"http://{comfy.address}")
+        ready(page)
+        yield page
+        browser.close()
+
+
+def ready(page):
+    page.wait_for_selector(".h3-pool-tab-button")
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
