@@ -32,6 +32,8 @@ class Clip:
         partial = target.with_name(f".h3-pool-{secrets.token_hex(4)}.partial")
         try:
             _write(str(partial), self.video, self.audio)
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())  # some file systems tell of a full disk only now
             partial.replace(target)
         except (OSError, av.FFmpegError) as error:
             raise H3Error(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .architecture import Part
@@ -48,7 +49,7 @@ class Session:
         self._sequences: list[_Sequence] = []  # the latest used is last
         self._running: tuple[Run, Workers, str] | None = None  # with the name of the attention kernels
         self._decisions: list[Decision] = []  # of the first sequence, which under guidance is the positive prompt
-        self.forwards = 0
+        self.forwards = self._restarts = 0
         self._setbacks, self._held = Setbacks(), ExitStack()
         self._expected = self._loading = self._started = 0.0  # seconds
 
@@ -91,7 +92,7 @@ class Session:
         assert self._running is not None
         (run, workers, attention), rows = self._running, max(map(_rows, self._sequences))
         seconds = {"load": self._loading, "sample": time.perf_counter() - self._started - self._loading}
-        extra = {"forwards": self.forwards, "tokens": rows, "restarts": len(self._setbacks.errors), "seconds": seconds}
+        extra = {"forwards": self.forwards, "tokens": rows, "restarts": self._restarts, "seconds": seconds}
         return run_report(self.sampling, run, self._decisions, workers, attention) | extra
 
     def _sequence(self, conditioning: Conditioning, shape: ClipShape) -> _Sequence:
@@ -133,6 +134,7 @@ class Session:
             # Another layout would round differently, and could not share the blocks that are loaded.
             self._strategy = replace(self._strategy, wishes=Wishes(**vars(chosen.layout)))
         if self._running is None or self._running[1] is not workers:
+            self._restarts += self._running is not None
             self._running = Run(workers.crew, self._work(sequence, chosen, workers)), workers, kernels.label
         run, self._expected = self._running[0], max(self._expected, chosen.seconds)
         run.make_room([cost.activations * (1 + self._setbacks.shortages) for cost in chosen.ranks])
@@ -149,7 +151,7 @@ class Session:
         log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
         self._pool.activity.plan = {"layout": str(chosen.layout), "attention": attention}
 
-    def _dtype(self, workers: Workers) -> Any:
+    def _dtype(self, workers: Workers) -> torch.dtype:
         return self._strategy.precision(workers, self.sampling.checkpoint.components[Part.DIT].dtype)
 
     def _work(self, sequence: _Sequence, chosen: Estimate, workers: Workers) -> Work:

@@ -49,7 +49,9 @@ def _warmed(handle: Handle) -> _Warm:
     global _warm
     handle = replace(handle, loras=(), cache=None, cache_node=None)
     if _warm is not None and _warm.handle == handle:
-        return _warm
+        files = _warm.h3.checkpoint.components.values()
+        if not any(own.changed_on_disk() for own in files):  # the demo's go when the pool is stopped
+            return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):
         pool, tenancy = _warm.h3.pool, _warm.tenancy
     else:

@@ -1,10 +1,9 @@
-import errno
 import math
 
 import pytest
 import torch
 
-from h3_core import Clip, H3Error, clip
+from h3_core import Clip, H3Error
 from support.media import read_mp4
 
 FRAMES, FLASH = 56, 36  # the flash and its beep come 1.5 s in
@@ -28,16 +27,30 @@ def test_picture_and_sound_are_saved_in_sync(made, tmp_path):
     assert lags.index(max(lags)) == 1500 and sound[1].abs().max() < 0.01
 
 
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(made, tmp_path, monkeypatch):
-    def full_disk(path, video, audio):
-        with open(path, "wb") as file:
-            file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_write_that_the_system_refuses_half_way_leaves_the_old_file_and_nothing_else(made, tmp_path):
+    resource = pytest.importorskip("resource")
+    size = made.save(tmp_path / "clip.mp4").stat().st_size
+    (tmp_path / "clip.mp4").write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(H3Error, match="Free some space"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, limits[1]))
+        try:
+            made.save(tmp_path / "clip.mp4")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_so_does_an_interrupted_save_and_until_the_end_the_name_holds_the_old_file(made, tmp_path):
+    class Interrupting(torch.Tensor):
+        def __iter__(self):
+            yield from made.video[:50]
+            assert (tmp_path / "clip.mp4").read_bytes() == b"old"
+            raise KeyboardInterrupt
 
     (tmp_path / "clip.mp4").write_bytes(b"old")
-    monkeypatch.setattr(clip, "_write", full_disk)
-    with pytest.raises(H3Error, match="No space left"):
-        made.save(tmp_path / "clip.mp4")
+    with pytest.raises(KeyboardInterrupt):
+        Clip(made.video.as_subclass(Interrupting), made.audio, None, {}).save(tmp_path / "clip.mp4")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from h3_core import H3Error, Keyframe
-from h3_core.conditions import fit_keyframes, leading_size, load_keyframes
+from h3_core import H3Error, Keyframe, Reference
+from h3_core.conditions import fit_keyframes, leading_size, load_keyframes, set_scene
 from h3_core.geometry import ClipShape
 
 SHAPE = ClipShape(64, 32, 22)
@@ -16,6 +16,9 @@ FORMS = {
     "rgba": PICTURE.convert("RGBA"),
     "cmyk": PICTURE.convert("CMYK"),
     "16-bit": Image.fromarray(GREY.astype(np.uint16) * 257),
+    "16-bit array": GREY.astype(np.uint16) * 257,
+    "grey with alpha": PICTURE.convert("LA"),
+    "floating point": Image.fromarray(VALUES.numpy()),
     "array": GREY,
     "two axes": VALUES,
     "one channel": VALUES[None, :, :, None],
@@ -55,9 +58,29 @@ def test_keyframes_take_time_order_and_the_earliest_sets_the_canvas():
         ([Keyframe(VALUES * 255)], "outside 0..1"),
         ([Keyframe(VALUES * float("nan"))], "outside 0..1"),
         ([Keyframe(__file__)], "Cannot read the picture"),
+        ([Keyframe(np.array([["red"]]))], "Cannot read the picture"),
         ([Keyframe(None)], "a PIL image, a tensor or a path"),
     ],
 )
 def test_a_bad_keyframe_is_explained(keyframes, message):
     with pytest.raises(H3Error, match=message):
         fitted(*keyframes)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (8000, 6000)])
+def test_a_tiny_or_a_huge_picture_fills_the_canvas(size):
+    picture = Image.new("RGB", size, (200, 100, 50))
+    scene = set_scene([Keyframe(picture), Keyframe(picture, -1), Reference.image(picture)], short_edge=64, frames=22)
+    assert all(own.shape == (scene.shape.height, scene.shape.width, 3) for own in scene.keyframes.values())
+    for pixels in (*scene.keyframes.values(), scene.references[0].pixels):
+        assert pixels.flatten(0, 1).unique(dim=0).tolist() == [[200, 100, 50]] and max(pixels.shape) <= 256
+
+
+def test_a_half_downloaded_picture_and_one_of_billions_of_pixels_are_explained(tmp_path):
+    PICTURE.save(path := tmp_path / "cut.png")
+    path.write_bytes(path.read_bytes()[:-500])
+    (tmp_path / "bomb.pgm").write_bytes(b"P5 60000 60000 255 ")
+    with Image.open(path) as unread:
+        for given, message in ((path, "truncated"), (unread, "truncated"), (tmp_path / "bomb.pgm", "exceeds limit")):
+            with pytest.raises(H3Error, match=message):
+                fitted(Keyframe(given))

@@ -209,3 +209,11 @@ def test_nan_is_an_error_and_leaves_the_pool_usable(pools, checkpoint):
     with pytest.raises(H3Error, match="NaN"):
         runs.sample(h3, noise=noise)
     assert runs.sample(h3)[1]["worker_pids"] == before
+
+
+def test_a_long_prompt_in_many_scripts_matches_diffusers_and_an_empty_one_runs(pools, pipeline, checkpoint):
+    prompt = "猫が歩く。 قطة تمشي. बिल्ली चलती है। Кошка идёт 🐈‍⬛ e\u0301\r\n\t\x00" * 12
+    h3, noise = runs.on(pools(1), checkpoint), noise_for(**SMALL)
+    clip = h3.generate(prompt, **SMALL, steps=1, noise=noise)
+    assert_matches(clip, reference.generate(pipeline, prompt, noise, 1, **SMALL), 2e-4)
+    assert clip.report["tokens"] > 500 and h3.generate("", **SMALL, steps=1).report["tokens"] == 1 + 74 + 42

@@ -18,19 +18,30 @@ def resized(image: Image.Image, size: tuple[int, int]) -> Tensor:
 
 
 def rgb(picture: Picture) -> Image.Image:
-    if isinstance(picture, (Tensor, np.ndarray)):
-        return _from_array(picture.detach().cpu() if isinstance(picture, Tensor) else torch.from_numpy(picture.copy()))
-    if isinstance(picture, (str, os.PathLike)):
-        try:
-            with Image.open(picture) as image:
-                return rgb(image)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise H3Error(f"Cannot read the picture {picture}: {error}. Give a PNG, JPEG or WebP file.") from None
-    if not isinstance(picture, Image.Image) or 0 in picture.size:
+    if isinstance(picture, Tensor):
+        return _from_array(picture.detach().cpu())
+    if not isinstance(picture, (np.ndarray, str, os.PathLike)) and not (
+        isinstance(picture, Image.Image) and all(picture.size)
+    ):
         raise H3Error(f"A picture is given as {picture!r:.60}. Give a PIL image, a tensor or a path.")
+    try:
+        if isinstance(picture, np.ndarray):
+            return _from_array(torch.from_numpy(picture.copy()))
+        if isinstance(picture, Image.Image):
+            return _from_image(picture)  # which may read its file only now
+        with Image.open(picture) as image:
+            return _from_image(image)
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+        name = f" {picture}" if isinstance(picture, (str, os.PathLike)) else ""
+        raise H3Error(f"Cannot read the picture{name}: {error}. Give a PNG, JPEG or WebP file.") from None
+
+
+def _from_image(picture: Image.Image) -> Image.Image:
     upright = ImageOps.exif_transpose(picture)
     if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         return _from_array(torch.from_numpy(np.array(upright, dtype=np.float32)) / 65535)
+    if upright.mode == "F" and (values := np.array(upright)).max() < 1.5:  # convert() takes white to be 255
+        return _from_array(torch.from_numpy(values))
     return upright.convert("RGBA" if upright.mode == "P" else upright.mode).convert("RGB")
 
 
@@ -42,8 +53,9 @@ def _from_array(pixels: Tensor) -> Image.Image:
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.numel():
         raise H3Error(f"A picture is shaped {given}. Give [height, width, channels], with 1 to 4 channels.")
     if pixels.dtype != torch.uint8:
+        pixels = pixels.float() / (65535 if pixels.dtype == torch.uint16 else 1)
         if not bool(((pixels > -0.5) & (pixels < 1.5)).all()):  # resampling may overshoot a little
             raise H3Error("A picture has values far outside 0..1. Scale it to that range.")
-        pixels = (pixels.float().clamp(0, 1) * 255).round().to(torch.uint8)
+        pixels = (pixels.clamp(0, 1) * 255).round().to(torch.uint8)
     colour = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].expand(-1, -1, 3)  # alpha is dropped
     return Image.fromarray(colour.contiguous().numpy())

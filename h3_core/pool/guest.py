@@ -16,13 +16,14 @@ from .network import SECRET_VARIABLE, Rendezvous
 log = logging.getLogger("h3_pool")
 
 MAX_CRASHES = 3
+SOUND_SECONDS = 60.0  # a worker that lived this long did not crash for being set up wrongly
 
 
 def lend(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
     """A worker leaves with its pool, which frees its device; a fresh one then waits for the pool to start again."""
     machine = f"{socket.gethostname()}-{secrets.token_hex(2)}"
     processes: dict[int, subprocess.Popen[bytes]] = {}
-    crashes = [0] * len(devices)
+    crashes, born = [0] * len(devices), [0.0] * len(devices)
     log.info("Offering %s to the pool at %s. Press Ctrl-C to stop.", ", ".join(devices), rendezvous)
     try:
         while True:
@@ -35,7 +36,8 @@ def lend(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library:
                         f"The pool at {rendezvous} did not accept this machine. Set the same {SECRET_VARIABLE} and "
                         "install the same H3 Pool version on both."
                     )
-                crashes[index] = crashes[index] + 1 if code else 0
+                crashes[index] = crashes[index] + 1 if code and time.monotonic() - born[index] < SOUND_SECONDS else 0
+                born[index] = time.monotonic()
                 if crashes[index] == MAX_CRASHES:
                     raise H3Error(
                         f"The worker for {device} crashed {MAX_CRASHES} times in a row. Fix what its output above "

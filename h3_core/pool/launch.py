@@ -58,8 +58,11 @@ def start_worker(
     command = [sys.executable, *flags, str(Path(__file__).with_name("boot.py"))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=worker_environment(os.environ))
     assert process.stdin is not None
-    with process.stdin:
-        process.stdin.write(json.dumps(asdict(orders)).encode())
+    try:
+        with process.stdin:
+            process.stdin.write(json.dumps(asdict(orders)).encode())
+    except BrokenPipeError:
+        pass  # it has already ended, which the caller will see
     return process
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..attention.vsa_tiles import Sparsity
 from ..devices import DeviceFacts
+from ..errors import H3Error
 from ..geometry import ClipShape
 from ..model.packing import Anchor, Cited, Conditioning
 from ..parallel.layout import Layout
@@ -91,7 +92,7 @@ class Channel:
         tensors: list[Tensor] = []
         try:
             message = _rebuild(json.loads(read(self.connection, length)), tensors)
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, H3Error) as error:
             raise ConnectionError(f"a message could not be read: {error!r}") from error
         for tensor in tensors:
             fill(self.connection, _bytes_of(tensor))

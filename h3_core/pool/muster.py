@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..devices import REMOTE
-from ..errors import H3Error
+from ..errors import H3Error, WorkersLostError
 from .crew import TICK, Member
 from .launch import CALLERS_MACHINE, end_workers, last_words, start_worker
 from .network import Rendezvous, admit
@@ -91,15 +91,14 @@ def _check(
 ) -> None:
     for device, process in zip(local, processes, strict=True):
         if (code := process.poll()) is not None:
-            raise H3Error(
+            raise (WorkersLostError if code < 0 else H3Error)(  # one that was killed may do better next time
                 f"The worker for {device} ended while starting (exit code {code}). Its output is in the console; check "
                 "that requirements.txt is installed in this Python."
             )
     if time.monotonic() > deadline:
         raise H3Error(
             f"{absent} worker(s) did not connect to {rendezvous} within {MUSTER_SECONDS:.0f} s. Check the firewall "
-            "and, "
-            "for remote devices, that `h3-pool worker --join` runs on their machines."
+            "and, for remote devices, that `h3-pool worker --join` runs on their machines."
         )
 
 

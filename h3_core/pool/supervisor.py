@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from .activity import Activity
 from .crew import Crew
 from .muster import muster
 from .network import Rendezvous
+from .scratch import make_scratch
 
 log = logging.getLogger("h3_pool")
 
@@ -38,11 +38,11 @@ T = TypeVar("T")
 class Setbacks:
     """Each time that one run has lost its workers."""
 
-    errors: list[WorkersLostError] = field(default_factory=list)
+    errors: list[type[WorkersLostError]] = field(default_factory=list)
 
     @property
     def shortages(self) -> int:
-        return sum(isinstance(error, OutOfMemoryError) for error in self.errors)
+        return self.errors.count(OutOfMemoryError)
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,14 @@ class _Belongings:
         if os.getpid() != self._owner:  # a forked child is exiting, and these are its parent's
             return
         self.released = True
-        if self.crew is not None:
-            self.crew.stop()
-        if self.scratch is not None:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-        self.crew = self.scratch = None
+        self.clear()
+
+    def clear(self) -> None:
+        crew, scratch, self.crew, self.scratch = self.crew, self.scratch, None, None
+        if crew is not None:
+            crew.stop()
+        if scratch is not None:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 class Pool:
@@ -128,10 +131,9 @@ class Pool:
     @property
     def scratch(self) -> Path:
         """A private folder that goes when the pool does, even if this process is killed while workers run."""
-        if self._belongings.scratch is None:
-            self._belongings.scratch = Path(tempfile.mkdtemp(prefix="h3-pool-"))
-        self._belongings.scratch.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
-        return self._belongings.scratch
+        folder = self._belongings.scratch = self._belongings.scratch or make_scratch()
+        folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
+        return folder
 
     def __enter__(self) -> "Pool":
         return self
@@ -143,10 +145,9 @@ class Pool:
         self._belongings.release()
 
     def stop(self) -> None:
-        """From any thread: end the workers now, and with them a run in progress. The next use starts new ones."""
+        """From any thread: end the workers, a run in progress and the folder. The next use starts anew."""
         self._belongings.stopped = True
-        if (crew := self._belongings.crew) is not None:
-            crew.stop()
+        self._belongings.clear()
 
     @property
     def workers(self) -> Workers | None:
@@ -178,6 +179,8 @@ class Pool:
                 try:
                     workers.crew.drain(DRAIN_SECONDS)
                 except H3Error as error:
+                    self._belongings.poll(self._poll)
+                    self.activity.problem = str(error)
                     log.warning("Restarting the pool. %s", error)
             if (workers := self.workers) is None:
                 with self.activity.stage("start"):
@@ -197,15 +200,15 @@ class Pool:
         """Work that may be repeated, on new workers if it loses them. Each time they get longer to show life."""
         errors = (setbacks or Setbacks()).errors
         while True:
-            with self.use(patience=2 ** len(errors)) as workers:
-                try:
+            try:
+                with self.use(patience=2 ** len(errors)) as workers:
                     return work(workers)
-                except WorkersLostError as error:
-                    self.activity.problem = str(error)
-                    if len(errors) == RESTARTS:
-                        raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
-                    errors.append(error.with_traceback(None))
-                    log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
+            except WorkersLostError as error:
+                self.activity.problem = str(error)
+                if len(errors) == RESTARTS:
+                    raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
+                errors.append(type(error))
+                log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
 
     def _start(self, patience: int) -> Workers:
         belongings, wanted = self._belongings, self._transport

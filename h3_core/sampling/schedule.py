@@ -9,6 +9,7 @@ from ..errors import H3Error, positive_number, whole_number
 
 STEPS = 20
 MAX_STEPS = 1000
+MAX_RATIO = 1e5  # of the two shifts
 
 
 def shifted(u: float, shift: float) -> float:
@@ -58,6 +59,8 @@ def make_schedule(
 ) -> Schedule:
     """A `ladder` takes the place of evenly spaced levels, and is shifted like them."""
     shifts = positive_number("video_shift", video_shift), positive_number("audio_shift", audio_shift)
+    if not 1 / MAX_RATIO <= shifts[0] / shifts[1] <= MAX_RATIO:
+        raise H3Error(f"Shifts of {video_shift} and {audio_shift} are too far apart. Use values nearer 12 and 3.")
     if sigmas is None:
         count = STEPS if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
         ladder = ladder or [1 - index / count for index in range(count + 1)]
@@ -69,7 +72,7 @@ def make_schedule(
         return Schedule(levels, *shifts, scales_noise=False)
     try:
         levels = tuple(float(sigma) for sigma in sigmas)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         levels = ()
     if not 2 <= len(levels) <= MAX_STEPS + 1 or not falls(levels):
         raise H3Error(f"sigmas must be 2 to {MAX_STEPS + 1} numbers that fall strictly, from at most 1 to at least 0.")

@@ -176,6 +176,26 @@ def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):
     assert worker_pids(comfy) == workers and len(workers) == 2
 
 
+def test_a_stock_sampler_resumes_after_a_worker_is_killed_while_another_program_has_a_pool(
+    comfy, workflow, pools, checkpoint, one_rank, tmp_path
+):
+    def latents(on_event, **load):
+        graph = workflow("stock_sampler", Load=load, TextEncode=SMALL)
+        graph["save"] = {"class_type": "TestSaveValue", "inputs": {"value": ["3", 0], "path": str(tmp_path / "x")}}
+        job = comfy.queue(graph, on_event)
+        assert job.ending == "execution_success"
+        return torch.load(tmp_path / "x")
+
+    def disturb(event):
+        if event["type"] == "progress" and event["data"]["node"] == "3" and event["data"]["value"] == 2:
+            psutil.Process(before[0]).kill()
+            assert difference(runs.sample(runs.on(pools(2), checkpoint))[0], one_rank()) < 1e-4
+
+    clean, before = latents(lambda event: None, ulysses=2), worker_pids(comfy)
+    assert difference(latents(disturb, ulysses=2, ring=1), clean) == 0  # another handle, so that it runs again
+    assert "Rank 0 (cpu) is gone" in comfy.log() and not set(before) & set(worker_pids(comfy))
+
+
 def test_other_files_and_another_layout_restart_nothing(comfy, workflow):
     comfy.run(workflow("demo", TextEncode=SMALL, Sampler={"steps": 1}))
     workers = worker_pids(comfy)

@@ -1,13 +1,13 @@
 """Real workers under a memory budget: streaming, taking turns, unloading, and running out."""
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from h3_core import H3Error, Keyframe, Latents
+from h3_core import Keyframe
 from h3_core.architecture import Part
 from h3_core.checkpoint import open_checkpoint
-from h3_core.pool.supervisor import Pool
 from support import difference, layouts, quantise, runs
 from support.workers import mapped, pids
 
@@ -106,12 +106,11 @@ def test_running_out_in_decode_evicts_the_transformer_and_samples_nothing_again(
         assert pool.held == [3 * BLOCK + DECODER, left] and pids(pool) == workers
 
 
-def test_running_out_inside_an_exchange_decodes_again_on_new_workers(pools, checkpoint, spy):
-    latents = Latents(torch.randn(1, 24, 7, 2, 18), torch.randn(1, 32, 2, 37))
-    with Pool("cpu,cpu") as pool:
-        h3, workers = runs.on(pool, checkpoint), pids(pool)
-        with spy.fault("all_to_all_single", 0, "run out"):
-            frames = h3.decode(latents)
-        assert difference(frames, runs.on(pools(1), checkpoint).decode(latents)) < 1e-5 and pids(pool) != workers
-        with spy.fault("layer_norm", 0, "run out", 99), pytest.raises(H3Error, match=r"Rank 0.*ran out of memory"):
-            h3.decode(latents)
+def test_twenty_runs_and_unloads_leave_a_workers_memory_flat(pools, checkpoint, lora):
+    h3, sizes = runs.on(pools(1), checkpoint), []
+    for _ in range(25):
+        worker = psutil.Process(runs.sample(h3, steps=1, loras=[lora])[1]["worker_pids"][0])
+        h3.unload()
+        sizes.append((worker.memory_info().rss, worker.num_fds(), len(worker.memory_maps())))
+    (memory, *handles), (memory_after, *handles_after) = sizes[4], sizes[-1]
+    assert memory_after - memory < 4 * 3 * BLOCK and handles_after == handles  # a leak would be twenty copies

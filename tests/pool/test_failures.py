@@ -1,25 +1,21 @@
-"""Real workers that die, freeze, fail or are cancelled. Nothing may hang, and the next run must be right."""
+"""Real workers that die, freeze, fail or are cancelled. Nothing may hang, and the clip must be right."""
 
-import os
-import signal
-import subprocess
-import sys
+import re
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
+import torch
 
-from h3_core import H3Error
+from h3_core import CacheConfig, H3Error
 from h3_core.pool import crew, supervisor
 from h3_core.pool.supervisor import Pool
-from support import ROOT, difference, runs
-from support.workers import alive, eventually, pids
+from support import difference, runs
+from support.workers import Cancelled, alive, eventually, pids
 
-
-class Cancelled(BaseException):
-    """Like ComfyUI's, it is no Exception."""
+SMALL = {"width": 96, "height": 64, "frames": 22, "steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -38,51 +34,94 @@ def h3(checkpoint, cancel):
         yield runs.on(pool, checkpoint, ulysses=2)
 
 
-@pytest.mark.parametrize(
-    ("action", "message"),
-    [
-        ("die", r"Rank 1 \(cpu\) is gone \(exit code 9\)"),
-        ("raise", r"(?s)Rank 1 \(cpu\) failed.*Traceback.*an injected fault"),
-    ],
-)
-def test_a_fault_inside_a_collective_is_named_and_the_next_run_is_right(h3, spy, one_rank, action, message):
-    before = pids(h3.pool)
-    with spy.fault("all_to_all_single", 1, action), pytest.raises(H3Error, match=message):
+def after(index, action, seen=None):
+    def on_step(step):
+        if seen is not None:
+            seen.append(step.index)
+        if step.index == index:
+            action()
+
+    return on_step
+
+
+def test_a_run_whose_worker_is_killed_goes_on_from_its_last_step_to_the_same_bits(h3, lora, caplog):
+    options, seen = {"steps": 5, "sampler": "res_multistep", "loras": [lora]}, []
+    clean, before = runs.sample(h3, **options)
+    kill = psutil.Process(before["worker_pids"][1]).kill
+    latents, report = runs.sample(h3, on_step=after(2, kill, seen), **options)
+    assert difference(latents, clean) == 0 and seen == [0, 1, 2, 3, 4]
+    assert (report["forwards"], report["restarts"], before["restarts"]) == (5, 1, 0)
+    assert "Rank 1 (cpu) is gone (killed by signal 9)" in caplog.text and not any(map(alive, before["worker_pids"]))
+
+
+def test_a_frozen_worker_is_replaced_and_the_cache_computes_the_step_that_it_resumes_at(h3, monkeypatch, caplog):
+    frozen = psutil.Process(pids(h3.pool)[0])
+    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3.0)
+    latents, report = runs.sample(h3, steps=5, cache=CacheConfig(mask="10010"), on_step=after(1, frozen.suspend))
+    assert report["cached_steps"] == [1, 4] and "Rank 0 (cpu) has been frozen" in caplog.text and not alive(frozen.pid)
+    assert difference(latents, runs.sample(h3, steps=5, cache=CacheConfig(mask="10110"))[0]) == 0
+
+
+def test_a_slow_worker_is_waited_for_and_one_that_hangs_in_a_call_is_not(h3, spy, monkeypatch, caplog):
+    (clean, _), before = runs.sample(h3), pids(h3.pool)
+    for name, value in (("SILENCE_SECONDS", 3.0), ("STEP_STALL_SECONDS", 2.5), ("STEP_STALL_FACTOR", 0)):
+        monkeypatch.setattr(crew, name, value)
+
+    def with_fault(seconds, times):
+        with ExitStack() as stack:
+            start = after(0, lambda: stack.enter_context(spy.fault("rms_norm", 1, seconds, times)))
+            return runs.sample(h3, on_step=start)[0]
+
+    assert difference(with_fault(0.5, 10), clean) == 0 and pids(h3.pool) == before  # a step of twice the limit
+    assert difference(with_fault(3600, 1), clean) == 0 and not any(map(alive, before))
+    assert re.search(
+        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*layers.py", caplog.text
+    )
+
+
+def test_restarts_are_bounded_and_the_error_has_the_rank_the_device_and_the_traceback(h3, spy, one_rank, caplog):
+    with spy.fault("rms_norm", 1, "raise"), pytest.raises(H3Error) as raised:
         runs.sample(h3)
-    assert not any(map(alive, before))
+    assert re.match(r"(?s)After 2 restarts.*Rank 1 \(cpu\) failed.*Traceback.*an injected fault", str(raised.value))
+    assert caplog.text.count("Resuming on new workers") == 2 and h3.pool.workers is None
     assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
 
 
-def test_a_slow_worker_is_waited_for_and_a_frozen_one_is_not(h3, spy, one_rank, monkeypatch):
-    before = pids(h3.pool)
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3.0)
-    with spy.fault("digest check", 1, 5):
-        assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
-    with pytest.raises(H3Error, match=r"Rank 0 \(cpu\) has been frozen"):
-        runs.sample(h3, on_step=lambda step: psutil.Process(before[0]).suspend())
-    assert not any(map(alive, before))
+def test_encoding_and_decoding_survive_too_and_a_crash_in_native_code_tells_where(h3, spy, caplog):
+    latents = runs.sample(h3)[0]
+    with spy.fault("all_to_all_single", 1, "crash", 1):
+        picture = h3.encode("", {0: torch.zeros(64, 96, 3, dtype=torch.uint8)}).anchors[0].video
+    with spy.fault("all_to_all_single", 0, "run out", 1):
+        frames = h3.decode(latents)
+    assert re.search(r"(?s)Rank 1 \(cpu\) is gone \(killed by signal 11\).*in encode_video", caplog.text)
+    assert "Rank 0 (cpu) ran out of memory" in caplog.text and difference(frames, h3.decode(latents)) == 0
+    again = runs.on(h3.pool, h3.checkpoint).encode("", {0: torch.zeros(64, 96, 3, dtype=torch.uint8)})
+    assert difference(picture, again.anchors[0].video) == 0
 
 
-def test_a_worker_that_died_while_idle_costs_no_run(h3, one_rank):
-    before = pids(h3.pool)
-    psutil.Process(before[1]).kill()
-    assert eventually(lambda: not alive(before[1]))
-    time.sleep(0.2)
-    assert difference(runs.sample(h3)[0], one_rank()) < 1e-4 and not any(map(alive, before))
+@pytest.mark.parametrize(
+    ("stage", "call"),
+    [
+        ("encode", "scaled_dot_product_attention"),
+        ("load", "digest check"),
+        ("sample", "all_to_all_single"),
+        ("decode", "layer_norm"),
+    ],
+)
+def test_cancel_returns_while_the_workers_are_still_busy_and_costs_no_worker(h3, spy, cancel, stage, call):
+    def generate():
+        return runs.on(h3.pool, h3.checkpoint, ulysses=2).generate("Cats", **SMALL).video
 
+    def hold_and_cancel():
+        assert eventually(lambda: not spy.faults_left())
+        busy.append(h3.pool.activity.progress.stage)
+        cancel.set()
 
-def test_cancel_returns_inside_a_step_and_keeps_the_workers(h3, spy, one_rank, cancel):
-    before = pids(h3.pool)
-    with spy.fault("all_to_all_single", 0, 1.0):
-
-        def cancel_in_the_next_step(step):
-            spy.take(before[0])
-            threading.Timer(0.3, cancel.set).start()
-
-        with pytest.raises(Cancelled):
-            runs.sample(h3, on_step=cancel_in_the_next_step)
-        assert len(spy.take(before[0])) < 6, "the step had finished"
-    assert difference(runs.sample(h3)[0], one_rank()) < 1e-4 and pids(h3.pool) == before
+    clean, before, busy = generate(), pids(h3.pool), []
+    with spy.fault(call, 0, "hold", 1), ThreadPoolExecutor(1) as thread, pytest.raises(Cancelled):
+        thread.submit(hold_and_cancel)
+        generate()  # the worker is held until the fault ends, so this must return before it does
+    assert busy == [stage] and difference(generate(), clean) == 0 and pids(h3.pool) == before
 
 
 def test_an_abandoned_step_that_never_ends_costs_only_a_restart(h3, spy, one_rank, cancel, monkeypatch):
@@ -99,89 +138,3 @@ def test_threads_take_turns(h3, one_rank):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda tokens: runs.sample(h3, tokens)[0], lengths))
     assert max(difference(result, one_rank(tokens)) for result, tokens in zip(results, lengths, strict=True)) < 1e-4
-
-
-def test_cancel_during_start_up_leaves_no_process():
-    def poll():
-        if psutil.Process().children() != before:
-            raise Cancelled
-
-    before = psutil.Process().children()
-    with Pool("cpu,cpu", poll=poll) as pool, pytest.raises(Cancelled):
-        pids(pool)
-    assert psutil.Process().children() == before
-
-
-@pytest.mark.parametrize("action", ["raise", 3600], ids=["fails", "hangs"])
-def test_a_library_that_does_not_start_falls_back_to_the_host_transport(
-    spy, checkpoint, one_rank, monkeypatch, caplog, action
-):
-    """gloo plays NCCL's part: it is the CPU's library, and takes the same path."""
-    monkeypatch.setattr(supervisor, "TRANSPORT_SECONDS", 8.0)
-    environment = dict(os.environ)
-    with spy.fault("all_to_all_single", 1, action), Pool("cpu,cpu") as pool:
-        latents, report = runs.sample(runs.on(pool, checkpoint))
-    assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
-    assert "gloo did not start, so the pool falls back" in caplog.text and dict(os.environ) == environment
-
-
-def test_two_ranks_need_no_torch_distributed(checkpoint, one_rank, monkeypatch):
-    monkeypatch.setenv("H3_TEST_NO_DISTRIBUTED", "1")
-    with Pool("cpu,cpu") as pool:
-        latents, report = runs.sample(runs.on(pool, checkpoint))
-    assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
-
-
-def test_closing_from_another_thread_while_workers_start_leaves_no_process():
-    before, pool = psutil.Process().children(), Pool("cpu,cpu")
-    threading.Timer(0.5, pool.close).start()
-    with pytest.raises(H3Error, match="closed"):
-        pids(pool)
-    assert psutil.Process().children() == before
-
-
-def test_a_transport_asked_for_by_name_does_not_fall_back(spy):
-    with (
-        spy.fault("all_to_all_single", 1, "raise"),
-        Pool("cpu,cpu", "gloo") as pool,
-        pytest.raises(H3Error, match="injected"),
-    ):
-        pids(pool)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
-@pytest.mark.parametrize("ending", ["killed", "killed after forking", "group terminated", "returns without closing"])
-def test_workers_and_files_go_with_their_parent(tmp_path, ending):
-    script = f"""if True:
-        import os, sys
-        from h3_core import H3
-        h3 = H3.load("demo", devices="cpu,cpu", transport="host")
-        with h3.pool.use() as workers:
-            if os.fork() == 0:  # a child that exits normally must leave the pool alone
-                sys.exit()
-            os.wait()
-            if {"forking" in ending} and os.fork() == 0:  # holds the sockets open until the test ends
-                sys.stdin.read()
-                os._exit(0)
-            print(*(member.pid for member in workers.crew.members), flush=True)
-        sys.stdin.readline()
-    """
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(
-        [sys.executable, "-c", script],
-        cwd=ROOT,
-        env=environment,
-        stdin=-1,
-        stdout=-1,
-        text=True,
-        start_new_session=True,
-    ) as parent:
-        workers = [int(pid) for pid in parent.stdout.readline().split()]
-        assert len(workers) == 2 and all(map(alive, workers)) and list(tmp_path.glob("h3-pool-*/demo"))
-        if "killed" in ending:
-            parent.send_signal(signal.SIGKILL)
-        elif ending == "group terminated":
-            os.killpg(parent.pid, signal.SIGTERM)
-        else:
-            print(file=parent.stdin, flush=True)
-        assert eventually(lambda: not any(map(alive, workers)) and not list(tmp_path.glob("h3-pool-*")))

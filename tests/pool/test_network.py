@@ -1,6 +1,7 @@
 """Where a pool listens, whom it lets in, and a worker that joins from "another machine" over loopback."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -69,7 +70,7 @@ def test_a_joined_machine_adds_its_devices(checkpoint, diffusers_folder, demo_ch
         assert eventually(lambda: not any(map(alive, workers))) and other.poll() is None
 
 
-def test_a_guest_finds_its_own_copy_and_outlasts_a_failure(single_files, pools, one_rank, lora, tmp_path):
+def test_a_guest_finds_its_own_copy_and_outlasts_a_failure(single_files, pools, one_rank, lora, tmp_path, caplog):
     address, callers = f"127.0.0.1:{free_port()}", tmp_path / "callers" / "model.safetensors"
     callers.parent.mkdir()
     shutil.copy(single_files["model"], callers)
@@ -84,9 +85,9 @@ def test_a_guest_finds_its_own_copy_and_outlasts_a_failure(single_files, pools, 
         assert difference(latents, runs.sample(runs.on(pools(1), h3.checkpoint), loras=[lora])[0]) < 1e-4
         opened = [mapped(pid) for pid in workers]
         assert str(callers) in opened[0] - opened[1] and {str(single_files["model"]), str(lora.path)} <= opened[1]
-        with pytest.raises(H3Error, match=r"Rank 1 \(cpu on .*\) is gone"):
-            runs.sample(h3, on_step=lambda step: psutil.Process(workers[1]).kill())
-        assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
+        latents, report = runs.sample(h3, on_step=lambda step: step.index or psutil.Process(workers[1]).kill())
+        assert difference(latents, one_rank()) < 1e-4 and report["restarts"] == 1
+        assert re.search(r"Rank 1 \(cpu on .*\) is gone", caplog.text)
 
 
 def test_strangers_neither_get_in_nor_keep_a_worker_out():

@@ -12,10 +12,11 @@ import uuid
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
+import psutil
 import websocket
 
 from . import ROOT, comfyui_path, layouts
-from .workers import eventually, free_port
+from .workers import alive, eventually, free_port
 
 PACK_FOLDER = "H3 Pool v0.1 节点"
 ENDINGS = ("execution_success", "execution_error", "execution_interrupted")
@@ -120,6 +121,10 @@ def running(base):
         host = Host(base, port, process)
         assert eventually(host.answers, 180), host.log()
         yield host
+        # The last test of all: whatever the others left running goes with a ComfyUI that is killed.
+        workers = [child.pid for child in psutil.Process(process.pid).children()]
+        process.kill()
+        assert eventually(lambda: not any(map(alive, workers)) and not list(base.glob("tmp/h3-pool-*")))
     finally:
         process.kill()
         process.wait()

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 import psutil
 
 
+class Cancelled(BaseException):
+    """Like ComfyUI's, it is no Exception."""
+
+
 class Spy:
     """The test's side of spy/sitecustomize.py."""
 
@@ -21,9 +25,12 @@ class Spy:
         log.unlink(missing_ok=True)
         return [(name, int(size)) for name, size in map(str.split, lines)]
 
+    def faults_left(self):
+        return json.loads((self.folder / "fault").read_text()).get("times")
+
     @contextmanager
-    def fault(self, call, rank, action, times=1):
-        """`action` is "raise", "die", "misroute", seconds to sleep, or "run out", which happens that many times."""
+    def fault(self, call, rank, action, times=10**6):
+        """`action` is "raise", "crash", "run out", "misroute", "hold" or seconds to sleep, that many times."""
         (self.folder / "next").write_text(json.dumps({"call": call, "rank": rank, "action": action, "times": times}))
         (self.folder / "next").replace(self.folder / "fault")
         try:

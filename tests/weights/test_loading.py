@@ -127,6 +127,8 @@ def test_the_layout_that_was_downloaded_wins_over_one_with_only_configs(folder):
 
 
 def test_the_variant_picks_a_folders_transformer(folder):
+    with pytest.raises(H3Error, match="no ref2va transformer"):
+        load(folder.parent, variant="ref2va")
     shutil.copytree(folder / "transformer", folder.parent / "Ref2VA" / "transformer")
     other = load(folder.parent, variant="ref2va")
     assert (load(folder.parent).variant, other.variant, load(folder.parent / "Ref2VA").variant) == (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -30,15 +31,21 @@ def watch(module, name, folder):
                 print(name, bytes_sent(name, arguments, options), file=log)
         fault = json.loads((folder / "fault").read_text()) if (folder / "fault").exists() else {}
         label = "digest check" if name == "all_to_all_single" and str(arguments[0].dtype) == "torch.int32" else name
-        action = fault["action"] if fault.get("call") == label and fault["rank"] == dist.get_rank() else None
-        if action == "run out" and fault["times"]:
+        due = (
+            fault.get("call") == label and fault["times"] and dist.is_initialized() and fault["rank"] == dist.get_rank()
+        )
+        action = fault["action"] if due else None
+        if action is not None:
             (folder / "fewer").write_text(json.dumps(fault | {"times": fault["times"] - 1}))
             (folder / "fewer").replace(folder / "fault")
+        if action == "run out":
             raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if action == "raise":
             raise RuntimeError("an injected fault")
-        if action == "die":
-            os._exit(9)
+        if action == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        while action == "hold" and json.loads((folder / "fault").read_text()):
+            time.sleep(0.02)
         if isinstance(action, int | float):
             time.sleep(action)
         result = real(*arguments, **options)
@@ -58,4 +65,6 @@ if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
             delattr(torch.distributed, name)
     for name in CALLS.split():
         watch(torch.distributed, name, Path(os.environ["H3_TEST_SPY"]))
-    watch(torch.nn.functional, "layer_norm", Path(os.environ["H3_TEST_SPY"]))  # the video decoder's last norm
+    # Calls outside any exchange: of the video decoder, the transformer and the text encoder.
+    for name in ("layer_norm", "rms_norm", "scaled_dot_product_attention"):
+        watch(torch.nn.functional, name, Path(os.environ["H3_TEST_SPY"]))

@@ -1,0 +1,149 @@
+"""Many mixed jobs on one pool, with workers killed and jobs cancelled at random moments.
+
+    python -m benchmarks.soak [--jobs 200] [--devices cpu,cpu] [--seed 0]
+
+Every job that is not cancelled must give the bits that it gave undisturbed, and nothing may pile up.
+"""
+
+import argparse
+import logging
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from h3_core import H3, CacheConfig, Clip, Keyframe, Lora, Reference, demo
+from h3_core.checkpoint import open_checkpoint
+from h3_core.commands.table import table
+from h3_core.parallel.planner import Wishes
+from h3_core.pool.supervisor import Pool
+from h3_core.strategy import Strategy
+
+GROWTH = 1.1  # of memory, from the first tenth of the jobs to the last
+
+
+class Cancelled(BaseException):
+    """Raised where ComfyUI would raise its own."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    wishes: Wishes
+    options: dict[str, Any]
+
+
+def kinds(devices: int, folder: Path) -> list[Kind]:
+    picture = torch.rand(96, 128, 3, generator=torch.Generator().manual_seed(0))
+    save_file({"blocks.0.norm1.diff": torch.linspace(-1, 1, 128)}, folder / "lora.safetensors")
+    extras: list[dict[str, Any]] = [
+        {},
+        {"sampler": "res_multistep", "frames": 39},
+        {"conditions": [Keyframe(picture), Keyframe(picture.flip(0), -1)]},
+        {"conditions": [Reference.image(picture)], "width": 288},
+        {"loras": [Lora(folder / "lora.safetensors")]},
+        {"vsa_sparsity": 0.5},
+        {"cache": CacheConfig(fn=1, mask="110101")},
+    ]
+    layouts = [Wishes(ulysses=devices), Wishes(tensor=devices), Wishes(ring=devices)]
+    usual = {"width": 128, "height": 96, "frames": 22, "steps": 6}
+    return [
+        Kind(own, usual | extra) for extra in extras for own in layouts if not (own.ring and "vsa_sparsity" in extra)
+    ]
+
+
+class Soak:
+    def __init__(self, devices: str, transport: str, folder: Path) -> None:
+        self.cancel = threading.Event()
+        self.pool = Pool(devices, transport, poll=self._poll)
+        self._checkpoint, self._cancelled_at = open_checkpoint(demo.build(folder), {}), 0.0
+        self.outcomes, self.cancel_seconds, self.notice_seconds = Counter[str](), list[float](), list[float]()
+
+    def _poll(self) -> None:
+        if self.cancel.is_set():
+            raise Cancelled
+
+    def generate(self, kind: Kind) -> Clip:
+        h3 = H3(self._checkpoint, self.pool, Strategy(kind.wishes), progress=False)
+        return h3.generate("A brass band of cats", **kind.options)
+
+    def _interrupt(self) -> None:
+        self._cancelled_at = time.monotonic()
+        self.cancel.set()
+
+    def _kill(self, rank: int) -> None:
+        if workers := self.pool.workers:
+            psutil.Process(workers.crew.members[rank].pid).kill()
+            killed, self.outcomes["kills"] = time.monotonic(), self.outcomes["kills"] + 1
+            while workers.crew.running and self.pool.activity.progress:
+                time.sleep(0.005)
+            self.notice_seconds += [time.monotonic() - killed] * (not workers.crew.running)
+
+    def job(self, kind: Kind, expected: Clip, seconds: float, chance: random.Random) -> None:
+        """`seconds` is how long it takes undisturbed."""
+        fault = chance.choices(["none", "kill", "cancel"], [3, 0 if "cache" in kind.options else 1, 1])[0]
+        rank = chance.randrange(len(self.pool.devices))
+        actions = {"none": lambda: None, "kill": lambda: self._kill(rank), "cancel": self._interrupt}
+        (timer := threading.Timer(chance.uniform(0, seconds), actions[fault])).start()
+        try:
+            clip = self.generate(kind)
+            self.outcomes[
+                "right" if clip.video.equal(expected.video) and clip.audio.equal(expected.audio) else "wrong"
+            ] += 1
+        except Cancelled:
+            self.cancel_seconds.append(time.monotonic() - self._cancelled_at)
+            self.outcomes["cancelled"] += 1
+        finally:
+            timer.cancel()
+            timer.join()
+            self.cancel.clear()
+
+    def footprint(self) -> tuple[float, int, int, int]:
+        """MiB, open files, processes and the caller's threads."""
+        with self.pool.use():
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            files = sum(own.num_handles() if sys.platform == "win32" else own.num_fds() for own in family)
+            return sum(own.memory_info().rss for own in family) / 2**20, files, len(family), threading.active_count()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--devices", default="cpu,cpu")
+    parser.add_argument("--transport", default="auto")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.getLogger("h3_pool").setLevel(logging.ERROR)
+    chance, footprints, started = random.Random(arguments.seed), [], time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        soak = Soak(arguments.devices, arguments.transport, Path(folder))
+        with soak.pool:
+            mix = kinds(len(soak.pool.devices), Path(folder))
+            soak.generate(mix[0])
+            expected = [soak.generate(kind) for kind in mix]
+            for index in chance.choices(range(len(mix)), k=arguments.jobs):
+                soak.job(mix[index], expected[index], sum(expected[index].report["seconds"].values()), chance)
+                footprints.append(soak.footprint())
+    tenth = max(1, arguments.jobs // 10)
+    first, last = ([max(own) for own in zip(*part, strict=True)] for part in (footprints[:tenth], footprints[-tenth:]))
+    rows = [[name, *(f"{value:.0f}" for value in own)] for name, own in (("first tenth", first), ("last tenth", last))]
+    print(table([["Peak of the", "MiB", "Open files", "Processes", "Threads"], *rows]))
+    print(f"{dict(soak.outcomes)} in {time.monotonic() - started:.0f} s")
+    for name, seconds in (("A cancel returned", soak.cancel_seconds), ("A kill was noticed", soak.notice_seconds)):
+        if seconds:
+            print(f"{name} in {statistics.median(seconds):.2f} s (median), and at most {max(seconds):.2f} s.")
+    flat = last[0] <= GROWTH * first[0] and all(end <= start for start, end in zip(first[1:], last[1:], strict=True))
+    return int(bool(soak.outcomes["wrong"] or not flat or psutil.Process().children()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

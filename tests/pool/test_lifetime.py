@@ -1,0 +1,123 @@
+"""A pool's start and end: falling back, being cancelled or closed meanwhile, and leaving nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from h3_core import H3Error
+from h3_core.pool import supervisor
+from h3_core.pool.supervisor import Pool
+from support import ROOT, difference, runs
+from support.workers import Cancelled, alive, eventually, pids
+
+
+def test_cancel_during_start_up_leaves_no_process():
+    def poll():
+        if psutil.Process().children() != before:
+            raise Cancelled
+
+    before = psutil.Process().children()
+    with Pool("cpu,cpu", poll=poll) as pool, pytest.raises(Cancelled):
+        pids(pool)
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("action", ["raise", 3600], ids=["fails", "hangs"])
+def test_a_library_that_does_not_start_falls_back_to_the_host_transport(
+    spy, checkpoint, one_rank, monkeypatch, caplog, action
+):
+    """gloo plays NCCL's part: it is the CPU's library, and takes the same path."""
+    monkeypatch.setattr(supervisor, "TRANSPORT_SECONDS", 8.0)
+    environment = dict(os.environ)
+    with spy.fault("all_to_all_single", 1, action), Pool("cpu,cpu") as pool:
+        latents, report = runs.sample(runs.on(pool, checkpoint))
+    assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
+    assert "gloo did not start, so the pool falls back" in caplog.text and dict(os.environ) == environment
+
+
+def test_workers_need_no_torch_distributed_and_take_no_decoy_for_their_own_modules(
+    checkpoint, one_rank, monkeypatch, tmp_path
+):
+    for name in ("utils", "nodes", "worker", "pool", "h3_core"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("H3_TEST_NO_DISTRIBUTED", "1")
+    with Pool("cpu,cpu") as pool:
+        latents, report = runs.sample(runs.on(pool, checkpoint))
+    assert report["transport"] == "host" and difference(latents, one_rank()) < 1e-4
+
+
+def test_closing_from_another_thread_while_workers_start_leaves_no_process():
+    before, pool = psutil.Process().children(), Pool("cpu,cpu")
+    threading.Timer(0.5, pool.close).start()
+    with pytest.raises(H3Error, match="closed"):
+        pids(pool)
+    assert psutil.Process().children() == before
+
+
+def test_a_transport_asked_for_by_name_does_not_fall_back(spy):
+    with (
+        spy.fault("all_to_all_single", 1, "raise"),
+        Pool("cpu,cpu", "gloo") as pool,
+        pytest.raises(H3Error, match="injected"),
+    ):
+        pids(pool)
+
+
+PARENT = """if True:
+    import os, sys
+    from h3_core import H3
+    h3 = H3.load("demo", devices=sys.argv[2], transport="host")
+    with h3.pool.use() as workers:
+        if os.fork() == 0:  # a child that exits normally must leave the pool alone
+            sys.exit()
+        os.wait()
+        if "forking" in sys.argv[1] and os.fork() == 0:  # holds the sockets open until the test ends
+            sys.stdin.read()
+            os._exit(0)
+        print(*(member.pid for member in workers.crew.members), flush=True)
+    sys.stdin.readline()
+"""
+ENDINGS = {
+    "killed after forking": lambda parent: parent.kill(),
+    "group terminated": lambda parent: os.killpg(parent.pid, signal.SIGTERM),
+    "returns without closing": lambda parent: print(file=parent.stdin, flush=True),
+}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
+def test_pools_of_several_programs_live_side_by_side_and_each_goes_with_its_parent(tmp_path):
+    options = {"cwd": ROOT, "env": os.environ | {"TMPDIR": str(tmp_path)}, "stdin": -1, "stdout": -1, "text": True}
+    with ExitStack() as stack:
+        parents = [
+            stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", PARENT, ending, devices], start_new_session=True, **options)
+            )
+            for ending, devices in zip(ENDINGS, ("cpu,cpu", "cpu", "cpu"), strict=True)
+        ]
+        crews = [[int(pid) for pid in parent.stdout.readline().split()] for parent in parents]
+        for parent, workers, end in zip(parents, crews, ENDINGS.values(), strict=True):
+            [folder] = tmp_path.glob(f"h3-pool-*-{parent.pid}-*")
+            [shared] = {own.path for own in psutil.Process(workers[0]).memory_maps() if "/h3-pool-" in own.path} or [""]
+            assert all(map(alive, workers)) and (folder / "demo").exists() and not os.path.exists(shared)
+            end(parent)
+            assert eventually(lambda: not any(map(alive, workers)) and not folder.exists())  # noqa: B023
+
+
+def test_a_folder_that_had_no_worker_to_remove_it_goes_when_the_next_pool_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with Pool("cpu") as living, Pool("cpu") as later, subprocess.Popen([sys.executable, "-c", ""]) as dead:
+        dead.wait()
+        orphan = living.scratch.with_name(living.scratch.name.replace(f"-{os.getpid()}-", f"-{dead.pid}-"))
+        elsewhere = tmp_path / f"h3-pool-00000000-{dead.pid}-another-container"
+        for folder in (orphan, elsewhere):
+            (folder / "demo").mkdir(parents=True)
+        assert {living.scratch, later.scratch, elsewhere} == set(tmp_path.iterdir())
