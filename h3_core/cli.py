@@ -15,13 +15,13 @@ from typing import Any
 from . import demo
 from .architecture import Part
 from .checkpoint import as_path
-from .clip import output_path
 from .commands import doctor, download, plan
 from .conditions import Keyframe
 from .contract import HEAD_LAYOUTS
 from .devices import EXAMPLES, REMOTE, resolve_devices
 from .errors import H3Error
 from .loras import Lora
+from .media.mp4 import output_path
 from .parallel.mesh import TRANSPORTS
 from .pipeline import H3
 from .pool.guest import lend
@@ -171,8 +171,7 @@ def _generate(arguments: argparse.Namespace) -> int:
         conditions = [*(arguments.keyframe or ()), *(make() for make in arguments.references or ())]
         sampling = _given(arguments, SAMPLING)
         sampling |= {"conditions": conditions, "loras": arguments.loras, "cache": _cache(arguments)}
-        clip = h3.generate(arguments.prompt, **size, **sampling)
-    clip.save(target)
+        clip = h3.generate(arguments.prompt, **size, **sampling, output=target)
     print(json.dumps(clip.report))
     print(f"Saved {target}")
     return 0

@@ -27,6 +27,7 @@ MAX_DEVICES = 64
 UPLOAD_PROBE_BYTES = 2**26
 
 SideStream = Callable[[], AbstractContextManager[None]]
+Copies = Sequence[tuple[Tensor, Tensor]]  # (target, source)
 
 
 class Vendor(Enum):
@@ -75,6 +76,7 @@ class DeviceFacts:
     peers: tuple[str, ...]  # devices of the same machine whose memory it reaches directly
     upload: float | None = None  # bytes a second from ordinary host memory; None where weights are used in place
     capacity: int | None = None  # its memory, in bytes
+    int8: bool = False  # it multiplies int8 layers in int8
 
 
 def _family_of(name: str) -> str:
@@ -214,7 +216,13 @@ class Device:
         """
         return nullcontext
 
-    def _seconds(self, work: Callable[[], object]) -> float:
+    def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
+        """To the host and from it, at the same time. Both are complete when it returns."""
+        for target, source in (*leaving, *arriving):
+            target.copy_(source)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The least of a few tries."""
         seconds = []
         for _ in range(8):
             self.synchronize()
@@ -226,11 +234,11 @@ class Device:
 
     def _measure_tflops(self, dtype: torch.dtype) -> float:
         matrix = torch.randn(self._MATMUL_SIDE, self._MATMUL_SIDE, dtype=dtype, device=self.torch)
-        return 2 * self._MATMUL_SIDE**3 / self._seconds(lambda: torch.mm(matrix, matrix)) / 1e12
+        return 2 * self._MATMUL_SIDE**3 / self.seconds(lambda: torch.mm(matrix, matrix)) / 1e12
 
     def _measure_upload(self) -> float:
         data = torch.ones(UPLOAD_PROBE_BYTES, dtype=torch.uint8)
-        return data.nbytes / self._seconds(lambda: data.to(self.torch))
+        return data.nbytes / self.seconds(lambda: data.to(self.torch))
 
 
 class Accelerator(Device):
@@ -270,6 +278,7 @@ class Accelerator(Device):
             has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
             upload=upload,
+            int8=LowBits.INT8 in self.low_bits,
             capacity=int(self._api.mem_get_info(self.torch.index)[1]),
         )
 
@@ -309,6 +318,17 @@ class Accelerator(Device):
                 copies.synchronize()
 
         return context
+
+    def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
+        own, other = self._api.current_stream(), self._lanes["arriving"]
+        other.wait_event(own.record_event())  # the targets may be memory that queued work still uses
+        with self._api.stream(other):
+            for target, source in arriving:
+                target.copy_(source, non_blocking=True)
+        for target, source in leaving:
+            target.copy_(source, non_blocking=True)
+        other.synchronize()
+        own.synchronize()
 
 
 def open_device(name: str) -> Device:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from tqdm.auto import tqdm
 
 from . import demo
 from .architecture import Part
-from .checkpoint import Checkpoint, PathLike, open_checkpoint
+from .checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
 from .clip import Clip
 from .conditions import Condition, set_scene
 from .encoding import Encoder
 from .errors import H3Error
 from .geometry import ClipShape, Latents
 from .loras import Lora
+from .media.mp4 import Mp4Writer, SaveError, output_path
 from .memory import Budget, budgets
 from .model.packing import Conditioning
 from .model.prompt import check_prompt
@@ -123,9 +125,14 @@ class H3:
         cache: CacheConfig | None = None,
         noise: tuple[Tensor, Tensor] | None = None,
         on_step: Callable[[int, Latents], object] | None = None,
+        output: PathLike | None = None,
     ) -> Clip:
-        """Make one clip. Every argument is checked before a worker starts."""
+        """Make one clip. Every argument is checked before a worker starts.
+
+        With `output` it is also saved, which is faster than `Clip.save`: frames are encoded while later ones decode.
+        """
         check_prompt(prompt)
+        target = None if output is None else output_path(as_path("output", output))
         size = {"width": width, "height": height, "aspect_ratio": aspect_ratio, "short_edge": short_edge}
         scene = set_scene(conditions, **size, frames=frames, seconds=seconds)
         sparse = vsa_sparsity, vsa_ref_keep_rate, vsa_tile_size
@@ -147,8 +154,15 @@ class H3:
         latents, report = self.sample(conditioning, shape, sampling, start, tell)
         timings |= report["seconds"]
         with _timed(timings, "decode"):
-            video, audio = self.decode(latents)
-        return Clip(video, audio, latents, report | {"seconds": timings})
+            video, audio, writer = self._decode(latents, lambda done, total: None, target)
+        clip = Clip(video, audio, latents, report | {"seconds": timings})
+        try:
+            if writer is not None:
+                writer.finish()
+        except SaveError as error:
+            error.clip = clip
+            raise
+        return clip
 
     def prepare(self, shape: ClipShape) -> None:
         """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
@@ -204,20 +218,29 @@ class H3:
         self, latents: Latents, on_frames: Callable[[int, int], None] = lambda done, total: None
     ) -> tuple[Tensor, Tensor]:
         """Frames [T, H, W, 3] and sound [2, N]."""
+        return self._decode(latents, on_frames, None)[:2]
+
+    def _decode(
+        self, latents: Latents, on_frames: Callable[[int, int], None], target: Path | None
+    ) -> tuple[Tensor, Tensor, Mp4Writer | None]:
         shape = ClipShape.of(latents)
         self._check_channels(latents, shape)
         video_vae, audio_vae = (self.checkpoint.need(part).address for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
         video, audio = (x.detach().to("cpu", torch.float32) for x in latents)
 
-        def tell(done: int, total: int) -> None:
-            self.pool.activity.advance(done)
-            on_frames(done, total)
-
-        def attempt(workers: Workers) -> tuple[Tensor, Tensor]:
+        def attempt(workers: Workers) -> tuple[Tensor, Tensor, Mp4Writer | None]:
             self.strategy.allot(workers)
-            dtype = self.strategy.decoder_precision(workers)
-            frames = codec.decode_video(workers.crew, video_vae, dtype, video, shape, tell)
-            return frames, codec.decode_audio(workers.crew, audio_vae, audio)
+            dtype, sound = self.strategy.decoder_precision(workers), codec.decode_audio(workers.crew, audio_vae, audio)
+            writer = Mp4Writer(target, sound, (shape.frames, shape.height, shape.width)) if target else None
+
+            def tell(frames: Tensor, done: int) -> None:
+                if writer is not None:
+                    writer.add(frames)
+                self.pool.activity.advance(done)
+                on_frames(done, shape.frames)
+
+            with writer or nullcontext():
+                return codec.decode_video(workers.crew, video_vae, dtype, video, shape, tell), sound, writer
 
         with self.pool.stage("decode", shape.frames):
             return self.pool.persist(attempt)

@@ -127,7 +127,8 @@ class Session:
         longest = max(self._sequences, key=_rows)
         sparsity = sampling.sparsity
         tiling = Tiling(longest.conditioning.segments(longest.shape), sparsity) if sparsity else None
-        job = Job(_rows(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences))
+        unread = _rows(longest) - longest.shape.video_rows - longest.shape.audio_rows
+        job = Job(_rows(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences), unread)
         kernels, chosen = self._strategy.plan(workers, model, job)
         if self._running is None:
             self._announce(longest, chosen, kernels.label, workers)
@@ -148,6 +149,8 @@ class Session:
             log.warning("%s", warning)
         what = sequence.shape, _rows(sequence), chosen.layout, attention, dtype
         log.info("Sampling %s, %d tokens: %s, %s attention, %s.", *what)
+        if chosen.layout.ulysses > 1:
+            log.info("Ulysses exchanges the %s, in %d wave(s).", chosen.layout.exchange, chosen.layout.waves)
         log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
         self._pool.activity.plan = {"layout": str(chosen.layout), "attention": attention}
 

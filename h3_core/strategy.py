@@ -1,5 +1,6 @@
 """How a model runs on a pool: its precision, attention kernel and layout."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,11 +17,13 @@ from .parallel.costs import Estimate, Hardware, Workload
 from .pool.supervisor import Workers
 from .sampling.cache_config import CacheConfig
 from .weights.lora import Adapter
+from .weights.schemes import INT8
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 SPARSE = "vsa"  # what a model that was trained with it takes under auto, too
 ATTENTIONS = (*choice.BACKENDS, SPARSE)
 KERNEL_SECONDS = 600.0  # some kernels are compiled at their first call
+QKV_LAYERS = r"blocks\.\d+\.attn\.qkv_proj"
 BLOCK_LAYERS = r"blocks\.\d+\.(attn|mlp)\."
 
 
@@ -31,18 +34,22 @@ class Model:
     dit: DiTConfig
     stored: torch.dtype
     weight_bytes: float  # per weight of its blocks, in the file
+    int8: bool = False  # its q, k and v round their input, on a device with the kernel
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Model":
         dit, transformer = checkpoint.dit, checkpoint.components[Part.DIT]
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
-        return Model(dit, transformer.dtype, transformer.bytes_in(BLOCK_LAYERS) / weights)
+        schemes = [own for name, own in transformer.schemes.items() if re.match(QKV_LAYERS, name)]
+        int8 = bool(schemes) and all(own.format == INT8 and not (own.full_precision or own.smoothed) for own in schemes)
+        return Model(dit, transformer.dtype, transformer.bytes_in(BLOCK_LAYERS) / weights, int8)
 
     def workload(self, value_bytes: int, job: "Job") -> Workload:
         narrower = self.weight_bytes if self.weight_bytes < value_bytes else None
         lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in job.loras)
         kept = job.cache.kept_states * job.sequences if job.cache else 0
-        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling)
+        int8 = self.int8 and not any(lora.bytes_in(QKV_LAYERS) for lora in job.loras)
+        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling, int8, job.unread)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class Job:
     cache: CacheConfig | None = None
     tiling: Tiling | None = None
     sequences: int = 1  # each has a cache of its own
+    unread: int = 0  # the rows of text and conditions
 
 
 @dataclass(frozen=True)
@@ -114,14 +122,19 @@ class Strategy:
 
     def choose_kernels(self, workers: Workers, model: Model) -> Kernels:
         """Each rank takes the best for its own device."""
-        request = workers.crew.ask_all(
-            "choose_kernel",
-            backend=self.dense_backend,
-            dtype=self.precision(workers, model.stored),
-            head_dim=model.dit.head_dim,
-            need_lse=self._needs_ring(len(workers.facts), model.dit),
+        order = {
+            "backend": self.dense_backend,
+            "dtype": self.precision(workers, model.stored),
+            "head_dim": model.dit.head_dim,
+            "need_lse": self._needs_ring(len(workers.facts), model.dit),
+        }
+        key = tuple(order.values())
+        earlier = workers.kernels.get(key, [None] * len(workers.facts))
+        request = workers.crew.ask(
+            "choose_kernel", {rank: order | {"earlier": own} for rank, own in enumerate(earlier)}
         )
         labels, lse = zip(*workers.crew.wait(request, KERNEL_SECONDS), strict=True)
+        workers.kernels[key] = labels
         return Kernels(", ".join(dict.fromkeys(labels)), all(lse))
 
     def allot(self, workers: Workers) -> Hardware:

@@ -49,9 +49,7 @@ def _warmed(handle: Handle) -> _Warm:
     global _warm
     handle = replace(handle, loras=(), cache=None, cache_node=None)
     if _warm is not None and _warm.handle == handle:
-        files = _warm.h3.checkpoint.components.values()
-        if not any(own.changed_on_disk() for own in files):  # the demo's go when the pool is stopped
-            return _warm
+        return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):
         pool, tenancy = _warm.h3.pool, _warm.tenancy
     else:
@@ -77,6 +75,14 @@ def _warmed(handle: Handle) -> _Warm:
 
 def warm_pool() -> Pool | None:
     return _warm.h3.pool if _warm else None
+
+
+def stop_pool() -> None:
+    """From any thread. The demo's files go with the pool's folder, so the next run must open its model again."""
+    global _warm
+    if (warm := _warm) is not None:
+        _warm = replace(warm, handle=replace(warm.handle, model=""))
+        warm.h3.pool.stop()
 
 
 def engine(handle: Handle) -> H3:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from ..h3_core.pool.status import status
-from .handle import warm_pool
+from .handle import stop_pool, warm_pool
 
 PACK = Path(__file__).parents[1]
 
@@ -18,8 +18,7 @@ async def _status(request: web.Request) -> web.Response:
 
 
 async def _stop(request: web.Request) -> web.Response:
-    if pool := warm_pool():
-        await asyncio.to_thread(pool.stop)
+    await asyncio.to_thread(stop_pool)
     return await _status(request)
 
 

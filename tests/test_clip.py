@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from h3_core import Clip, H3Error
+from support import difference, runs
 from support.media import read_mp4
 
 FRAMES, FLASH = 56, 36  # the flash and its beep come 1.5 s in
@@ -57,3 +58,14 @@ def test_so_does_an_interrupted_save_and_until_the_end_the_name_holds_the_old_fi
 def test_another_container_is_refused(made, tmp_path):
     with pytest.raises(H3Error, match=r"ends in \.mp4"):
         made.save(tmp_path / "clip.webm")
+
+
+def test_generate_writes_the_same_file_as_it_decodes_and_keeps_a_clip_that_it_cannot_write(pools, checkpoint, tmp_path):
+    h3, options = runs.on(pools(1), checkpoint), {"width": 64, "height": 32, "frames": 56, "steps": 1}
+    clip = h3.generate("Cats", **options, output=tmp_path / "early.mp4")
+    assert difference(*(read_mp4(path)[:2] for path in (tmp_path / "early.mp4", clip.save(tmp_path / "late.mp4")))) == 0
+    with pytest.raises(H3Error, match="Could not write") as raised:
+        h3.generate(
+            "Cats", **options, output=tmp_path / "gone" / "x.mp4", on_step=lambda *_: (tmp_path / "gone").rmdir()
+        )
+    assert difference(raised.value.clip.video, clip.video) == 0

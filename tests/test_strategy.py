@@ -11,7 +11,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 def workers(device, *bfloat16):
     return Workers(
-        None, tuple(DeviceFacts(device, "Card", 1.0, has, True, ()) for has in bfloat16), (), "host", 1.0, 1.0
+        None, tuple(DeviceFacts(device, "Card", 1.0, has, True, ()) for has in bfloat16), (), "host", 1.0, 1.0, {}
     )
 
 

@@ -11,7 +11,7 @@ from support import ROOT, comfyui_path
 
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those before it
-    "errors memory sockets geometry architecture devices attention parallel weights model sampling pool media "
+    "errors memory sockets geometry architecture devices attention fused parallel weights model sampling pool media "
     "references conditions clip contract checkpoint loras demo strategy request "
     "report session encoding pipeline commands cli __init__ __main__"
 )
@@ -47,7 +47,7 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
                 level
                 or name in eager
                 or (not at_top and name in deferred)
-                or (name, path.name) == ("triton", "vsa_triton.py")  # which is itself imported only when chosen
+                or (name == "triton" and path.stem.endswith("_triton"))  # which is itself imported only when chosen
             ), (path, name)
 
 

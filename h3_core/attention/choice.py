@@ -9,11 +9,11 @@ import torch
 from ..devices import Device, Vendor
 from ..errors import H3Error, UnavailableError, one_of
 from . import ascend, flash, laser, sage, sdpa
-from .kernel import Attend, Kernel
+from .kernel import GPUS, Attend, Kernel
 
 log = logging.getLogger("h3_pool")
 
-KERNELS = (  # fastest first, among those that one device can run
+KERNELS = (  # as a rule fastest first, among those that one device can run
     flash.VERSION_3,
     flash.VERSION_4,
     sdpa.CUDNN,
@@ -30,6 +30,8 @@ KERNELS = (  # fastest first, among those that one device can run
 )
 BACKENDS = ("auto", "sdpa", "fa", "laser", "sage")
 TRIAL_ROWS = 2053  # long enough for Laser, and no multiple of any kernel's tile
+RACE_ROWS, RACE_HEADS = 16_384, 14  # enough to fill the largest card, in 200 MB
+MARGIN = 1.03  # by which a kernel must win to displace an earlier one, so that noise does not decide
 
 
 def candidates(backend: str, vendor: Vendor, dtype: torch.dtype | None, need_lse: bool) -> list[Kernel]:
@@ -77,11 +79,36 @@ def import_early(vendor: Vendor) -> None:
                 log.warning("%s is installed but does not load: %s", kernel.label, error)
 
 
+def choose(
+    backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool, earlier: str | None = None
+) -> tuple[Kernel, Attend]:
+    """The fastest candidate that works, unless the `earlier` one does: a resumed run must round as it began."""
+    found = _working(backend, device, dtype, head_dim, need_lse)
+    return next((own for own in found if own[0].label == earlier), None) or _fastest(found, device, dtype, head_dim)
+
+
 @functools.cache
-def choose(backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[Kernel, Attend]:
-    """The first candidate that loads and gives the right answer on this device."""
-    failures = []
+def _fastest(
+    found: tuple[tuple[Kernel, Attend], ...], device: Device, dtype: torch.dtype, head_dim: int
+) -> tuple[Kernel, Attend]:
+    if len(found) == 1:
+        return found[0]
+    q, k, v = torch.randn(3, RACE_ROWS, RACE_HEADS, head_dim, dtype=dtype, device=device.torch)
+    seconds = [device.seconds(functools.partial(attend, q, k, v, False)) for _, attend in found]
+    times = ", ".join(f"{kernel.label} {own * 1e3:.1f} ms" for (kernel, _), own in zip(found, seconds, strict=True))
+    log.info("Attention on %s: %s.", device.name, times)
+    return next(own for own, taken in zip(found, seconds, strict=True) if taken <= MARGIN * min(seconds))
+
+
+@functools.cache
+def _working(
+    backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool
+) -> tuple[tuple[Kernel, Attend], ...]:
+    """The candidates that load and give the right answer. Only a GPU's exact, fused ones are worth comparing."""
+    found, failures = list[tuple[Kernel, Attend]](), []
     for kernel in candidates(backend, device.vendor, dtype, need_lse):
+        if found and not (device.vendor in GPUS and kernel.exact and kernel.lse):
+            continue
         if device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations:
             failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
             continue
@@ -92,7 +119,9 @@ def choose(backend: str, device: Device, dtype: torch.dtype, head_dim: int, need
             failures.append(f"{kernel.label}: {error}")
             log.info("Passing over %s on %s: %s", kernel.label, device.name, error)
         else:
-            return kernel, attend
+            found.append((kernel, attend))
+    if found:
+        return tuple(found)
     raise H3Error(
         f"attention={backend} does not work on {device.name} ({'; '.join(failures)}). Install a build that matches "
         "this device and your torch, or use attention=sdpa."

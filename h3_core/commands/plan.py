@@ -61,7 +61,9 @@ class Files:
 _OTHERS = PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE
 NAMED = {  # the published sets, so that nothing has to be downloaded to plan for them
     "bf16": Files(Model(PUBLISHED_DIT, torch.bfloat16, 2), int(115.1 * GIB), *_OTHERS, int(4.51 * GIB)),
-    "default": Files(Model(PUBLISHED_DIT, torch.bfloat16, 1.0006), int(37.3 * GIB), *_OTHERS, int(2.26 * GIB)),
+    "default": Files(
+        Model(PUBLISHED_DIT, torch.bfloat16, 1.0006, int8=True), int(37.3 * GIB), *_OTHERS, int(2.26 * GIB)
+    ),
 }
 
 
@@ -160,7 +162,7 @@ def describe(
             positive_number("A card's memory", float(match[2])),
             positive_number("A card's TFLOPS", float(match[3])),
         )
-        card = Card(f"{memory:g} GiB card at {tflops:g} TFLOPS", max(1, int(memory * GIB)), tflops)
+        card = Card(f"{memory:g} GiB card at {tflops:g} TFLOPS", max(1, int(memory * GIB)), tflops, int8=True)
         kinds += [card] * int(match[1])
     whole_number("The number of cards", len(kinds), 1, MAX_DEVICES)
     whole_number("--machines", machines, 1, len(kinds))

@@ -9,19 +9,20 @@ from torch import Tensor
 
 from ..architecture import DiTConfig
 from ..attention import sdpa
+from ..fused.operands import Bands, Rotary
+from ..fused.plain import PLAIN, Operations
 from ..geometry import PATCH
 from ..memory import chunks
-from ..parallel.ulysses import Project
+from ..parallel.layout import INT8_INPUT, Layout
+from ..parallel.sharded import ShardedAttention
 from ..weights.reader import Weights
+from ..weights.rounded import RoundedInput
 from ..weights.stack import Stack
 from .heads import output_layers
-from .layers import RMSNorm, Rotary, swiglu
+from .layers import RMSNorm
 from .modulation import Modulation
-from .packing import Modality, Run
+from .packing import Modality
 
-# Gives [rows, heads × D], and sparse attention also each tile's coarse result. It asks for q, k and v itself, so that
-# it can free them as soon as they are sent.
-AttentionFunction = Callable[[Project], tuple[Tensor, Tensor | None]]
 # (rows, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
 Traversal = Callable[[Tensor, Callable[[range], None], int], None]
 
@@ -36,10 +37,17 @@ class Slice:
 
     heads: range
     ffn: range
+    projected: range  # the heads among those whose q, k and v it projects
+    rounded: bool = False  # their input arrives in int8, wherever they round it
 
     @staticmethod
     def whole(config: DiTConfig) -> "Slice":
-        return Slice(range(config.heads), range(config.ffn))
+        return Slice(range(config.heads), range(config.ffn), range(config.heads))
+
+    @staticmethod
+    def of(layout: Layout, rank: int, config: DiTConfig) -> "Slice":
+        heads, projected = layout.heads(rank, config.heads), layout.projected_heads(rank, config.heads)
+        return Slice(heads, layout.ffn(rank, config.ffn), projected, layout.exchange == INT8_INPUT)
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,12 @@ class Plan:
     fixed: Tensor  # [text and anchor rows, hidden], already embedded
     audio: range  # which of the clip's audio rows follow them
     video: range  # and which of its video rows
-    runs: Sequence[Run]
-    rotary: Rotary
-    attention: AttentionFunction
+    bands: Bands
+    last_bands: Bands  # without the rows that the last block leaves out
+    rotary: Rotary  # of the rows that this rank projects
+    attention: ShardedAttention
     sum_slices: Callable[[Tensor], Tensor]
+    operations: Operations = PLAIN
     tiles: Tensor | None = None  # of each row, under sparse attention
 
 
@@ -63,7 +73,8 @@ class Block:
         attention, mlp = weights.at("attn"), weights.at("mlp")
         held_channels = range(held.heads.start * head_dim, held.heads.stop * head_dim)
         self.norm1 = RMSNorm(weights.at("norm1"), hidden, config.norm_eps)
-        self.qkv = attention.qkv("qkv_proj", hidden, config.heads, head_dim, keep=held.heads)
+        self.qkv = attention.qkv("qkv_proj", hidden, config.heads, head_dim, keep=held.projected)
+        self.rounds_input = held.rounded
         self.q_norm = RMSNorm(attention.at("q_norm"), head_dim, config.qk_norm_eps)
         self.k_norm = RMSNorm(attention.at("k_norm"), head_dim, config.qk_norm_eps)
         self.out = attention.linear("out_proj", inner, hidden, columns=held_channels)
@@ -76,49 +87,54 @@ class Block:
         self.gate, self.value = mlp.gated("fc1", hidden, config.ffn, keep=held.ffn)
         self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
 
-    def project(self, h: Tensor, rotary: Rotary | None = None) -> Sequence[Tensor]:
-        q, k, v = self.qkv(h)
-        for x, norm in ((q, self.q_norm), (k, self.k_norm)):
-            for rows in chunks(len(x)):
-                x[rows] = norm(x[rows]) if rotary is None else rotary.rotate_(norm(x[rows]), rows)
-        return q, k, v
-
-    def attend(self, x: Tensor, modulation: Tensor, plan: Plan) -> Tensor:
-        def modulated() -> Tensor:
-            return _modulate_(self.norm1(x), modulation, plan.runs)
-
-        out, coarse = plan.attention(lambda: self.project(modulated(), plan.rotary))
-        if coarse is not None and plan.tiles is not None and self.coarse_gate is not None:
-            h = modulated()  # again, which is cheaper than holding the gate through attention or exchanging it
-            for rows in chunks(len(h)):
-                out[rows].addcmul_(self.coarse_gate(h[rows]), coarse[plan.tiles[rows]])
-            del h
-        return self.out(out)
-
-    def feed_forward_(self, h: Tensor) -> Tensor:
+    def feed_forward_(self, h: Tensor, operations: Operations = PLAIN) -> Tensor:
         for rows in chunks(len(h)):
-            h[rows] = swiglu(h[rows], self.gate, self.value, self.down)
+            h[rows] = self.down(operations.swiglu_(self.gate(h[rows]), self.value(h[rows])))
         return h
 
-    def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
-        """`x` [rows, hidden], in place."""
-        first, second = modulation
-        h = self.attend(x, first, plan)
-        _add_gated_(x, plan.sum_slices(h), first, plan.runs)
-        del h
-        h = self.feed_forward_(_modulate_(self.norm2(x), second, plan.runs))
-        _add_gated_(x, plan.sum_slices(h), second, plan.runs)
+    def update_(self, x: Tensor, modulation: Tensor, plan: Plan, last: bool) -> None:
+        """`x` [rows, hidden], in place. In the `last` block, rows that are no output serve only as keys and values."""
+        (first, second), fused, bands = modulation, plan.operations, plan.bands
+        projection = _Projection(self, x, first, plan)
+        h, coarse = plan.attention(projection, last)
+        if coarse is not None:
+            projection.add_coarse_(h, coarse)
+        if last:
+            x, bands = x[plan.attention.unread :], plan.last_bands
+        if len(x):
+            h = self.out(h)
+            fused.add_gated_(x, plan.sum_slices(h), first, bands)
+            del h
+            h = self.feed_forward_(fused.modulated(x, self.norm2.weight, self.norm2.eps, second, bands), fused)
+            fused.add_gated_(x, plan.sum_slices(h), second, bands)
 
 
-def _modulate_(h: Tensor, modulation: Tensor, runs: Sequence[Run]) -> Tensor:
-    for rows, level, modality in runs:
-        torch.addcmul(modulation[level, modality, 0], h[rows], modulation[level, modality, 1], out=h[rows])
-    return h
+class _Projection:
+    """From a block's rows to q, k and v, in the two parts between which Ulysses may exchange."""
 
+    def __init__(self, block: Block, x: Tensor, modulation: Tensor, plan: Plan) -> None:
+        self._block, self._plan, self._dtype = block, plan, x.dtype
+        self._modulated = partial(plan.operations.modulated, x, block.norm1.weight, block.norm1.eps, modulation)
+        self._rounded = RoundedInput.of(block.qkv) if block.rounds_input else None
 
-def _add_gated_(x: Tensor, h: Tensor, modulation: Tensor, runs: Sequence[Run]) -> None:
-    for rows, level, modality in runs:
-        x[rows].addcmul_(h[rows], modulation[level, modality, 2])
+    def input(self) -> Tensor:
+        h = self._modulated(self._plan.bands)
+        return h if self._rounded is None else self._rounded.pack(h)
+
+    def qkv(self, h: Tensor, rows: slice) -> Sequence[Tensor]:
+        block, plan = self._block, self._plan
+        q, k, v = block.qkv(h) if self._rounded is None else self._rounded(h, self._dtype)
+        plan.operations.norm_rotate_(
+            q, k, block.q_norm.weight, block.k_norm.weight, block.q_norm.eps, plan.rotary[rows]
+        )
+        return q, k, v
+
+    def add_coarse_(self, out: Tensor, coarse: Tensor) -> None:
+        """Modulating again is cheaper than holding the gate through attention or exchanging it."""
+        if (gate := self._block.coarse_gate) is not None and (tiles := self._plan.tiles) is not None:
+            h = self._modulated(self._plan.bands)
+            for rows in chunks(len(h)):
+                out[rows].addcmul_(gate(h[rows]), coarse[tiles[rows]])
 
 
 def block_stack(config: DiTConfig, weights: Weights, held: Slice) -> Stack[Block]:
@@ -159,12 +175,15 @@ class DiT:
         for own, latents, embed in ((audio_rows, audio, self.audio_in), (video_rows, video, self.video_in)):
             for rows in chunks(len(own)):
                 own[rows] = embed(latents[rows])
-        run = partial(self.blocks.run, lambda index, block: block.update_(x, modulation.of_block(index), plan))
-        through(x, run, len(self.blocks))
+
+        def update(index: int, block: Block) -> None:
+            block.update_(x, modulation.of_block(index), plan, last=index == len(self.blocks) - 1)
+
+        through(x, partial(self.blocks.run, update), len(self.blocks))
 
         outputs = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
         velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}
-        for rows, level, modality in plan.runs:
+        for rows, level, modality in plan.bands.runs:
             if rows.start >= len(fixed):
                 shift, scale = modulation.final[level].unbind(-2)
                 h = torch.addcmul(shift, self.final_norm(x[rows]), scale).float()
@@ -187,8 +206,8 @@ class TextRefiner:
         x = self.project(text)
         for index in range(self._config.refiner_blocks):
             block = self.block(index)
-            q, k, v = block.project(block.norm1(x))
-            x += block.out(sdpa.plain(q, k, v, False)[0].flatten(1))
+            q, k, v = block.qkv(block.norm1(x))
+            x += block.out(sdpa.plain(block.q_norm(q), block.k_norm(k), v, False)[0].flatten(1))
             x += block.feed_forward_(block.norm2(x))
             del block  # before the next takes its room
             self._refiner.used()

@@ -5,7 +5,7 @@ These are generous estimates in bytes. They decide only how much of the transfor
 
 from ..architecture import TextEncoderConfig, VideoVAEConfig
 from ..geometry import PIXELS_PER_LATENT
-from .tiling import WINDOW, WINDOW_FRAMES
+from .tiling import TILE_BATCH, WINDOW, WINDOW_FRAMES
 
 PIXELS_PER_TOKEN = 1024
 
@@ -27,9 +27,9 @@ def video_encoder(config: VideoVAEConfig, frames: int) -> int:
 
 
 def video_decoder(config: VideoVAEConfig, value_bytes: int, pixels: int) -> int:
-    """One tile's states, and a window of frames of this many pixels as overlapping tiles, joined and reordered."""
+    """A batch's states, and a window of frames of this many pixels as overlapping tiles, joined and reordered."""
     states = WINDOW * (config.tile // PIXELS_PER_LATENT) ** 2 * (4 * config.decoder_ffn + 12 * config.decoder_width)
-    return (states + 2 * config.block_weights + 6 * 3 * WINDOW_FRAMES * pixels) * value_bytes
+    return (TILE_BATCH * states + 2 * config.block_weights + 6 * 3 * WINDOW_FRAMES * pixels) * value_bytes
 
 
 def audio_vae(stored_bytes: int, samples: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate, groupby
-from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention.vsa_tiles import Grid, Segment
 from ..errors import H3Error
+from ..fused.operands import Run
 from ..geometry import CHUNK_LATENTS, MAX_ROWS, PATCH, ClipShape, Latents
 from ..memory import chunks
 
@@ -157,14 +157,6 @@ def _sound(latents: Anchor | Cited, dit: DiTConfig) -> bool:
     if video is not None and any(side % PATCH for side in video.shape[3:]):
         return False
     return audio is None or (audio.ndim == 4 and audio.shape[:3] == (1, dit.audio_channels, 2))
-
-
-class Run(NamedTuple):
-    """Consecutive rows that share their modulation, or under a mask each have a level of their own."""
-
-    rows: slice
-    level: int | Tensor
-    modality: int
 
 
 def video_to_rows(video: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ from torch import Tensor
 from ..attention.kernel import Attend
 from ..attention.vsa import AttendTiles, SparseAttention
 from ..attention.vsa_tiles import Sparsity, Tiling
+from ..fused.operands import Bands, Rotary
+from ..fused.plain import PLAIN, Operations
 from ..parallel.mesh import Mesh
 from ..parallel.sharded import ShardedAttention
 from ..weights.reader import Weights
 from .dit import DiT, Plan, TextRefiner
-from .layers import Rotary
 from .packing import Modality, Packing, overlap
 
 
@@ -22,6 +23,7 @@ def plan_run(
     mesh: Mesh,
     attend: Attend,
     sparse: tuple[Sparsity, AttendTiles] | None = None,
+    operations: Operations = PLAIN,
 ) -> Plan:
     """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
     config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
@@ -36,18 +38,18 @@ def plan_run(
         tiling = Tiling(packing.segments, sparse[0])
         attention = SparseAttention(tiling, attend, sparse[1], dit.device)
         tiles = (tiling.slot_of_row[rows.start : rows.stop] // sparse[0].tile).to(dit.device)
+    sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention, unread=packing.audio.start)
+    projected = mesh.layout.projected_rows(mesh.rank, len(packing))
+    positions = packing.positions[projected.start : projected.stop]
     return Plan(
         fixed=torch.cat(fixed),
         audio=overlap(packing.audio, rows),
         video=overlap(packing.video, rows),
-        runs=[
-            run if isinstance(run.level, int) else run._replace(level=run.level.to(dit.device))
-            for run in packing.runs(rows)
-        ],
-        rotary=Rotary(
-            packing.positions[rows.start : rows.stop], torch.tensor(config.rope_frequencies), dit.device, dit.dtype
-        ),
-        attention=ShardedAttention(mesh, attend, len(packing), config.heads, attention),
+        bands=Bands.of(packing.runs(rows), dit.device),
+        last_bands=Bands.of(packing.runs(rows[sharded.unread :]), dit.device),
+        rotary=Rotary.of(positions, torch.tensor(config.rope_frequencies), dit.device, dit.dtype),
+        attention=sharded,
         sum_slices=mesh.tensor.all_reduce,
+        operations=operations,
         tiles=tiles,
     )

@@ -12,6 +12,7 @@ from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT, TAIL_FRAM
 from .video_vae import FRAMES_PER_LATENT
 
 LEAD_IN = FRAMES_PER_LATENT - 1  # a chunk's first latent frame decodes to four frames, of which only the last is real
+TILE_BATCH = 4  # decoded at once on an accelerator, which one tile does not fill
 WINDOW, WINDOW_FRAMES = CHUNK_LATENTS + TAIL_LATENTS, CHUNK_FRAMES + TAIL_FRAMES
 
 
@@ -91,9 +92,9 @@ def latent_windows(latents: Tensor) -> list[Tensor]:
 
 
 def real_frames(decoded: Tensor) -> Tensor:
-    """A decoded window, [3, 28, H, W] -> its chunk's 17 frames and the next chunk's first 5."""
+    """A decoded window, [..., 3, 28, H, W] -> its chunk's 17 frames and the next chunk's first 5."""
     tail = CHUNK_LATENTS * FRAMES_PER_LATENT
-    return torch.cat((decoded[:, LEAD_IN:tail], decoded[:, tail + LEAD_IN :]), dim=1)
+    return torch.cat((decoded[..., LEAD_IN:tail, :, :], decoded[..., tail + LEAD_IN :, :, :]), dim=-3)
 
 
 def join_frames(windows: Iterable[Tensor]) -> Iterator[Tensor]:

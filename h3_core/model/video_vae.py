@@ -9,12 +9,13 @@ from einops import rearrange
 from torch import Tensor
 
 from ..architecture import VideoVAEConfig, rope_frequencies
-from ..attention import sdpa
+from ..fused.operands import Rotary
+from ..fused.plain import swiglu_
 from ..geometry import PIXELS_PER_LATENT
 from ..weights.linear import Dense
 from ..weights.reader import Weights
 from ..weights.stack import Stack
-from .layers import RMSNorm, Rotary, swiglu
+from .layers import RMSNorm
 
 FRAMES_PER_LATENT = 4
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
@@ -121,10 +122,15 @@ class DecoderBlock:
         self.down = weights.linear("ff.w2", config.decoder_ffn, width, bias=True)
 
     def update_(self, x: Tensor, rotary: Rotary) -> None:
-        q, k, v = self.qkv(self.norm1(x).to(self.dtype))
+        """`x` [tiles, tokens, width], in place."""
+        rows = x.flatten(0, 1)
+        q, k, v = (h.unflatten(0, x.shape[:2]) for h in self.qkv(self.norm1(rows).to(self.dtype)))
         q, k = (rotary.rotate_(F.rms_norm(h.float(), h.shape[-1:], eps=self.eps).to(self.dtype)) for h in (q, k))
-        x += self.out(sdpa.plain(q, k, v, False)[0].flatten(1)) * self.scale1
-        x += swiglu(self.norm2(x).to(self.dtype), self.gate, self.value, self.down) * self.scale2
+        h = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        rows.addcmul_(self.out(h.reshape(len(rows), -1)), self.scale1)
+        del q, k, v
+        h = self.norm2(rows).to(self.dtype)
+        rows.addcmul_(self.down(swiglu_(self.gate(h), self.value(h))), self.scale2)
 
 
 def decoder_stack(config: VideoVAEConfig, weights: Weights) -> Stack[DecoderBlock]:
@@ -146,22 +152,26 @@ class VideoDecoder:
         self.out = weights.linear("decoder.proj_out", width, 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2, bias=True)
 
     def __call__(self, latents: Tensor) -> Tensor:
-        """Normalised [24, T, h, w] -> pixels [3, 4 T, 16 h, 16 w], nominally in 0..1 and not yet clamped."""
-        config, (_, frames, height, width) = self.config, latents.shape
+        """Normalised [tiles, 24, T, h, w] -> pixels [tiles, 3, 4 T, 16 h, 16 w], in 0..1 but not yet clamped."""
+        config, (tiles, _, frames, height, width) = self.config, latents.shape
         latents = latents * _per_channel(config.std, latents) + _per_channel(config.mean, latents)
-        x = self.embed(self.mix(latents.flatten(1).T))
-        patches = len(x)
-        x = torch.cat((x, self.registers, torch.zeros_like(x[:1])))  # the last is a class token, always zero
+        x = self.embed(self.mix(rearrange(latents, "n c t h w -> (n t h w) c"))).unflatten(0, (tiles, -1))
+        patches = x.shape[1]
+        # The last is a class token, always zero.
+        x = torch.cat((x, self.registers.expand(tiles, -1, -1), torch.zeros_like(x[:, :1])), dim=1)
 
         # Patch centres span -1..1 along each axis; the extra tokens sit at the origin.
         centres = torch.cartesian_prod(*((2 * torch.arange(side) + 1) / side - 1 for side in (frames, height, width)))
         frequencies = torch.tensor(rope_frequencies(int(config.head_dim * config.rope_share) // 6, config.rope_theta))
-        rotary = Rotary(2 * math.pi * F.pad(centres, (0, 0, 0, len(x) - patches)), frequencies, x.device, self.dtype)
+        positions = 2 * math.pi * F.pad(centres, (0, 0, 0, x.shape[1] - patches))
+        rotary = Rotary.of(positions, frequencies, x.device, self.dtype)
         self.blocks.run(lambda _, block: block.update_(x, rotary))
 
+        x = F.layer_norm(x[:, :patches].flatten(0, 1), x.shape[-1:], *self.norm, config.decoder_eps)
         pixels = rearrange(
-            self.out(F.layer_norm(x[:patches], x.shape[-1:], *self.norm, config.decoder_eps).to(self.dtype)),
-            "(t h w) (c f p q) -> c (t f) (h p) (w q)",
+            self.out(x.to(self.dtype)),
+            "(n t h w) (c f p q) -> n c (t f) (h p) (w q)",
+            n=tiles,
             h=height,
             w=width,
             c=3,

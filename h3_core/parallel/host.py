@@ -2,7 +2,8 @@
 
 Every rank owns an outbox with a slot for each member. An exchange goes in rounds: fill the slots, meet, and read the
 peers' slots. Outboxes have two halves used in turn, so one meeting a round is enough: nobody can be refilling a half
-that a slower rank still reads.
+that a slower rank still reads. A rank fills the next round's slots while it reads the last one's, which keeps both
+directions of its link busy.
 """
 
 import mmap
@@ -34,29 +35,47 @@ class HostLink:
         self._background = ThreadPoolExecutor(1)
 
     def _exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
-        """Flat tensors by peer. Copies to and from host memory block, so a slot is whole when its copy returns."""
+        """Flat tensors by peer."""
         outgoing = {peer: x.view(torch.uint8) for peer, x in sends.items() if x.numel()}
         incoming = {peer: x.view(torch.uint8) for peer, x in receives.items() if x.numel()}
-        start, more = 0, True
+        start, more, arriving = 0, True, list[tuple[Tensor, Tensor]]()
         while more:
             window, slots = slice(start, start + self._slot), self._slots[self._half]
-            for peer, data in outgoing.items():
-                slots[self.rank, peer, : len(data[window])].copy_(data[window])
-            start += self._slot
+            leaving = [(slots[self.rank, peer, : len(data[window])], data[window]) for peer, data in outgoing.items()]
+            self._device.copy_both_ways(leaving, arriving)
+            start, self._half = window.stop, 1 - self._half
             more = self._meeting.any(any(len(data) > start for data in outgoing.values()))
-            for peer, data in incoming.items():
-                data[window].copy_(slots[peer, self.rank, : len(data[window])])
-            self._half = 1 - self._half
+            arriving = [(data[window], slots[peer, self.rank, : len(data[window])]) for peer, data in incoming.items()]
+        self._device.copy_both_ways([], arriving)
+
+    def _in_background(
+        self, sends: dict[int, Tensor], receives: dict[int, Tensor], result: Tensor
+    ) -> Callable[[], Tensor]:
+        side_stream = self._device.side_stream()
+
+        def transfer() -> Tensor:
+            with side_stream():
+                self._exchange(sends, receives)
+            return result
+
+        done = self._background.submit(transfer)
+        return lambda: done.result()  # a frame of this file, by which a waiting rank is told from a hung one
+
+    def _by_peer(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> tuple[dict[int, Tensor], dict[int, Tensor], Tensor]:
+        received = send.new_empty(sum(receive_sizes))
+        sends, receives = dict(enumerate(send.split([*send_sizes]))), dict(enumerate(received.split([*receive_sizes])))
+        receives.pop(self.rank).copy_(sends.pop(self.rank))
+        return sends, receives, received
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
-        received = send.new_empty(sum(receive_sizes))
-        sends, receives = (
-            dict(enumerate(send.split(list(send_sizes)))),
-            dict(enumerate(received.split(list(receive_sizes)))),
-        )
-        receives.pop(self.rank).copy_(sends.pop(self.rank))
+        sends, receives, received = self._by_peer(send, send_sizes, receive_sizes)
         self._exchange(sends, receives)
         return received
+
+    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+        return self._in_background(*self._by_peer(send, send_sizes, receive_sizes))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Each member sums one run for everybody, so all end with the same bits."""
@@ -69,12 +88,5 @@ class HostLink:
         return x
 
     def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
-        received = send.new_empty(receive_size)
-        side_stream = self._device.side_stream()
-
-        def transfer() -> Tensor:
-            with side_stream():
-                self._exchange({(self.rank + 1) % self.size: send}, {(self.rank - 1) % self.size: received})
-            return received
-
-        return self._background.submit(transfer).result
+        received, after, before = send.new_empty(receive_size), (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        return self._in_background({after: send}, {before: received}, received)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+# What Ulysses sends: q, k and v; the block's input, for each rank to project its own heads; or that input in int8.
+QKV, INPUT, INT8_INPUT = EXCHANGES = "qkv", "input", "int8 input"
+
 
 class Place(NamedTuple):
     """A rank's index along each axis. Tensor neighbours talk most, so they get adjacent ranks."""
@@ -34,6 +37,8 @@ class Layout:
     ulysses: int
     ring: int
     shares: tuple[float, ...]  # each rank's part of the work, in any unit
+    exchange: str = QKV
+    waves: int = 1  # groups of heads, of which one travels while another is attended to
 
     @property
     def size(self) -> int:
@@ -75,6 +80,27 @@ class Layout:
     def ulysses_rows(self, ring: int, rows: int) -> list[int]:
         """How many rows each member of a Ulysses group brings. Their sum is that group's chunk of the ring."""
         return [len(shard) for shard in self._shards(rows)[ring * self.ulysses : (ring + 1) * self.ulysses]]
+
+    def group_rows(self, rank: int, rows: int) -> range:
+        """Those of the rank's whole Ulysses group."""
+        first, shards = self.place(rank).ring * self.ulysses, self._shards(rows)
+        return range(shards[first].start, shards[first + self.ulysses - 1].stop)
+
+    def read_rows(self, rank: int, rows: int, unread: int) -> list[int]:
+        """`ulysses_rows` without the sequence's first `unread` rows. One always stays: no kernel takes no query."""
+        counts = self.ulysses_rows(self.place(rank).ring, rows)
+        unread = min(unread - self.group_rows(rank, rows).start, sum(counts) - 1)
+        return [min(max(end - unread, 0), own) for end, own in zip(accumulate(counts), counts, strict=True)]
+
+    def projected_rows(self, rank: int, rows: int) -> range:
+        return self.rows(rank, rows) if self.exchange == QKV else self.group_rows(rank, rows)
+
+    def projected_heads(self, rank: int, heads: int) -> range:
+        held = self.heads(rank, heads)
+        if self.exchange == QKV:
+            return held
+        own = divide(len(held), self._shares_along("ulysses"))[self.place(rank).ulysses]
+        return held[own.start : own.stop]
 
     def ring_rows(self, rows: int) -> list[int]:
         shards = self._shards(rows)

@@ -1,9 +1,9 @@
-"""The three exchanges that a group of ranks can make, and their form on torch.distributed."""
+"""The exchanges that a group of ranks can make, and their form on torch.distributed."""
 
 from __future__ import annotations  # some builds of torch have no distributed classes
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,9 @@ class Link(Protocol):
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         """Send consecutive runs of a flat tensor to each member, and return the runs received, joined."""
+
+    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+        """The same in the background. The result waits for it. Only further starts may come before that."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over members, identical on all of them. May overwrite `x`."""
@@ -34,6 +37,9 @@ class Alone:
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         return send
 
+    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+        return lambda: send
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
@@ -49,9 +55,22 @@ class LibraryLink:
         self._group, self._wire = group, wire
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
-        received = torch.empty(sum(receive_sizes), dtype=send.dtype, device=self._wire)
-        dist.all_to_all_single(received, send.to(self._wire), list(receive_sizes), list(send_sizes), group=self._group)
-        return received.to(send.device)
+        return self.start(send, send_sizes, receive_sizes)()
+
+    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+        received, device = torch.empty(sum(receive_sizes), dtype=send.dtype, device=self._wire), send.device
+        sizes, staged = (list(receive_sizes), list(send_sizes)), send.to(self._wire)
+        pending: list[Any] = [
+            dist.all_to_all_single(received, staged, *sizes, group=self._group, async_op=True),
+            staged,
+        ]
+
+        def wait() -> Tensor:
+            pending[0].wait()
+            pending.clear()  # what was sent may now be freed
+            return received.to(device)
+
+        return wait
 
     def all_reduce(self, x: Tensor) -> Tensor:
         total = x.to(self._wire)

@@ -7,10 +7,11 @@ from ..devices import MAX_DEVICES
 from ..errors import H3Error, positive_number, whole_number
 from ..memory import GIB, size_text
 from .costs import Estimate, Hardware, Workload, estimate
-from .layout import Layout
+from .layout import INPUT, INT8_INPUT, QKV, Layout
 
 MARGIN = 1.05  # how much faster a layout must look to displace a simpler one, so that noise does not decide
 SLACK = 1.25  # the most by which the memory estimate is too high
+WAVE_HEADS, MAX_WAVES, WAVE_ROWS = 7, 4, 4096  # a wave must still fill the card
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Wishes:
     ulysses: int | None = None
     ring: int | None = None
     shares: tuple[float, ...] | None = None
+    exchange: str | None = None
+    waves: int | None = None
 
     @staticmethod
     def checked(
@@ -80,7 +83,7 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
         raise H3Error(
             f"This clip has {work.rows} tokens, fewer than there are devices. Make it larger, or use fewer devices."
         )
-    estimates = [estimate(layout, work, hardware) for layout in found]
+    estimates = [estimate(_tuned(layout, work, hardware, wishes), work, hardware) for layout in found]
     if (
         wishes.shares is not None
         or len({(card.model, card.memory and round(card.memory / GIB / 4)) for card in cards}) == 1
@@ -90,10 +93,25 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
     fastest = {card.model: max(other.tflops for other in cards if other.model == card.model) for card in cards}
     options = [_in_tenths([fastest[card.model] for card in cards]), _in_tenths([card.memory or 1 for card in cards])]
     for index, even in enumerate(estimates):
-        degrees = even.layout.tensor, even.layout.ulysses, even.layout.ring
-        tried = [even, *(estimate(Layout(*degrees, shares), work, hardware) for shares in options)]
+        tried = [even, *(estimate(replace(even.layout, shares=shares), work, hardware) for shares in options)]
         estimates[index] = min(tried, key=lambda found: (max(found.load, 1.0), found.seconds))
     return estimates
+
+
+def _tuned(layout: Layout, work: Workload, hardware: Hardware, wishes: Wishes) -> Layout:
+    """With the exchange that sends fewer bytes, in waves where transfers overlap with compute."""
+    if layout.ulysses == 1:
+        return layout
+    dit, int8 = work.dit, work.int8 and all(card.int8 for card in hardware.cards)
+    heads = dit.heads / (layout.tensor * layout.ulysses)
+    narrower = dit.hidden * (1 if int8 else work.value_bytes) < 3 * heads * dit.head_dim * work.value_bytes
+    # Ring has transfers of its own under way, and two of NCCL's groups at once can deadlock.
+    overlaps = hardware.overlaps and layout.ring == 1 and work.rows >= WAVE_ROWS
+    return replace(
+        layout,
+        exchange=wishes.exchange or (QKV if not narrower else INT8_INPUT if int8 else INPUT),
+        waves=wishes.waves or (max(1, min(int(heads / WAVE_HEADS), MAX_WAVES)) if overlaps else 1),
+    )
 
 
 def _in_tenths(values: Sequence[float]) -> tuple[float, ...]:

@@ -1,34 +1,62 @@
 """The one attention function that the transformer calls, whatever the layout."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 from torch import Tensor
 
 from ..attention.kernel import Attend
 from ..attention.vsa import SparseAttention
-from . import ulysses
+from .layout import QKV
 from .mesh import Mesh
 from .ring import ring_attention
+from .ulysses import Projection, Ulysses
 
 
 class ShardedAttention:
-    """Attention over a sequence whose rows are spread over the mesh. All lengths are fixed when it is built."""
+    """Attention over a sequence whose rows are spread over the mesh. All lengths are fixed when it is built.
+
+    The first `unread` rows of the sequence are no output, so in the last block they need no result.
+    """
 
     def __init__(
-        self, mesh: Mesh, attend: Attend, rows: int, heads: int, sparse: SparseAttention | None = None
+        self, mesh: Mesh, attend: Attend, rows: int, heads: int, sparse: SparseAttention | None = None, unread: int = 0
     ) -> None:
-        layout = mesh.layout
-        self._mesh, self._attend, self._sparse = mesh, attend, sparse
-        self._group_rows = layout.ulysses_rows(layout.place(mesh.rank).ring, rows)
-        self._group_heads = layout.ulysses_heads(mesh.rank, heads)
-        self._ring_rows = layout.ring_rows(rows)
+        layout, self._mesh, self._attend, self._sparse = mesh.layout, mesh, attend, sparse
+        self._rows = layout.ulysses_rows(layout.place(mesh.rank).ring, rows)
+        self._ring_rows, self._heads = layout.ring_rows(rows), len(layout.heads(mesh.rank, heads))
+        self._ulysses = Ulysses(mesh.ulysses, self._rows, layout.ulysses_heads(mesh.rank, heads), layout.waves)
+        self._read_rows = layout.read_rows(mesh.rank, rows, 0 if sparse else unread)  # tiles pool all their queries
+        self.unread = self._rows[mesh.ulysses.rank] - self._read_rows[mesh.ulysses.rank]  # of this rank's own
 
-    def __call__(self, project: ulysses.Project) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, projection: Projection, last: bool = False) -> tuple[Tensor, Tensor | None]:
         """[own rows, heads × D], and under sparse attention the coarse result, [tiles, heads × D]."""
-        link, heads = self._mesh.ulysses, self._group_heads
-        q, k, v = ulysses.to_heads(link, project, self._group_rows, heads)
-        if self._sparse is None:
-            out, coarse = ring_attention(self._mesh.ring, self._attend, q, k, v, self._ring_rows), None
-        else:  # heads are independent, and every member needs all tiles
-            out, coarse = self._sparse(q, k, v)
-            coarse = ulysses.to_rows(link, coarse.repeat(link.size, 1, 1), [len(coarse)] * link.size, heads)
-        del q, k, v
-        return ulysses.to_rows(link, out, self._group_rows, heads), coarse
+        link, rows = self._mesh.ulysses, self._read_rows if last else self._rows
+        if link.size == 1:
+            out, coarse = self._own(projection.qkv(projection.input(), slice(None)), sum(rows))
+            return out.flatten(1), None if coarse is None else coarse.flatten(1)
+        waves, fine, rough = iter(self._ulysses.waves), list[Callable[[Tensor], None]](), []
+        for qkv in self._arrivals(projection):
+            (out, coarse), wave = self._own(qkv, sum(rows)), next(waves)
+            del qkv
+            fine.append(self._ulysses.send_back(out, wave, rows))
+            if coarse is not None:  # every member needs all tiles
+                rough.append(self._ulysses.send_back(coarse.repeat(link.size, 1, 1), wave, [len(coarse)] * link.size))
+        return self._joined(fine, out, rows[link.rank]), None if coarse is None else self._joined(
+            rough, out, len(coarse)
+        )
+
+    def _arrivals(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
+        own = self._ulysses
+        return own.exchanging_qkv(projection) if self._mesh.layout.exchange == QKV else own.gathering_input(projection)
+
+    def _own(self, qkv: Sequence[Tensor], queries: int) -> tuple[Tensor, Tensor | None]:
+        q, k, v = qkv
+        if self._sparse is not None:
+            return self._sparse(q, k, v)
+        return ring_attention(self._mesh.ring, self._attend, q[len(q) - queries :], k, v, self._ring_rows), None
+
+    def _joined(self, arrivals: Sequence[Callable[[Tensor], None]], like: Tensor, rows: int) -> Tensor:
+        result = like.new_empty(rows, self._heads, like.shape[-1])
+        for place in arrivals:
+            place(result)
+        return result.flatten(1)

@@ -9,16 +9,19 @@ from torch import Tensor
 from .link import Link
 
 
-def spread(link: Link, turn: int, count: int, compute: Callable[[int], Tensor], like: Tensor) -> list[Tensor] | None:
-    """Compute `count` tiles shaped and typed as `like`. One rank gets them all, in order, and the others None.
+def spread(
+    link: Link, turn: int, count: int, compute: Callable[[range], Tensor], like: Tensor, batch: int = 1
+) -> list[Tensor] | None:
+    """Compute `count` tiles shaped and typed as `like`, a `batch` at a time.
 
+    One rank gets them all, in order, and the others None.
     Successive turns go on dealing where the last one stopped and collect on the next rank, which evens out the work.
     """
     collector = turn % link.size
     dealt = [range((rank - turn * count) % link.size, count, link.size) for rank in range(link.size)]
     own = like.new_empty(len(dealt[link.rank]), *like.shape)
-    for slot, index in enumerate(dealt[link.rank]):
-        own[slot] = compute(index)
+    for first in range(0, len(own), batch):
+        own[first : first + batch] = compute(dealt[link.rank][first : first + batch])
     collects = link.rank == collector
     send_sizes = [own.numel() if rank == collector else 0 for rank in range(link.size)]
     receive_sizes = [len(indices) * math.prod(like.shape) if collects else 0 for indices in dealt]

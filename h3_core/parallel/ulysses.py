@@ -1,37 +1,101 @@
-"""Ulysses: trade all heads of some rows for some heads of all rows, and back. Shares are uneven; nothing is padded."""
+"""Ulysses: trade all heads of some rows for some heads of all rows, and back. Shares are uneven; nothing is padded.
 
-from collections.abc import Callable, Sequence
+The heads go in waves, so that one wave travels while another is attended to.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..memory import chunks
+from .layout import divide
 from .link import Link
 
-Project = Callable[[], Sequence[Tensor]]  # computes q, k and v, [own rows, heads, D] each
+
+class Projection(Protocol):
+    """One block's way from its input to q, k and v. Asking for the input late lets it be freed early."""
+
+    def input(self) -> Tensor:
+        """[own rows, width], in the form in which it travels."""
+
+    def qkv(self, h: Tensor, rows: slice) -> Sequence[Tensor]:
+        """Three of [rows, projected heads, D]. `rows` places them among the rows that this rank projects."""
 
 
-def to_heads(link: Link, project: Project, rows: Sequence[int], heads: Sequence[int]) -> Sequence[Tensor]:
-    """Three of [own rows, all heads, D] -> three of [all rows, own heads, D], in one collective."""
-    q, k, v = project()
-    if link.size == 1:
-        return q, k, v
-    own_rows, _, head_dim = q.shape
-    own_heads = heads[link.rank]
-    sizes = [own_rows * 3 * count * head_dim for count in heads]
-    send = q.new_empty(sum(sizes))
-    for packet, *pieces in zip(send.split(sizes), *(x.split(list(heads), dim=1) for x in (q, k, v)), strict=True):
-        torch.stack(pieces, dim=1, out=packet.view(own_rows, 3, -1, head_dim))
-    del q, k, v, pieces
-    received = link.all_to_all(send, sizes, [count * 3 * own_heads * head_dim for count in rows])
-    return received.view(-1, 3, own_heads, head_dim).unbind(1)
+class Ulysses:
+    """`rows` and `heads` are each member's counts."""
 
+    def __init__(self, link: Link, rows: Sequence[int], heads: Sequence[int], waves: int) -> None:
+        self._link, self._rows = link, rows
+        firsts = accumulate(heads, initial=0)
+        by_member = [
+            [slice(first + own.start, first + own.stop) for own in divide(count, [1] * min(waves, *heads))]
+            for first, count in zip(firsts, heads, strict=False)
+        ]
+        self.waves: list[Sequence[slice]] = list(zip(*by_member, strict=True))  # each member's heads in each
 
-def to_rows(link: Link, out: Tensor, rows: Sequence[int], heads: Sequence[int]) -> Tensor:
-    """[all rows, own heads, D] -> [own rows, all heads × D], in one collective."""
-    if link.size == 1:
-        return out.flatten(1)
-    _, own_heads, head_dim = out.shape
-    own_rows = rows[link.rank]
-    sizes = [own_rows * count * head_dim for count in heads]
-    received = link.all_to_all(out.contiguous().view(-1), [count * own_heads * head_dim for count in rows], sizes)
-    return torch.cat([packet.view(own_rows, -1) for packet in received.split(sizes)], dim=1)
+    def exchanging_qkv(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
+        """Project own rows for all heads, and send each member its heads. Gives each wave's q, k and v."""
+        projected = projection.qkv(projection.input(), slice(None))
+        coming = self._send_heads(projected, self.waves[0])
+        for wave in self.waves[1:]:
+            arrived, coming = coming, self._send_heads(projected, wave)
+            yield arrived()
+            del arrived
+        del projected
+        last = coming()
+        del coming
+        yield last
+
+    def _send_heads(self, projected: Sequence[Tensor], wave: Sequence[slice]) -> Callable[[], Sequence[Tensor]]:
+        own_rows, _, width = projected[0].shape
+        counts = [heads.stop - heads.start for heads in wave]
+        own, sizes = counts[self._link.rank], [own_rows * 3 * count * width for count in counts]
+        send = projected[0].new_empty(sum(sizes))
+        for packet, heads in zip(send.split(sizes), wave, strict=True):
+            torch.stack([x[:, heads] for x in projected], dim=1, out=packet.view(own_rows, 3, -1, width))
+        arrival = self._link.start(send, sizes, [rows * 3 * own * width for rows in self._rows])
+        return lambda: arrival().view(-1, 3, own, width).unbind(1)
+
+    def gathering_input(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
+        """Send own rows to every member, and project all rows for own heads: fewer bytes, for a few members."""
+        link, own = self._link, projection.input()
+        width, theirs = own.shape[1], [rows * (member != link.rank) for member, rows in enumerate(self._rows)]
+        sizes = [own.numel() * (member != link.rank) for member in range(link.size)]
+        arrival = link.start(own.expand(link.size - 1, -1, -1).reshape(-1), sizes, [rows * width for rows in theirs])
+        starts, whole = list(accumulate(self._rows, initial=0)), list[Tensor]()
+
+        def project(h: Tensor, start: int) -> None:
+            for part in chunks(len(h)):
+                rows = slice(start + part.start, start + part.stop)
+                pieces = projection.qkv(h[part], rows)
+                whole[:] = whole or [x.new_empty(starts[-1], *x.shape[1:]) for x in pieces]
+                for target, piece in zip(whole, pieces, strict=True):
+                    target[rows] = piece
+                del pieces, piece
+
+        project(own, starts[link.rank])  # while the others' rows travel
+        received = arrival().view(-1, width)
+        del own, arrival
+        for member, (first, stop) in enumerate(pairwise(accumulate(theirs, initial=0))):
+            if member != link.rank:
+                project(received[first:stop], starts[member])
+        del received
+        first = self.waves[0][link.rank].start
+        for wave in self.waves:
+            yield [x[:, wave[link.rank].start - first : wave[link.rank].stop - first] for x in whole]
+
+    def send_back(self, out: Tensor, wave: Sequence[slice], rows: Sequence[int]) -> Callable[[Tensor], None]:
+        """`out` is [all rows, own heads, D]. The result waits, and fills in this wave of [own rows, all heads, D]."""
+        (_, own, width), own_rows = out.shape, rows[self._link.rank]
+        sizes = [own_rows * (heads.stop - heads.start) * width for heads in wave]
+        arrival = self._link.start(out.contiguous().view(-1), [count * own * width for count in rows], sizes)
+
+        def place(result: Tensor) -> None:
+            for packet, heads in zip(arrival().split(sizes), wave, strict=True):
+                result[:, heads] = packet.view(own_rows, heads.stop - heads.start, width)
+
+        return place

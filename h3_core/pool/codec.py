@@ -39,16 +39,15 @@ def decode_video(
     dtype: torch.dtype,
     latents: Tensor,
     shape: ClipShape,
-    on_frames: Callable[[int, int], None],
+    on_frames: Callable[[Tensor, int], None],
 ) -> Tensor:
-    """Normalised latents -> [T, H, W, 3] in 0..1. `on_frames` is told how many of how many are done."""
+    """Normalised latents -> [T, H, W, 3] in 0..1. `on_frames` gets each new run of them, and how many are done."""
     turns = [{"model": vae, "dtype": dtype, "latents": window} for window in tiling.latent_windows(latents[0])]
     video, done = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32), 0
     for frames in tiling.join_frames(_in_turns(crew, "decode_video", turns)):
         frames = frames[: shape.frames - done]  # the shortest clip is padded to a whole window
-        video[done : done + len(frames)].copy_(frames).clamp_(0, 1)
-        done += len(frames)
-        on_frames(done, shape.frames)
+        frames, done = video[done : done + len(frames)].copy_(frames).clamp_(0, 1), done + len(frames)
+        on_frames(frames, done)
     return video
 
 

@@ -22,6 +22,8 @@ from ..attention import choice, vsa
 from ..attention.kernel import Attend, Kernel
 from ..attention.vsa_tiles import Sparsity
 from ..devices import Device, DeviceFacts, network_environment, open_device, vendor_of
+from ..fused import choice as fused
+from ..fused.plain import Operations
 from ..geometry import AUDIO_HOP, PIXELS_PER_LATENT, ClipShape
 from ..model import footprints
 from ..model.audio_vae import AudioDecoder, AudioEncoder
@@ -31,7 +33,7 @@ from ..model.modulation import TIME_LAYERS, ModulationTable
 from ..model.packing import Conditioning, Packing
 from ..model.plan import plan_run
 from ..model.prompt import Tokenizer
-from ..model.tiling import WINDOW_FRAMES, TileGrid, real_frames
+from ..model.tiling import TILE_BATCH, WINDOW_FRAMES, TileGrid, real_frames
 from ..model.video_vae import FRAMES_PER_LATENT, VideoDecoder, VideoEncoder, decoder_stack
 from ..parallel.layout import Layout
 from ..parallel.mesh import TIMEOUT, Fabric, Groups, Membership
@@ -55,6 +57,8 @@ class _Loaded:
     dit: DiT
     table: ModulationTable
     weights: Weights
+    operations: Operations
+    layout: Layout
 
 
 class Jobs:
@@ -127,8 +131,10 @@ class Jobs:
     def probe(self, groups: Groups) -> float | None:
         return self.fabric.probe(groups)
 
-    def choose_kernel(self, backend: str, dtype: torch.dtype, head_dim: int, need_lse: bool) -> tuple[str, bool]:
-        self.kernel = choice.choose(backend, self.device, dtype, head_dim, need_lse)
+    def choose_kernel(
+        self, backend: str, dtype: torch.dtype, head_dim: int, need_lse: bool, earlier: str | None
+    ) -> tuple[str, bool]:
+        self.kernel = choice.choose(backend, self.device, dtype, head_dim, need_lse, earlier)
         return self.kernel[0].label, self.kernel[0].lse
 
     def choose_sparse_kernel(self, dtype: torch.dtype, head_dim: int, tile: int) -> str:
@@ -167,15 +173,16 @@ class Jobs:
         entry = self.shelf[model]
         config, weights = entry.read(dtype)
         weights = replace(weights, patches=Patches([self.shelf.adapter(address, config) for address in loras]))
-        held = Slice(layout.heads(self.fabric.rank, config.heads), layout.ffn(self.fabric.rank, config.ffn))
+        held = Slice.of(layout, self.fabric.rank, config)
         blocks = entry.keep("blocks", (dtype, held), lambda: block_stack(config, weights, held))
         blocks.patch(weights.patches)
         self.shelf.insisting(lambda: self.shelf.make_room(activations, blocks))
         key = dtype, weights.patches.identity(TIME_LAYERS)
         table = entry.keep("modulation", key, lambda: ModulationTable(config, weights))
         self.shelf.insisting(lambda: table.plan(times), blocks)
+        operations = self.shelf.insisting(lambda: fused.choose(self.device, dtype, config), blocks)
         digests = model.digest, *(address.digest for address in loras)
-        self._loaded = _Loaded(digests, DiT(config, weights, blocks, mix), table, weights)
+        self._loaded = _Loaded(digests, DiT(config, weights, blocks, mix), table, weights, operations, layout)
         return blocks.streamed
 
     def reserve(self, activations: int) -> int:
@@ -213,7 +220,9 @@ class Jobs:
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
         sparse = (sparsity, self.sparse_kernel) if sparsity else None
         plan = self.shelf.insisting(
-            lambda: plan_run(loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend, sparse),
+            lambda: plan_run(
+                loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend, sparse, loaded.operations
+            ),
             loaded.dit.blocks,
         )
         streams = len(plan.fixed), len(plan.audio), len(plan.video)
@@ -228,6 +237,8 @@ class Jobs:
         video, audio = self._loaded.dit(
             video.to(device), audio.to(device), modulation, plan, cache or every_block, head
         )
+        if self.fabric.rank % self._loaded.layout.tensor:  # its first neighbour returns the same rows
+            video, audio = video[:0], audio[:0]
         return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False)
 
     def end(self) -> None:
@@ -257,8 +268,8 @@ class Jobs:
         frames = -(-pixels.shape[1] // FRAMES_PER_LATENT)
         like = torch.empty(2 * len(config.mean), frames, *grid.tile_size(1), device=pixels.device)
 
-        def tile(index: int) -> Tensor:
-            return shelf.insisting(lambda: encoder(grid.cut(pixels, index, PIXELS_PER_LATENT)))
+        def tile(indices: range) -> Tensor:
+            return shelf.insisting(lambda: encoder(grid.cut(pixels, indices[0], PIXELS_PER_LATENT)))
 
         tiles = spread(self.fabric.world, turn, len(grid), tile, like)
         return None if tiles is None else grid.join(tiles, 1).cpu()
@@ -275,10 +286,12 @@ class Jobs:
         latents, grid = latents.to(self.device.torch), TileGrid(config, *latents.shape[2:])
         like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
 
-        def tile(index: int) -> Tensor:
-            return shelf.insisting(lambda: real_frames(decoder(grid.cut(latents, index, 1))), blocks)
+        def decoded(indices: range) -> Tensor:
+            batch = torch.stack([grid.cut(latents, index, 1) for index in indices])
+            return shelf.insisting(lambda: real_frames(decoder(batch)), blocks)
 
-        if (tiles := spread(self.fabric.world, turn, len(grid), tile, like)) is None:
+        batch = 1 if weights.in_place else TILE_BATCH
+        if (tiles := spread(self.fabric.world, turn, len(grid), decoded, like, batch)) is None:
             return None
         return shelf.insisting(
             lambda: grid.join(tiles, PIXELS_PER_LATENT).permute(1, 2, 3, 0).contiguous().cpu(), blocks

@@ -55,6 +55,7 @@ class Workers:
     transport: str
     link: float  # bytes a second, within a machine
     network: float  # and over all of them
+    kernels: dict[object, Sequence[str | None]]  # that each rank has chosen for a kind of run. It outlasts restarts.
 
     def hardware(self) -> Hardware:
         """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
@@ -64,7 +65,7 @@ class Workers:
         for rank, own in enumerate(self.facts):
             sharing = [memory[other] for other, place in enumerate(places) if place == places[rank]]
             free = memory[rank] and (memory[rank][0] + sum(held for _, held in sharing)) // len(sharing)
-            cards.append(Card(own.model, free, own.tflops, self.machines[rank], own.upload, ram[rank]))
+            cards.append(Card(own.model, free, own.tflops, self.machines[rank], own.upload, ram[rank], int8=own.int8))
         return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
 
     @property
@@ -233,7 +234,7 @@ class Pool:
             crew.stop()
             raise
         log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
-        return Workers(crew, facts, machines, transport, link, network)
+        return Workers(crew, facts, machines, transport, link, network, self._workers.kernels if self._workers else {})
 
 
 def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:

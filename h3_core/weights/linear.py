@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,13 +15,38 @@ from ..memory import chunks
 Linear = Callable[[Tensor], Tensor]
 
 
+WIDENED_VALUES = 2**24  # of a matrix at once
+
+
+@functools.cache
+def _slow_on_cpu(dtype: torch.dtype) -> bool:
+    """Without AVX-512 or the like, torch's own bfloat16 product runs at a fifth of its float32 one."""
+    supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
+    return dtype is torch.bfloat16 and not supported()
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in the precision of `x`. Widening changes only the order of the sums, which are float32 either way."""
+    if not (x.is_cpu and _slow_on_cpu(x.dtype)):
+        return F.linear(x, weight.to(x.dtype), bias)
+    flat, y = x.flatten(0, -2), x.new_empty(*x.shape[:-1], len(weight))
+    step = max(1, WIDENED_VALUES // max(1, weight.shape[1]))
+    room = torch.empty(min(step, len(weight)), weight.shape[1], dtype=torch.float32)
+    for rows in chunks(len(flat)):
+        wide = flat[rows].float()
+        for outputs in (slice(first, first + step) for first in range(0, len(weight), step)):
+            slab = room[: len(weight[outputs])].copy_(weight[outputs].to(x.dtype))
+            y.flatten(0, -2)[rows, outputs] = F.linear(wide, slab, None if bias is None else bias[outputs].float())
+    return y
+
+
 @dataclass(frozen=True)
 class Dense:
     weight: Tensor  # may still have the file's precision, where that saves memory
     bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), self.bias)
+        return product(x, self.weight, self.bias)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.weight[rows]

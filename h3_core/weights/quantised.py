@@ -19,6 +19,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ..devices import LowBits
+from .linear import product
 from .schemes import INT8, NVFP4, STORAGE, Scheme
 
 NVFP4_BLOCK = 16  # inputs that share a scale
@@ -44,7 +45,7 @@ def _rotation(group: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return (functools.reduce(torch.kron, [base] * round(math.log(group, 4))) / math.sqrt(group)).to(device, dtype)
 
 
-def _rotated(x: Tensor, group: int) -> Tensor:
+def rotated(x: Tensor, group: int) -> Tensor:
     return x if group == 1 else (x.unflatten(-1, (-1, group)) @ _rotation(group, x.device, x.dtype)).flatten(-2)
 
 
@@ -140,7 +141,7 @@ class Quantised:
         """Rows of the ordinary matrix that an unsliced layer stands for."""
         if self.scheme.group == 1 and self.smoothing is None:
             return self._scaled(dtype, rows)
-        weight = _rotated(self._scaled(torch.float32, rows), self.scheme.group)
+        weight = rotated(self._scaled(torch.float32, rows), self.scheme.group)
         return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -160,7 +161,7 @@ class Quantised:
         elif LowBits.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
             y = self._in_four_bits(x, tiles)
         else:
-            return F.linear(_rotated(x, scheme.group), self._scaled(x.dtype), self.bias)
+            return product(rotated(x, scheme.group), self._scaled(x.dtype), self.bias)
         return y if self.bias is None else y.add_(self.bias)
 
     def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:

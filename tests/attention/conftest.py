@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from h3_core.devices import Device
@@ -7,9 +9,11 @@ from h3_core.devices import Device
 def posing():
     """A CPU that claims to be another vendor's device, so that stand-in kernels can run on it."""
 
-    def make(vendor, generation=0):
+    def make(vendor, generation=0, seconds=()):
         device = Device("cpu")
         device.vendor, device.generation = vendor, generation
+        times = itertools.chain(seconds, itertools.repeat(1.0))
+        device.seconds = lambda work: next(times)
         return device
 
     return make

@@ -80,6 +80,18 @@ def test_the_flash_version_suits_the_card(monkeypatch, posing, backend, vendor, 
     assert choice.choose(backend, posing(vendor, generation), BF16, 32, True)[0].label == label
 
 
+@pytest.mark.parametrize(
+    ("seconds", "earlier", "version"), [((1, 0.9), None, 2), ((1, 0.99), None, 3), ((1, 0.9), "FlashAttention 3", 3)]
+)
+def test_a_clearly_faster_kernel_wins_unless_the_pool_began_with_another(
+    monkeypatch, posing, seconds, earlier, version
+):
+    for name, function in (("flash_attn", flash_2), ("flash_attn_interface", flash_3)):
+        module(monkeypatch, name, flash_attn_func=function)
+    kernel, _ = choice.choose("auto", posing(Vendor.NVIDIA, 9, seconds), BF16, 32, True, earlier)
+    assert kernel.label == f"FlashAttention {version}"
+
+
 def test_a_broken_build_is_passed_over_by_auto_and_refused_by_name(monkeypatch, posing):
     def broken(q, k, v):
         raise RuntimeError("no kernel image is available")

@@ -1,7 +1,5 @@
 """Video sparse attention against a plain statement of its rules. tests/test_fasth3.py runs it in the transformer."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -13,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from h3_core.attention import sdpa, vsa
 from h3_core.attention.vsa_tiles import Sparsity, Tiling
 from h3_core.devices import Device, Vendor
-from support import ROOT, difference, sparse
+from support import difference, sparse
+from support.triton import run_with_triton
 
 CPU = torch.device("cpu")
 ONE_REGION = [70, 30, 45, (9, 10, 13)]
@@ -87,14 +86,6 @@ def test_a_gpu_whose_triton_fails_takes_the_portable_path(monkeypatch, caplog):
     card = Device("cpu")
     card.vendor = Vendor.NVIDIA
     assert vsa.choose(card, torch.bfloat16, 128, 64) == ("portable", vsa.gathering) and "slower" in caplog.text
-
-
-def run_with_triton(script, **environment):
-    """In a process of its own, because Triton reads its mode once."""
-    pytest.importorskip("triton")
-    environment = os.environ | environment | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 def test_the_triton_kernel_follows_the_rules_in_tritons_interpreter():

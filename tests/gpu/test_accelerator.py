@@ -17,9 +17,11 @@ from h3_core.attention.vsa_tiles import Sparsity, Tiling
 from h3_core.checkpoint import open_checkpoint
 from h3_core.commands import doctor, quality
 from h3_core.devices import Vendor, open_device, resolve_devices, vendor_of
+from h3_core.fused import choice as fused
+from h3_core.fused.plain import PLAIN, Operations
 from h3_core.pool.supervisor import Pool
 from support import difference, runs, sparse
-from support.formula import attention, relative_error
+from support.formula import attention, check_operations, relative_error
 
 CARDS = [name for name in resolve_devices("auto") if vendor_of(name) is not Vendor.CPU]
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CARDS, reason="needs a GPU or NPU")]
@@ -54,6 +56,25 @@ def test_a_kernel_matches_the_formula(kernel):
         (out, lse), (exact, exact_lse) = attend(queries, k, v, want_lse), attention(queries.cpu(), k.cpu(), v.cpu())
         assert relative_error(out.cpu(), exact) < kernel.tolerance
         assert not want_lse or difference(lse.cpu(), exact_lse) < kernel.tolerance
+
+
+@pytest.mark.parametrize("provider", ["in_kitchen", "in_triton", "on_ascend"])
+def test_a_providers_fused_operations_follow_their_formulas(provider):
+    device = open_device(CARDS[0])
+    if provider not in fused.providers(device):
+        pytest.skip("is for other devices")
+    offered = vars(pytest.importorskip(f"h3_core.fused.{provider}"))
+    operations = Operations(**{name: offered[name] for name in vars(PLAIN) if name in offered})
+    check_operations(operations, torch.bfloat16, 6e-3, device.torch)
+
+
+@pytest.mark.parametrize("exchange", ["qkv", "input"])
+def test_waves_change_nothing(two_ranks, demo_checkpoint, exchange):
+    ours, plain = (
+        runs.sample(runs.on(two_ranks, demo_checkpoint, ulysses=2, exchange=exchange, waves=waves), 20_001, 1)[0]
+        for waves in (2, 1)
+    )
+    assert difference(ours, plain) < 1e-3
 
 
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor"])

@@ -9,11 +9,14 @@ from h3_core.architecture import Part
 from h3_core.attention import sdpa
 from h3_core.checkpoint import open_checkpoint
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
-from h3_core.model.dit import Slice
+from h3_core.model.dit import Block, Slice
 from h3_core.model.modulation import ModulationTable
 from h3_core.model.packing import Packing
 from h3_core.model.tiling import TileGrid
 from h3_core.model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
+from h3_core.parallel.link import Alone
+from h3_core.parallel.tiles import spread
+from h3_core.weights import linear
 from h3_core.weights.reader import OnDisk, Weights
 from support import difference, layouts, quantise, runs
 from support.forward import Watched, blocks_of, forward, resident
@@ -56,7 +59,7 @@ def test_the_table_forgets_old_times(checkpoint, weights):
 
 
 def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
-    block = blocks_of(resident(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24))))[0]
+    block = blocks_of(resident(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24), range(2, 5))))[0]
     whole = weights.stored("blocks.0.attn.out_proj.weight", 64, 256)
     assert block.out.weight.shape == (64, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
     assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 64)] * 3 and block.gate.weight.shape == (16, 64)
@@ -130,7 +133,7 @@ def test_the_vaes_keep_to_their_device(checkpoint):
     )
     with StrictDevice():
         moments = VideoEncoder(*video)(torch.zeros(3, 17, 32, 32, dtype=torch.uint8, device=meta))
-        tile = decoder(*video)(torch.zeros(24, 7, 16, 16, device=meta))
+        tile = decoder(*video)(torch.zeros(2, 24, 7, 16, 16, device=meta))[0]
         frames = TileGrid(video[0], 18, 18).join([tile] * 4, 16)
         sound = AudioDecoder(*audio)(AudioEncoder(*audio)(torch.zeros(2, 1600, device=meta)))
     assert (moments.shape, moments.dtype) == ((48, 5, 2, 2), torch.float32)
@@ -139,9 +142,38 @@ def test_the_vaes_keep_to_their_device(checkpoint):
 
 
 def test_the_float16_decoder_stays_close_to_float32(checkpoint):
-    vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(24, 7, 2, 2)
+    vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(1, 24, 7, 2, 2)
     half, full = (
         decoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), dtype))(latents)
         for dtype in (torch.float16, torch.float32)
     )
     assert 0 < difference(half, full) < 1 / 255
+
+
+def test_tiles_decode_in_batches_as_they_do_alone(checkpoint):
+    vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(7, 24, 7, 2, 2)
+    network, batches = decoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), torch.float32)), []
+    alone = [network(tile[None])[0] for tile in latents]
+    batched = spread(Alone(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
+    assert batches == [4, 3] and difference(tuple(batched), tuple(alone)) < 1e-5
+
+
+def test_the_last_block_has_queries_and_a_feed_forward_only_for_the_clips_rows(checkpoint, monkeypatch):
+    seen, feed = [], Block.feed_forward_
+
+    def attend(q, k, v, want_lse):
+        seen.append((len(q), len(k)))
+        return sdpa.plain(q, k, v, want_lse)
+
+    monkeypatch.setattr(Block, "feed_forward_", lambda own, h, *rest: seen.append(len(h)) or feed(own, h, *rest))
+    forward(checkpoint, attend, 173, torch.float32, torch.device("cpu"))
+    assert seen[-6:] == [(173, 173), 173, (173, 173), 173, (42 + 74, 173), 42 + 74]
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_cpus_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, slow):
+    monkeypatch.setattr(linear, "_slow_on_cpu", lambda dtype: slow)
+    monkeypatch.setattr(linear, "WIDENED_VALUES", 7 * 40)
+    x, weight, bias = (torch.randint(-9, 9, size).bfloat16() for size in ((2, 5, 40), (30, 50), (30,)))
+    exact = x.double() @ weight[:, 5:45].double().T + bias
+    assert linear.product(x, weight[:, 5:45], bias).equal(exact.bfloat16())

@@ -1,5 +1,6 @@
 """Real workers in every layout against one rank, in float32."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -11,7 +12,7 @@ from h3_core.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
 from h3_core.parallel.costs import Card, Hardware, Workload, estimate
-from h3_core.parallel.layout import Layout
+from h3_core.parallel.layout import INPUT, QKV, Layout
 from h3_core.strategy import Model
 from support import difference, runs
 from support.workers import pids
@@ -61,6 +62,26 @@ def test_so_it_does_on_the_host_staged_transport(pools, checkpoint, one_rank, la
     assert difference(run_in(pools, checkpoint, layout, "host"), one_rank()) < 1e-4
 
 
+@pytest.mark.parametrize(("exchange", "waves"), [(QKV, 1), (QKV, 3), (INPUT, 3)])
+@pytest.mark.parametrize(
+    ("layout", "transport"),
+    [
+        ((1, 2, 1, (3.0, 2.0)), "host"),
+        ((1, 3, 1, None), "gloo"),
+        ((1, 2, 2, None), "host"),
+        ((2, 2, 1, (3.0, 1.0, 1.0, 2.0)), "gloo"),
+    ],
+    ids=str,
+)
+def test_so_does_each_exchange_in_waves_with_a_lora(pools, checkpoint, lora, layout, transport, exchange, waves):
+    wishes = dict(zip(("tensor", "ulysses", "ring", "shares"), layout, strict=True))
+    h3 = runs.on(pools(math.prod(layout[:3]), transport), checkpoint, **wishes, exchange=exchange, waves=waves)
+    for options in ({"loras": [lora]}, {"vsa_sparsity": 0.5})[: 1 + (layout[2] == 1)]:
+        ours, report = runs.sample(h3, 173, **options)
+        assert difference(ours, runs.sample(runs.on(pools(1), checkpoint), 173, **options)[0]) < 1e-4
+        assert (report["layout"]["exchange"], report["layout"]["waves"]) == (exchange, waves)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_warm_pool_follows_changing_lengths(pools, checkpoint, one_rank, ranks):
     workers = pids(pools(ranks))
@@ -85,12 +106,12 @@ def test_tensor_parallel_slices_every_row_order(pools, one_rank, request, source
     assert difference(run_in(pools, checkpoint, (3, 1, 1, None)), one_rank()) < 1e-4
 
 
-def calls_of_one_forward(pools, checkpoint, spy, layout):
+def calls_of_one_forward(pools, checkpoint, spy, layout, exchange=None):
     """By rank: what torch.distributed was asked between the end of one step and the end of the next."""
     tensor, ulysses, ring, shares = layout
     pool, seen = pools(tensor * ulysses * ring), []
     workers = pids(pool)
-    h3 = runs.on(pool, checkpoint, tensor=tensor, ulysses=ulysses, ring=ring, shares=shares)
+    h3 = runs.on(pool, checkpoint, tensor=tensor, ulysses=ulysses, ring=ring, shares=shares, exchange=exchange)
     runs.sample(h3, on_step=lambda step: seen.append([spy.take(pid) for pid in workers]))
     return seen[1]
 
@@ -115,10 +136,13 @@ def test_a_forward_makes_only_its_blocks_collectives(pools, checkpoint, spy, lay
 @pytest.mark.parametrize(
     "layout", [(1, 3, 1, (1.0,) * 3), (1, 1, 3, (1.0, 5.0, 2.0)), (1, 2, 2, (2.0, 1.0, 1.0, 3.0))], ids=str
 )
-def test_the_planner_counts_the_bytes_that_workers_send(pools, checkpoint, spy, layout):
+@pytest.mark.parametrize("exchange", [QKV, INPUT])
+def test_the_planner_counts_the_bytes_that_workers_send(pools, checkpoint, spy, layout, exchange):
     hardware = Hardware((Card("CPU", None, 1.0),) * len(layout[3]), 1e9, 1e9)
-    predicted = estimate(Layout(*layout), Workload(checkpoint.dit, 131, 4), hardware)
-    measured = [sum(size for _, size in calls) for calls in calls_of_one_forward(pools, checkpoint, spy, layout)]
+    predicted = estimate(Layout(*layout, exchange), Workload(checkpoint.dit, 131, 4, unread=15), hardware)
+    measured = [
+        sum(size for _, size in calls) for calls in calls_of_one_forward(pools, checkpoint, spy, layout, exchange)
+    ]
     assert [cost.sent for cost in predicted.ranks] == measured
 
 
@@ -127,6 +151,7 @@ def test_ranks_that_disagree_all_raise_and_the_pool_lives_on(pools, checkpoint, 
     pool, layout = pools(4), Layout(1, 4, 1, (1.0,) * 4)
     h3, workers = runs.on(pool, checkpoint), pids(pool)
     agreed = {"layout": layout, "conditioning": runs.conditioning(checkpoint, 131), "shape": runs.SHAPE}
+    agreed |= {"slot": 0, "step": 0}
     odd = {
         "layout": {"layout": Layout(1, 2, 2, (1.0,) * 4)},
         "shares": {"layout": Layout(1, 4, 1, (1.0, 1.0, 1.0, 2.0))},

@@ -1,5 +1,6 @@
 """The planner's memory against the tensors that a true-size forward really holds, on the meta device."""
 
+import math
 import weakref
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,11 +13,10 @@ from torch.utils._pytree import tree_leaves
 from h3_core import CacheConfig
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import sdpa
-from h3_core.memory import GIB
+from h3_core.fused.operands import Bands, Rotary, Run
+from h3_core.memory import GIB, chunks
 from h3_core.model.dit import Plan, Slice, every_block
-from h3_core.model.layers import Rotary
 from h3_core.model.modulation import Modulation
-from h3_core.model.packing import Run
 from h3_core.parallel.costs import Card, Hardware, estimate
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
@@ -58,6 +58,10 @@ class Hollow:
     def all_to_all(self, send, send_sizes, receive_sizes):
         return send.new_empty(sum(receive_sizes))
 
+    def start(self, send, send_sizes, receive_sizes):
+        both = [send, send.new_empty(sum(receive_sizes))]
+        return lambda: both.pop(0) is None or both[0]
+
     def all_reduce(self, x):
         return x if self.size == 1 else x.add_(torch.empty_like(x))
 
@@ -95,9 +99,15 @@ def int8_schemes():
     [
         *((degrees, STANDARD, None, "") for degrees in ((1, 1, 1), (1, 2, 1), (1, 8, 1), (1, 1, 2), (1, 1, 4))),
         *((degrees, STANDARD, None, "") for degrees in ((2, 1, 1), (8, 1, 1), (2, 2, 2))),
+        *(
+            ((1, ranks, 1, *how), STANDARD, None, "")
+            for ranks in (2, 3)
+            for how in (("input", 1), ("input", 4), ("qkv", 2), ("qkv", 4))
+        ),
+        ((1, 2, 1, "input", 4), STANDARD, 4 * GIB, "int8"),
         ((1, 1, 1), 10 * STANDARD, None, ""),
         ((1, 1, 1), STANDARD, 7 * GIB, ""),
-        ((1, 2, 1), STANDARD, 5 * GIB, ""),
+        ((1, 2, 1), STANDARD, 6 * GIB, ""),
         ((1, 1, 2), STANDARD, 5 * GIB, "int8"),
         ((1, 2, 1), STANDARD, 4 * GIB, "int8"),
         ((1, 2, 1), STANDARD, None, "cache"),
@@ -108,21 +118,22 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
     # GPUs have a fused norm; here it would decompose into float32 temporaries.
     monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, *_: x.new_empty(x.shape))
     monkeypatch.setattr("h3_core.weights.stack.ThreadPoolExecutor.submit", at_once)
-    layout = Layout(*degrees, (1.0,) * (degrees[0] * degrees[1] * degrees[2]))
+    layout = Layout(*degrees[:3], (1.0,) * math.prod(degrees[:3]), *degrees[3:])
     int8, cache = kind == "int8", CacheConfig(warmup=9, taylor_order=2) if kind == "cache" else None
     card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(2, Job(tokens, cache=cache))
     planned, rows = estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0], len(layout.rows(0, tokens))
     source = OnHost(Rows.STACKED if int8 else Rows.INTERLEAVED, Rows.STACKED, int8_schemes() if int8 else {})
-    mesh = Mesh(layout, 0, *map(Hollow, degrees))
+    mesh = Mesh(layout, 0, *map(Hollow, degrees[:3]))
     attention = ShardedAttention(mesh, sdpa.FLASH.load(), tokens, DIT.heads)
     with Peak() as peak:
-        held = Slice(layout.heads(0, DIT.heads), layout.ffn(0, DIT.ffn))
+        held = Slice.of(layout, 0, DIT)
         dit = resident(DIT, Weights(source, META, BF16), held, card.room - planned.activations)
         video, audio, text = (torch.empty(size, device=META) for size in ((rows - 9, 96), (8, 32), (1, DIT.hidden)))
-        rotary = Rotary(torch.zeros(rows, 3), torch.zeros(16), META, BF16)
-        plan = Plan(
-            text.to(BF16), range(0), range(0), [Run(slice(0, rows), 0, 0)], rotary, attention, mesh.tensor.all_reduce
+        rotary = Rotary.of(torch.zeros(len(layout.projected_rows(0, tokens)), 3), torch.zeros(16), META, BF16)
+        bands = Bands.of(
+            [Run(slice(0, 1), 0, 1), *(Run(slice(1 + own.start, 1 + own.stop), 0, 0) for own in chunks(rows - 1))], META
         )
+        plan = Plan(text.to(BF16), range(0), range(0), bands, bands, rotary, attention, mesh.tensor.all_reduce)
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
         through = StepCache(cache, (1, 8, rows - 9), None) if cache else every_block

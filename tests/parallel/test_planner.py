@@ -24,12 +24,13 @@ def degrees(estimate):
     ("cards", "options", "expected"),
     [
         ("8x80@750", {"link": 350}, (1, 8, 1)),  # a fast link: Ulysses
-        ("2x96@400", {"link": 12}, (1, 1, 2)),  # a slow one: Ring hides it behind attention
-        ("2x96@400", {"link": 12, "ring_allowed": False}, (1, 2, 1)),
-        ("2x32@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
-        ("2x32@209", {"link": 25, "rows": 4000}, (2, 1, 1)),  # a step too short for that
-        ("8x32@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes
-        ("2x32@209", {"link": 25, "ram": 8, "rows": 16_000}, (2, 1, 1)),  # the blocks would come from the disk
+        ("2x96@400", {"link": 12}, (1, 2, 1)),  # two cards hide most of a slow one in waves
+        ("4x96@400", {"link": 8}, (1, 1, 4)),  # more need Ring for that
+        ("4x96@400", {"link": 8, "ring_allowed": False}, (1, 4, 1)),
+        ("2x24@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
+        ("2x24@209", {"link": 25, "rows": 4000}, (2, 1, 1)),  # a step too short for that
+        ("8x24@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes
+        ("2x24@209", {"link": 25, "ram": 8, "rows": 16_000}, (2, 1, 1)),  # the blocks would come from the disk
         ("16x80@750", {"link": 350, "machines": 2, "network": 10}, (1, 8, 2)),  # Ring crosses the network
         ("8x80@750", {"link": 350, "wishes": Wishes(tensor=2)}, (2, 4, 1)),
     ],
@@ -41,7 +42,7 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
 def test_a_longer_clip_or_a_budget_streams_more_blocks():
     streamed = [
         planned("2x48@165", link=50, **options).ranks[0].streamed_blocks
-        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
+        for options in ({}, {"rows": 280_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
     ]
     assert 0 == streamed[0] < streamed[1] < streamed[2] < streamed[3] == 50
 
@@ -84,3 +85,20 @@ def test_streaming_from_the_disk_is_flagged():
 def test_a_link_too_slow_to_help_is_flagged():
     assert "too slow to help" in planned("2x80@750", link=1).warnings[0]
     assert not planned("2x80@750", link=25).warnings
+
+
+@pytest.mark.parametrize(
+    ("count", "int8", "exchange", "waves", "share"),
+    [
+        (2, False, "input", 4, (5376 + 3584) / (4 * 3584)),
+        (2, True, "int8 input", 4, (5380 / 2 + 3584) / (4 * 3584)),
+        (4, False, "qkv", 2, 1),
+        (4, True, "int8 input", 2, (5380 / 2 + 1792) / (4 * 1792)),
+        (8, True, "qkv", 1, 1),
+    ],
+)
+def test_ulysses_takes_the_exchange_with_the_fewest_bytes(count, int8, exchange, waves, share):
+    work, cards = Workload(PUBLISHED_DIT, 37_968, 2, int8=int8), describe(f"{count}x80@400")
+    chosen, packed = (plan(work, cards, Wishes(ulysses=count, exchange=own), False) for own in (None, "qkv"))
+    assert (chosen.layout.exchange, chosen.layout.waves) == (exchange, waves)
+    assert chosen.ranks[0].sent / packed.ranks[0].sent == pytest.approx(share)

@@ -11,3 +11,39 @@ def attention(q, k, v, scale=None):
 
 def relative_error(ours, exact):
     return float((ours.float() - exact).norm() / exact.norm())
+
+
+def check_operations(operations, dtype, tolerance, device="cpu"):
+    """The work between a block's products against its formulas, at H3's widths and on strided views."""
+    from h3_core.fused.operands import Bands, Rotary, Run
+
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size):
+        return torch.randn(size, generator=generator).to(device, dtype)
+
+    def normed(x, weight):
+        return x.double() / (x.double().square().mean(-1, keepdim=True) + 0.3).sqrt() * weight
+
+    def close(ours, exact):
+        assert ours.dtype == dtype and relative_error(ours.cpu(), exact.cpu()) < tolerance
+
+    x, h, weight, table = random(6, 5376), random(6, 5376), random(5376), random(5, 2, 3, 2, 3, 5376)[:, 1, :, 0]
+    levels, modalities = [3, 3, 0, 4, 1, 4], [1, 1, 2, 0, 0, 0]
+    runs = [Run(slice(0, 2), 3, 1), Run(slice(2, 3), 0, 2), Run(slice(3, 6), torch.tensor(levels[3:]), 0)]
+    bands, (shift, scale, gate) = Bands.of(runs, x.device), table[levels, modalities].double().unbind(1)
+    close(operations.modulated(x, weight, 0.3, table, bands), normed(x, weight) * scale + shift)
+    close(operations.add_gated_(changed := x.clone(), h, table, bands), x + gate * h)
+    close(changed, x + gate * h)
+    close(operations.swiglu_(x.clone(), h), x / (1 + (-x.double()).exp()) * h)
+
+    packed, weights, positions = random(4, 11, 3, 128), random(2, 128), 9 * torch.rand(6, 3, generator=generator)
+    before, frequencies = packed.clone(), 0.8 ** torch.arange(16)
+    rotary = Rotary.of(positions, frequencies, x.device, dtype)
+    operations.norm_rotate_(packed[:, :, 0], packed[:, :, 1], *weights, 0.3, rotary[2:])
+    turn = torch.exp(1j * (positions[2:, :, None] * frequencies).flatten(1).double())[:, None]
+    for part in range(2):
+        own = normed(before[:, :, part], weights[part]).cpu()
+        turned = torch.complex(own[..., :48], own[..., 48:96]) * turn
+        close(packed[:, :, part], torch.cat((turned.real, turned.imag, own[..., 96:]), dim=-1))
+    assert packed[:, :, 2].equal(before[:, :, 2])

@@ -5,6 +5,7 @@ import math
 import torch
 
 from h3_core.architecture import Part
+from h3_core.devices import LowBits
 from h3_core.loras import open_loras
 from h3_core.model.dit import DiT, Slice, block_stack
 from h3_core.model.modulation import ModulationTable
@@ -17,6 +18,8 @@ from h3_core.weights.patches import Patches
 from h3_core.weights.reader import OnDisk, Weights
 
 from . import runs
+
+ALONE = Mesh(Layout(1, 1, 1, (1.0,)), 0, Alone(), Alone(), Alone())
 
 
 class Watched(OnDisk):
@@ -45,11 +48,15 @@ def patches(checkpoint, *loras):
     return Patches(open_loras(loras, checkpoint))
 
 
-def forward(checkpoint, attend, tokens, dtype, device, loras=(), sparse=None):
+def forward(checkpoint, attend, tokens, dtype, device, loras=(), sparse=None, mesh=ALONE, has=LowBits.NONE):
+    """The velocities of this rank's rows."""
     config, conditioning = checkpoint.dit, runs.conditioning(checkpoint, tokens)
-    weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, patches=patches(checkpoint, *loras))
-    dit, mesh = resident(config, weights), Mesh(Layout(1, 1, 1, (1.0,)), 0, Alone(), Alone(), Alone())
+    weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, has, patches=patches(checkpoint, *loras))
+    dit = resident(config, weights, Slice.of(mesh.layout, mesh.rank, config))
     plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend, sparse)
     generator = torch.Generator().manual_seed(0)
-    video, audio = (torch.randn(size, generator=generator).to(device) for size in ((42, 96), (74, 32)))
+    video, audio = (
+        torch.randn(size, generator=generator)[own.start : own.stop].to(device)
+        for size, own in (((42, 96), plan.video), ((74, 32), plan.audio))
+    )
     return dit(video, audio, ModulationTable(config, weights).at([0.2, 0.4, 0.999, 1.0]), plan)

@@ -165,10 +165,10 @@ def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, 
     assert (len(recipe_of(adapter).ladder), recipe_of(adapter).video_shift) == (steps + 1, shift)
     on_disk, meta = OnDisk(checkpoint.components[Part.DIT]), torch.device("meta")
     weights = Weights(on_disk, meta, torch.bfloat16, patches=patches(checkpoint, lora)).at("blocks.49")
-    block = Block(checkpoint.dit, weights, Slice(range(28, 56), range(7168, 14336)))
+    block = Block(checkpoint.dit, weights, Slice(range(28, 56), range(7168, 14336), range(28, 56)))
     [[update]] = block.down.updates
     assert (update.down.shape, update.up.shape) == ((128, 7168), (5376, 1, 128))
-    assert block.project(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
+    assert block.qkv(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
     with pytest.raises(H3Error, match="is a LoRA"):
         open_component(Part.DIT, lora.path)
 
