@@ -15,10 +15,10 @@ from h3_core import H3, CacheConfig
 from h3_core.commands.table import table
 from h3_core.devices import Vendor, resolve_devices, vendor_of
 from h3_core.geometry import ClipShape
-from h3_core.model.packing import Conditioning, Modality
 from h3_core.request import Request
 
-from .model import write_transformer
+from .bench import conditioning
+from .model import dit_config, random_state, write
 
 TARGET = 0.9
 # Random weights change more from step to step than trained ones, so the thresholds are high. They stay below 1, where
@@ -41,16 +41,15 @@ def main() -> int:
     on_cpu = vendor_of(devices[0]) is Vendor.CPU
     blocks, steps, shape = (6, 14, ClipShape(128, 96, 5)) if on_cpu else (50, 14, ClipShape(672, 384, 73))
     with tempfile.TemporaryDirectory() as folder:
-        model = write_transformer(Path(folder, "dit.safetensors"), blocks, torch.float32 if on_cpu else torch.bfloat16)
+        model = write(
+            Path(folder, "dit"),
+            random_state(dit_config(blocks, pruned=True), torch.float32 if on_cpu else torch.bfloat16),
+        )
         with H3.load(model, devices=devices, progress=False) as h3:
-            text = torch.randn(12, h3.checkpoint.dit.text_dim, generator=torch.Generator().manual_seed(0))
-            conditioning = Conditioning(text, torch.full((len(text),), Modality.TEXT))
-            h3.sample(conditioning, shape, h3.sampling(Request(steps=1)))
+            given = conditioning(h3.checkpoint.dit)
+            h3.sample(given, shape, h3.sampling(Request(steps=1)))
             rounds = [  # in turn, so that a drift in the machine's speed reaches all alike
-                [
-                    h3.sample(conditioning, shape, h3.sampling(Request(steps=steps, cache=cache)))[1]
-                    for cache in CASES.values()
-                ]
+                [h3.sample(given, shape, h3.sampling(Request(steps=steps, cache=cache)))[1] for cache in CASES.values()]
                 for _ in range(arguments.repeats)
             ]
     seconds = [statistics.median(report["seconds"]["sample"] for report in own) for own in zip(*rounds, strict=True)]

@@ -25,7 +25,7 @@ from .geometry import ClipShape, Latents
 from .loras import Lora
 from .media.mp4 import Mp4Writer, SaveError, output_path
 from .memory import Budget, budgets
-from .model.packing import Conditioning
+from .model.packing import Conditioning, latents_to_rows
 from .model.prompt import check_prompt
 from .parallel.planner import Wishes
 from .pool import codec
@@ -33,6 +33,7 @@ from .pool.supervisor import Pool, Workers
 from .request import Request, Sampling, settle
 from .sampling import samplers
 from .sampling.cache_config import CacheConfig
+from .sampling.glimpse import Glimpse
 from .sampling.noise import initial_noise, latent_shapes
 from .sampling.source import Source, inpainting, masked
 from .session import Session
@@ -142,9 +143,9 @@ class H3:
         for part in Part:
             self.checkpoint.need(part)
 
-        def tell(step: samplers.Step) -> None:
+        def tell(step: Glimpse) -> None:
             if on_step is not None:
-                on_step(step.index, Latents(step.latents.video.clone(), step.latents.audio.clone()))
+                on_step(step.index, step.latents())
 
         timings: dict[str, float] = {}
         with _timed(timings, "start"):
@@ -152,7 +153,11 @@ class H3:
         with _timed(timings, "encode"):
             conditioning = self.encode(prompt, scene.keyframes, scene.references)
         latents, report = self.sample(conditioning, shape, sampling, start, tell)
-        timings |= report["seconds"]
+        return self.finish(latents, report | {"seconds": timings | report["seconds"]}, target)
+
+    def finish(self, latents: Latents, report: dict[str, Any], target: Path | None = None) -> Clip:
+        """Decode, and write the file as the frames arrive."""
+        timings = dict(report.get("seconds", {}))
         with _timed(timings, "decode"):
             video, audio, writer = self._decode(latents, lambda done, total: None, target)
         clip = Clip(video, audio, latents, report | {"seconds": timings})
@@ -187,12 +192,12 @@ class H3:
         shape: ClipShape,
         sampling: Sampling,
         noise: Latents | None = None,
-        on_step: Callable[[samplers.Step], None] = lambda step: None,
+        on_step: Callable[[Glimpse], None] = lambda step: None,
         source: Source | None = None,
     ) -> tuple[Latents, dict[str, Any]]:
         """The latents at the schedule's last sigma, and the run's report."""
         schedule, dit = sampling.schedule, sampling.checkpoint.dit
-        latents = initial_noise(dit, shape, sampling.seed, noise)
+        rows = latents_to_rows(initial_noise(dit, shape, sampling.seed, noise))
         if source is not None:
             self._check_channels(source.latents, shape)
             conditioning = masked(conditioning, *(source.masks or (None, None)))
@@ -200,15 +205,14 @@ class H3:
             self.session(sampling) as session,
             tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
         ):
-            predict: samplers.Predict = partial(session.predict, conditioning)
+            predict: samplers.Predict = partial(session.predict_rows, conditioning, shape)
             if source is not None and source.masks is not None:
-                predict = inpainting(predict, conditioning, source, latents)
-            clean = source.latents if source else None
-            for step in samplers.sample(predict, latents, schedule, sampling.sampler, clean):
-                latents = step.latents
+                predict = inpainting(predict, conditioning, source, rows)
+            clean = latents_to_rows(source.latents) if source else None
+            for step in samplers.sample(predict, rows, schedule, sampling.sampler, clean):
                 bar.update()
-                on_step(step)
-            return latents, session.report()
+                on_step(Glimpse(step, shape))
+            return Glimpse(step, shape).latents(), session.report()
 
     def _check_channels(self, latents: Latents, shape: ClipShape) -> None:
         if (latents.video.shape, latents.audio.shape) != latent_shapes(self.checkpoint.dit, shape):

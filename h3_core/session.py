@@ -16,7 +16,7 @@ from .architecture import Part
 from .attention.vsa_tiles import Tiling
 from .errors import H3Error
 from .geometry import ClipShape, Latents
-from .model.packing import Conditioning
+from .model.packing import Conditioning, latents_to_rows, rows_to_latents
 from .parallel.costs import Estimate
 from .parallel.planner import Wishes
 from .pool.run import Run, Work
@@ -49,7 +49,8 @@ class Session:
         self._sequences: list[_Sequence] = []  # the latest used is last
         self._running: tuple[Run, Workers, str] | None = None  # with the name of the attention kernels
         self._decisions: list[Decision] = []  # of the first sequence, which under guidance is the positive prompt
-        self.forwards = self._restarts = 0
+        self._forward_seconds: list[float] = []
+        self._restarts = 0
         self._setbacks, self._held = Setbacks(), ExitStack()
         self._expected = self._loading = self._started = 0.0  # seconds
 
@@ -65,12 +66,26 @@ class Session:
             if self.forwards:
                 self._pool.activity.last_run = self.report()
 
-    def predict(
-        self, conditioning: Conditioning, x: Latents, video_sigma: float, audio_sigma: float | None = None
-    ) -> Latents:
+    @property
+    def forwards(self) -> int:
+        return len(self._forward_seconds)
+
+    def predict(self, conditioning: Conditioning, x: Latents, sigma: float) -> Latents:
         """Velocities, `clean − noise`, at any sigma. A cache and PDD heads allow only the next planned one."""
+        shape = ClipShape.of(x)
+        return rows_to_latents(*self.predict_rows(conditioning, shape, latents_to_rows(x), sigma), shape)
+
+    def predict_rows(
+        self,
+        conditioning: Conditioning,
+        shape: ClipShape,
+        x: Latents,
+        video_sigma: float,
+        audio_sigma: float | None = None,
+    ) -> Latents:
+        """The same for latents as the transformer's rows. The next call overwrites the result."""
         sampling, schedule = self.sampling, self.sampling.schedule
-        sequence, step = self._sequence(conditioning, ClipShape.of(x)), schedule.step_at(video_sigma)
+        sequence, step = self._sequence(conditioning, shape), schedule.step_at(video_sigma)
         in_order = step is not None and (sequence.step < 0 or step == sequence.step + 1)
         if (sampling.recipe.heads or sampling.working_cache) and not in_order:
             raise H3Error(
@@ -84,7 +99,6 @@ class Session:
         attempt = partial(self._predict, sequence, x, times, step or 0)
         velocity, decision = self._pool.persist(attempt, self._setbacks)
         self._decisions += [decision] * (sequence.slot == 0)
-        self.forwards += 1
         sequence.step = step or 0
         return velocity
 
@@ -93,6 +107,7 @@ class Session:
         (run, workers, attention), rows = self._running, max(map(_rows, self._sequences))
         seconds = {"load": self._loading, "sample": time.perf_counter() - self._started - self._loading}
         extra = {"forwards": self.forwards, "tokens": rows, "restarts": self._restarts, "seconds": seconds}
+        extra["forward_seconds"] = list(self._forward_seconds)
         return run_report(self.sampling, run, self._decisions, workers, attention) | extra
 
     def _sequence(self, conditioning: Conditioning, shape: ClipShape) -> _Sequence:
@@ -117,10 +132,11 @@ class Session:
                 self._begin(sequence, step, workers)
             self._loading += time.perf_counter() - started
         assert self._running is not None
-        head, started = step if self.sampling.recipe.heads else 0, time.perf_counter()
-        result = self._running[0].predict(sequence.slot, x, times, head, self._expected)
-        self._expected = max(self._expected, time.perf_counter() - started)
-        return result
+        head = step if self.sampling.recipe.heads else 0
+        velocity, decision, seconds = self._running[0].predict(sequence.slot, x, times, head, self._expected)
+        self._expected = max(self._expected, seconds)
+        self._forward_seconds.append(seconds)
+        return velocity, decision
 
     def _begin(self, sequence: _Sequence, step: int, workers: Workers) -> None:
         sampling, model = self.sampling, Model.of(self.sampling.checkpoint)

@@ -11,8 +11,9 @@ from comfy_api.latest import io
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.request import Request
+from ..h3_core.sampling.glimpse import Glimpse
 from ..h3_core.sampling.noise import MAX_SEED
-from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS, Step
+from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
 from . import native
 from .handle import Handle, at_work
@@ -147,8 +148,8 @@ class ParallelSampler(io.ComfyNode):
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
-        def show(step: Step) -> None:
-            preview = previewer.decode_latent_to_preview_image("JPEG", step.denoised.video) if previewer else None
+        def show(step: Glimpse) -> None:
+            preview = previewer.decode_latent_to_preview_image("JPEG", step.preview()) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 
         latents, report = model.sample(conditions, shape, sampling, noise, show, source)

@@ -219,7 +219,7 @@ def test_sparse_attention_on_a_dense_model_is_allowed_with_a_warning(pools, chec
 
 
 def test_a_pdd_model_refuses_a_second_call_in_a_step(monkeypatch, pools, omni):
-    once, (root, (conditioning, *rest), _) = Session.predict, omni
-    monkeypatch.setattr(Session, "predict", lambda *arguments: (once(*arguments), once(*arguments))[1])
+    once, (root, (conditioning, *rest), _) = Session.predict_rows, omni
+    monkeypatch.setattr(Session, "predict_rows", lambda *arguments: (once(*arguments), once(*arguments))[1])
     with pytest.raises(H3Error, match="A PDD model needs the model to be called once a step"):
         ours(pools(1), root, (replace(conditioning, references=()), *rest))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ..devices import is_out_of_memory
 from ..errors import H3Error, OutOfMemoryError, WorkersLostError
 from .launch import end_workers
-from .messages import Channel
+from .messages import BRIEF_JOBS, Channel
 from .pulse import Pulse
 
 TICK = 0.05  # seconds between looks at the cancel flag
@@ -80,9 +80,9 @@ class Crew:
                 if isinstance(message, Pulse):
                     member.pulse = message
                 else:
-                    number, outcome, value = message
-                    self._events.put((rank, number, outcome, value))
-        except (OSError, TypeError, ValueError) as error:
+                    self._events.put((rank, message[0], message[1], message[2]))
+                del message
+        except (OSError, TypeError, LookupError) as error:
             member.lost = True
             self._events.put((rank, -1, "lost", str(error)))
 
@@ -91,7 +91,7 @@ class Crew:
         member = self.members[rank]
         try:
             while (message := member.outbox.get()) is not None:
-                member.channel.send(message)
+                member.channel.send(message, brief=message[1] in BRIEF_JOBS)
         except Exception as error:
             self._events.put((rank, -1, "lost", str(error)))
 

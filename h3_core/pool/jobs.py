@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -231,15 +232,17 @@ class Jobs:
 
     def predict(
         self, slot: int, video: Tensor, audio: Tensor, times: Sequence[float], head: int
-    ) -> tuple[Tensor, Tensor, Decision]:
+    ) -> tuple[Tensor, Tensor, Decision, float]:
+        """With the seconds that the transformer took."""
         assert self._loaded is not None
         device, modulation, (plan, cache) = self.device.torch, self._loaded.table.at(times), self._slots[slot]
-        video, audio = self._loaded.dit(
-            video.to(device), audio.to(device), modulation, plan, cache or every_block, head
-        )
+        video, audio, started = video.to(device), audio.to(device), time.perf_counter()
+        video, audio = self._loaded.dit(video, audio, modulation, plan, cache or every_block, head)
+        self.device.synchronize()
+        seconds = time.perf_counter() - started
         if self.fabric.rank % self._loaded.layout.tensor:  # its first neighbour returns the same rows
             video, audio = video[:0], audio[:0]
-        return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False)
+        return video.cpu(), audio.cpu(), cache.decision if cache else Decision(False), seconds
 
     def end(self) -> None:
         self._loaded, self._slots = None, {}

@@ -32,6 +32,7 @@ class Orders:
     parent: int
     scratch: str
     library: dict[str, list[str]]  # for each part, where else this machine may keep its files
+    mailbox: int | str | None
 
     @staticmethod
     def parse(text: bytes) -> "Orders":
@@ -51,12 +52,14 @@ def start_worker(
     index: int,
     scratch: Path,
     library: dict[str, list[str]],
+    mailbox: int | str | None = None,
 ) -> subprocess.Popen[bytes]:
     threads = max(1, torch.get_num_threads() // len(devices))
-    orders = Orders(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library)
+    orders = Orders(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
     flags = ["-s"] if sys.flags.no_user_site else []  # as portable ComfyUI runs
     command = [sys.executable, *flags, str(Path(__file__).with_name("boot.py"))]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=worker_environment(os.environ))
+    inherited = [mailbox] if isinstance(mailbox, int) else []
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=worker_environment(os.environ), pass_fds=inherited)
     assert process.stdin is not None
     try:
         with process.stdin:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,12 +23,15 @@ from ..sockets import fill, read
 from ..weights.component import Address
 from ..weights.files import DTYPES
 from ..weights.lora import LoraAddress
+from .mailbox import Mailbox
 from .pulse import Pulse
 
 _OF_A_RUN = Anchor, CacheConfig, Cited, ClipShape, Conditioning, Decision, Layout, Sparsity
 RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, Pulse, *_OF_A_RUN)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
+IN_MAILBOX = 2**31  # added to the length of a tree whose tensors are there
+BRIEF_JOBS = {"predict"}  # whose tensors nobody keeps, so that they can be used where they arrive
 
 
 def _flatten(value: Any, tensors: list[Tensor]) -> Any:
@@ -45,20 +49,19 @@ def _flatten(value: Any, tensors: list[Tensor]) -> Any:
     return value
 
 
-def _rebuild(value: Any, tensors: list[Tensor]) -> Any:
-    """Tensors come back empty, and are listed in the order their bytes follow. Sequences come back as tuples."""
+def _rebuild(value: Any, make: Callable[[Tensor], Tensor]) -> Any:
+    """`make` gives a tensor like a hollow one, in the order that their bytes follow. Sequences come back as tuples."""
     match value:
         case {"tensor": [dtype, shape]}:
-            tensors.append(torch.empty(shape, dtype=DTYPES[dtype], device="cpu"))
-            return tensors[-1]
+            return make(torch.empty(shape, dtype=DTYPES[dtype], device="meta"))
         case {"dtype": dtype}:
             return DTYPES[dtype]
         case {"record": [name, fields]}:
-            return RECORDS[name](**_rebuild(fields, tensors))
+            return RECORDS[name](**_rebuild(fields, make))
         case {"dict": items}:
-            return {key: _rebuild(item, tensors) for key, item in items.items()}
+            return {key: _rebuild(item, make) for key, item in items.items()}
         case list():
-            return tuple(_rebuild(item, tensors) for item in value)
+            return tuple(_rebuild(item, make) for item in value)
     return value
 
 
@@ -76,22 +79,36 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection = connection
         self._sending = threading.Lock()
+        self.outbox: Mailbox | None = None
+        self.inbox: Mailbox | None = None
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, brief: bool = False) -> None:
         tensors: list[Tensor] = []
         tree = json.dumps(_flatten(message, tensors)).encode()
+        pieces = list(map(_bytes_of, tensors))
         with self._sending:
-            self.connection.sendall(len(tree).to_bytes(4, "big") + tree)
-            for tensor in tensors:
-                self.connection.sendall(_bytes_of(tensor))
+            posted = brief and (outbox := self.outbox) is not None and outbox.put(pieces)
+            self.connection.sendall((len(tree) + posted * IN_MAILBOX).to_bytes(4, "big") + tree)
+            for piece in () if posted else pieces:
+                self.connection.sendall(piece)
 
     def receive(self) -> Any:
         length = int.from_bytes(read(self.connection, 4), "big")
+        inbox = self.inbox if length >= IN_MAILBOX else None
+        length -= 0 if inbox is None else IN_MAILBOX
         if length > MAX_TREE_BYTES:
             raise ConnectionError(f"a message claims {length} bytes")
         tensors: list[Tensor] = []
+
+        def make(like: Tensor) -> Tensor:
+            tensors.append(like if inbox else torch.empty(like.shape, dtype=like.dtype, device="cpu"))
+            return tensors[-1]
+
         try:
-            message = _rebuild(json.loads(read(self.connection, length)), tensors)
+            message = _rebuild(tree := json.loads(read(self.connection, length)), make)
+            if inbox is not None:
+                lent = inbox.lend(tensors)[::-1]
+                return _rebuild(tree, lambda like: lent.pop())
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, H3Error) as error:
             raise ConnectionError(f"a message could not be read: {error!r}") from error
         for tensor in tensors:
@@ -99,6 +116,7 @@ class Channel:
         return message
 
     def close(self) -> None:
+        self.outbox = self.inbox = None
         try:
             self.connection.shutdown(socket.SHUT_RDWR)  # wakes a thread that is blocked on it, which close() would not
         except OSError:

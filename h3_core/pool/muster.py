@@ -1,6 +1,7 @@
 """Starting this machine's workers and letting them, and any from other machines, in. The port closes once all are."""
 
 import logging
+import os
 import queue
 import selectors
 import socket
@@ -8,11 +9,13 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from ..devices import REMOTE
 from ..errors import H3Error, WorkersLostError
+from . import mailbox
 from .crew import TICK, Member
 from .launch import CALLERS_MACHINE, end_workers, last_words, start_worker
 from .network import Rendezvous, admit
@@ -35,12 +38,16 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
         ) from None
     processes: list[subprocess.Popen[bytes]] = []
     members: dict[tuple[str, int], Member] = {}
-    with listener:
+    mailboxes: list[tuple[mailbox.Mailbox | None, mailbox.Mailbox | None]] = []
+    with listener, ExitStack() as descriptors:
         door = _Door(listener, rendezvous.secret)
         rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         try:
             for index in range(len(local)):
-                processes.append(start_worker(rendezvous, CALLERS_MACHINE, local, index, scratch, {}))
+                if isinstance(handle := mailbox.create(), int):
+                    descriptors.callback(os.close, handle)
+                mailboxes.append((None, None) if handle is None else mailbox.open_pair(handle))
+                processes.append(start_worker(rendezvous, CALLERS_MACHINE, local, index, scratch, {}, handle))
             if remote:
                 log.info(
                     "Waiting for %d remote device(s): run `h3-pool worker --join %s` on their machines.",
@@ -56,6 +63,7 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                 members = {key: other for key, other in members.items() if other.process or _still_there(other)}
                 if member.machine == CALLERS_MACHINE:
                     member.process, member.last_words = processes[member.index], last_words(scratch, member.index)
+                    member.channel.outbox, member.channel.inbox = mailboxes[member.index]
                 elif sum(machine != CALLERS_MACHINE for machine, _ in members) == remote:
                     log.warning("%s offers more devices than are listed as remote; one is left out.", member.machine)
                     member.channel.close()

@@ -8,7 +8,7 @@ import torch
 from ..attention.vsa_tiles import Sparsity
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
-from ..model.packing import Conditioning, audio_to_rows, rows_to_latents, video_to_rows
+from ..model.packing import Conditioning
 from ..parallel.layout import Layout
 from ..sampling.cache_config import CacheConfig
 from ..sampling.step_cache import Decision
@@ -41,6 +41,7 @@ class Run:
         self.crew, self.work = crew, work
         self.shards: dict[int, list[tuple[int, int, int, int]]] = {}  # by slot
         self.streamed_blocks: list[int] = []  # by rank
+        self._velocity: Latents | None = None  # fresh memory for each step would cost more than the transfer
 
     def make_room(self, activations: Sequence[int]) -> None:
         """Load the transformer the first time, leaving that many bytes free on each rank."""
@@ -57,18 +58,21 @@ class Run:
 
     def predict(
         self, slot: int, x: Latents, times: Sequence[float], head: int, expected_seconds: float
-    ) -> tuple[Latents, Decision]:
-        """Velocities, `clean − noise`."""
-        video, audio = video_to_rows(x.video), audio_to_rows(x.audio)
+    ) -> tuple[Latents, Decision, float]:
+        """Rows -> their velocities, until the next call, and the seconds that the slowest rank computed."""
+        video, audio = x
         common = {"slot": slot, "times": times, "head": head}
         arguments = {
             rank: {"video": video[video_start:video_stop], "audio": audio[audio_start:audio_stop]} | common
             for rank, (video_start, video_stop, audio_start, audio_stop) in enumerate(self.shards[slot])
         }
         results = self.crew.wait(self.crew.ask("predict", arguments, collective=True), expected=expected_seconds)
-        videos, audios, decisions = zip(*results[:: self.work.layout.tensor], strict=True)
-        video, audio = (finite(torch.cat(rows), "transformer") for rows in (videos, audios))
-        return rows_to_latents(video, audio, ClipShape.of(x)), decisions[0]
+        videos, audios, decisions, seconds = zip(*results, strict=True)
+        if self._velocity is None or any(a.shape != b.shape for a, b in zip(self._velocity, x, strict=True)):
+            self._velocity = Latents(video.new_empty(video.shape), audio.new_empty(audio.shape))
+        for rows, joined in zip((videos, audios), self._velocity, strict=True):
+            finite(torch.cat(rows, out=joined), "transformer")
+        return self._velocity, decisions[0], max(seconds)
 
     def end(self) -> None:
         """Does not wait: after a cancel the workers may still be inside a step."""

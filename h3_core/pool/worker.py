@@ -15,9 +15,10 @@ import psutil
 import torch
 
 from ..errors import H3Error
+from . import mailbox
 from .jobs import Jobs
 from .launch import CALLERS_MACHINE, REFUSED, Orders, last_words
-from .messages import Channel
+from .messages import BRIEF_JOBS, Channel
 from .network import RefusedError, connect
 from .pulse import BEAT_SECONDS, Pulse, Stillness
 
@@ -32,6 +33,8 @@ def main() -> None:
     torch.set_num_threads(orders.threads)
     threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
     channel = _connect(orders)
+    if orders.mailbox is not None:
+        channel.inbox, channel.outbox = mailbox.open_pair(orders.mailbox)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders, channel, requests), daemon=True).start()
     jobs = Jobs(orders, address=channel.connection.getsockname()[0])
@@ -39,10 +42,12 @@ def main() -> None:
     threading.Thread(target=_beat, args=(orders, channel, jobs), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
-            reply = _serve(jobs, *requests.get())
+            number, job, arguments = requests.get()
+            reply = _serve(jobs, number, job, arguments)
+            del arguments  # which may be in the mailbox
             jobs.take_stock()
             _send(orders, channel, Pulse(jobs.held, jobs.used))
-            _send(orders, channel, reply)
+            _send(orders, channel, reply, job in BRIEF_JOBS)
             del reply
 
 
@@ -94,9 +99,9 @@ def _listen(orders: Orders, channel: Channel, requests: queue.SimpleQueue[Any]) 
         _hang_up(orders)
 
 
-def _send(orders: Orders, channel: Channel, message: Any) -> None:
+def _send(orders: Orders, channel: Channel, message: Any, brief: bool = False) -> None:
     try:
-        channel.send(message)
+        channel.send(message, brief)
     except OSError:
         _hang_up(orders)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
 from ..geometry import Latents
 from .schedule import Schedule
@@ -21,6 +21,8 @@ Extrapolation = Callable[[Sequence[float], int], float]
 
 @dataclass(frozen=True)
 class Step:
+    """The next step overwrites its tensors."""
+
     index: int
     total: int
     latents: Latents  # after the step
@@ -46,25 +48,21 @@ DEFAULT_SAMPLER = "euler"
 def sample(
     predict: Predict, noise: Latents, schedule: Schedule, sampler: str, clean: Latents | None = None
 ) -> Iterator[Step]:
-    """It starts from `clean` with as much of the noise as the first sigma has."""
+    """It starts from `clean` with as much of the noise as the first sigma has. Latents may be in any form."""
     sigmas, carry = schedule.sigmas, schedule.audio_carry
     scales = (sigmas[0], schedule.audio_sigma(sigmas[0])) if schedule.scales_noise else (1.0, 1.0)
     x = Latents(noise.video * scales[0], noise.audio * scales[1])
     if clean is not None:
         x = Latents(*(own + (1 - scale) * kept for own, scale, kept in zip(x, scales, clean, strict=True)))
-    previous = None
+    denoised, previous = (Latents(*map(torch.zeros_like, x)) for _ in range(2))
     for index in range(schedule.steps):
         sigma, following = sigmas[index : index + 2]
-        audio_sigma = schedule.audio_sigma(sigma)
-        velocity = predict(x, sigma, audio_sigma)
-        denoised = Latents(x.video + sigma * velocity.video, x.audio + audio_sigma * velocity.audio)
-        ahead = SAMPLERS[sampler](sigmas, index)
-        target = [now + ahead * (now - then) for now, then in zip(denoised, previous or denoised, strict=True)]
-        video = _toward(x.video, target[0], following / sigma)
-        audio = _toward(x.audio * carry(sigma), target[1] * carry(0), following / sigma) / carry(following)
-        x, previous = Latents(video, audio), denoised
+        denoised, previous, own_sigmas = previous, denoised, (sigma, schedule.audio_sigma(sigma))
+        for stream, velocity in enumerate(predict(x, *own_sigmas)):
+            torch.add(x[stream], velocity, alpha=own_sigmas[stream], out=denoised[stream])
+        target = denoised
+        if ahead := SAMPLERS[sampler](sigmas, index):
+            target = Latents(*(then.lerp_(now, 1 + ahead) for now, then in zip(denoised, previous, strict=True)))
+        x.video.lerp_(target.video, 1 - following / sigma)
+        x.audio.mul_(carry(sigma)).lerp_(target.audio * carry(0), 1 - following / sigma).div_(carry(following))
         yield Step(index, schedule.steps, x, denoised)
-
-
-def _toward(x: Tensor, clean: Tensor, kept: float) -> Tensor:
-    return kept * x + (1 - kept) * clean

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 import torch
-from einops import reduce, repeat
+from einops import reduce
 from torch import Tensor
 
 from ..errors import H3Error
 from ..geometry import PATCH, Latents
-from ..model.packing import Conditioning
+from ..model.packing import Conditioning, latents_to_rows
 from .samplers import Predict
 
 MASK_LEVELS = 256  # each distinct value of a mask costs a row of modulation
@@ -43,15 +43,15 @@ def masked(conditioning: Conditioning, video: Tensor | None, audio: Tensor | Non
 
 
 def inpainting(predict: Predict, conditioning: Conditioning, source: Source, noise: Latents) -> Predict:
-    """The model sees each row at `mask × sigma`, and what it makes of it is blended with the source by the mask."""
+    """The model sees each row at `mask × sigma`, and what it makes of it is blended with the source by the mask.
+
+    `noise`, and the latents of both predictions, are rows.
+    """
     assert source.masks is not None
-    clean, masks, (height, width) = source.latents, source.masks, source.latents.video.shape[3:]
-    strengths = [torch.ones(()), torch.ones(())]
-    if conditioning.video_mask is not None:
-        sizes = {"h": height // PATCH, "w": width // PATCH, "p": PATCH, "q": PATCH}
-        strengths[0] = repeat(conditioning.video_mask, "(t h w) -> t (h p) (w q)", **sizes)
-    if conditioning.audio_mask is not None:
-        strengths[1] = conditioning.audio_mask.view(2, -1)
+    clean, masks = latents_to_rows(source.latents), latents_to_rows(source.masks)
+    strengths = [
+        torch.ones(()) if own is None else own[:, None] for own in (conditioning.video_mask, conditioning.audio_mask)
+    ]
     pinned = noise.video.lerp(clean.video, Conditioning.video_anchor_time), clean.audio
 
     def blended(x: Latents, *sigmas: float) -> Latents:

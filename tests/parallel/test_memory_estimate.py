@@ -1,15 +1,13 @@
 """The planner's memory against the tensors that a true-size forward really holds, on the meta device."""
 
 import math
-import weakref
 from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from benchmarks.counts import Hollow, Peak
 from h3_core import CacheConfig
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import sdpa
@@ -31,43 +29,6 @@ from support.forward import resident
 
 DIT, META, BF16 = replace(PUBLISHED_DIT, blocks=8), torch.device("meta"), torch.bfloat16
 STANDARD = 37_966
-
-
-class Peak(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.live, self.bytes = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        before, after = (
-            {x.untyped_storage() for x in tree_leaves(own) if torch.is_tensor(x) and x.is_meta}
-            for own in ((args, kwargs), result)
-        )
-        self.live |= after - before
-        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
-        return result
-
-
-class Hollow:
-    """A link that allocates what a real one would receive."""
-
-    def __init__(self, size):
-        self.rank, self.size = 0, size
-
-    def all_to_all(self, send, send_sizes, receive_sizes):
-        return send.new_empty(sum(receive_sizes))
-
-    def start(self, send, send_sizes, receive_sizes):
-        both = [send, send.new_empty(sum(receive_sizes))]
-        return lambda: both.pop(0) is None or both[0]
-
-    def all_reduce(self, x):
-        return x if self.size == 1 else x.add_(torch.empty_like(x))
-
-    def pass_on(self, send, receive_size):
-        both = send, send.new_empty(receive_size)
-        return lambda: both[1]
 
 
 class OnHost(Inventory):

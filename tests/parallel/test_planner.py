@@ -24,9 +24,9 @@ def degrees(estimate):
     ("cards", "options", "expected"),
     [
         ("8x80@750", {"link": 350}, (1, 8, 1)),  # a fast link: Ulysses
-        ("2x96@400", {"link": 12}, (1, 2, 1)),  # two cards hide most of a slow one in waves
-        ("4x96@400", {"link": 8}, (1, 1, 4)),  # more need Ring for that
-        ("4x96@400", {"link": 8, "ring_allowed": False}, (1, 4, 1)),
+        ("2x96@400", {"link": 12}, (1, 2, 1)),  # waves hide most of a slow one
+        ("8x96@400", {"link": 12}, (1, 4, 2)),  # eight ranks have too few heads for waves, so Ring hides some
+        ("8x96@400", {"link": 12, "ring_allowed": False}, (1, 8, 1)),
         ("2x24@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
         ("2x24@209", {"link": 25, "rows": 4000}, (2, 1, 1)),  # a step too short for that
         ("8x24@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes
@@ -41,8 +41,8 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
 
 def test_a_longer_clip_or_a_budget_streams_more_blocks():
     streamed = [
-        planned("2x48@165", link=50, **options).ranks[0].streamed_blocks
-        for options in ({}, {"rows": 280_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
+        planned("2x40@165", link=50, **options).ranks[0].streamed_blocks
+        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
     ]
     assert 0 == streamed[0] < streamed[1] < streamed[2] < streamed[3] == 50
 

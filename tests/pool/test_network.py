@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from h3_core import H3, H3Error, Latents, Lora
 from h3_core.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
+from h3_core.pool import mailbox
 from h3_core.pool.network import RefusedError, Rendezvous, admit, connect
 from h3_core.pool.supervisor import Pool
 from support import ROOT, difference, layouts, runs
@@ -151,6 +152,30 @@ def channels():
     yield pair
     for channel in pair:
         channel.close()
+
+
+def test_large_tensors_go_through_the_mailbox_while_it_is_free_and_otherwise_through_the_socket(channels):
+    if (handle := mailbox.create()) is None:
+        pytest.skip("this system has no nameless shared memory")
+    channels[0].outbox, channels[1].inbox = (mailbox.open_pair(handle)[0] for _ in range(2))
+    messages = [(torch.randn(20_000 + index), torch.zeros(0), torch.arange(3).byte()) for index in range(3)]
+
+    def waiting():
+        return len(channels[1].connection.recv(2**20, socket.MSG_PEEK))
+
+    def arrives(message):
+        received = channels[1].receive()
+        assert all(map(torch.equal, received, message))
+        return received[0][5:]
+
+    channels[0].send(messages[0], brief=True)
+    assert waiting() < 200
+    kept = arrives(messages[0])  # a view of it keeps the mailbox full
+    threading.Thread(target=channels[0].send, args=(messages[1], True)).start()
+    assert eventually(lambda: waiting() > 20_000) and len(arrives(messages[1])) and kept.equal(messages[0][0][5:])
+    del kept
+    channels[0].send(messages[2], brief=True)
+    assert waiting() < 200 and len(arrives(messages[2]))
 
 
 def test_a_message_arrives_as_it_left(channels):
