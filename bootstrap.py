@@ -99,6 +99,10 @@ def test(arguments: list[str]) -> None:
     install_chromium()
     if not arguments:
         check_source()
+        # Much of the time goes to starting workers, on one core each. More threads would only wait for each other.
+        arguments = ["--numprocesses", "2", "--dist", "loadgroup"]
+        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["COMFYUI_PATH"] = str(comfyui)
     python("-m", "pytest", *arguments, cwd=ROOT)
 

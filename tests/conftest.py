@@ -12,6 +12,15 @@ from support import ROOT, runs
 from support.workers import Spy
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """When two processes share the tests, those that need one ComfyUI or the large pools stay together."""
+    together = {"test_layouts": "large pools", "test_vaes": "large pools", "test_source": "large pools"}
+    for item in items:
+        group = "comfyui" if item.path.parent.name == "comfyui" else together.get(item.path.stem, item.path.stem)
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def spy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spy")

@@ -7,6 +7,7 @@ import importlib
 
 from torch import Tensor
 
+from ..memory import chunks
 from .operands import Rotary
 
 kitchen = importlib.import_module("comfy_kitchen")
@@ -15,4 +16,7 @@ kitchen.disable_backend("triton")  # as in ComfyUI: it hangs some cards
 
 def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
     turning = 2 * rotary.turns.shape[2]
-    kitchen.rms_rope_split_half_(q[None], k[None], rotary.turns[None], q_weight, k_weight, eps, turning)
+    for rows in chunks(len(q)):  # a long clip has more values than 32-bit offsets reach
+        kitchen.rms_rope_split_half_(
+            q[None, rows], k[None, rows], rotary.turns[None, rows], q_weight, k_weight, eps, turning
+        )
