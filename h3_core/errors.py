@@ -38,13 +38,13 @@ def _as_float(value: Real) -> float:
 
 def positive_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < _as_float(value) < LARGEST:
-        raise H3Error(f"{name} is {value!r:.80}. Give a number above 0.")
+        raise H3Error(f"{name} is {value!r:.80}. Give a number above 0 and below {LARGEST:g}.")
     return float(value)
 
 
 def finite_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(_as_float(value)) < LARGEST:
-        raise H3Error(f"{name} is {value!r:.80}. Give a number.")
+        raise H3Error(f"{name} is {value!r:.80}. Give a number of ordinary size.")
     return float(value)
 
 

@@ -45,7 +45,8 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
     assert cli.main(["generate", *flags.split(), *map(str, files)]) == 0
     report = json.loads(capsys.readouterr().out.splitlines()[0])
     assert (
-        report["layout"] == {"tensor": 1, "ulysses": 1, "ring": 2, "shares": [2, 1]} and report["transport"] == "host"
+        report["layout"] == {"tensor": 1, "ulysses": 1, "ring": 2, "shares": [2, 1], "exchange": "qkv", "waves": 1}
+        and report["transport"] == "host"
     )
     options = {"sigmas": [1, 0.8, 0.3, 0], "seed": 4, "sampler": "res_multistep", "audio_shift": 2}
     assert report["streamed_blocks"] == [3, 0] and report["cached_steps"] == [2]

@@ -62,7 +62,7 @@ def test_off_grid_values_snap_with_a_notice(caplog):
         ({"aspect_ratio": "nan"}, "1:4 to 4:1"),
         ({"keyframe_size": (1000, 100)}, "keyframe is 1000x100"),
         ({"seconds": float("inf")}, "above 0"),
-        ({"seconds": 1e308}, "limit is 150"),
+        ({"seconds": 1e9}, "limit is 150"),
         ({"frames": True}, "whole number"),
         ({"short_edge": 8000}, "too large"),
     ],

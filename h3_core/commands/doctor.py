@@ -18,7 +18,7 @@ from ..conditions import Keyframe
 from ..devices import Vendor, library_of, resolve_devices, vendor_of
 from ..errors import H3Error, UnavailableError
 from ..memory import GIB
-from ..parallel.layout import Layout
+from ..parallel.layout import INPUT, Layout
 from ..parallel.planner import Wishes, layouts
 from ..pipeline import H3
 from ..pool.supervisor import Pool
@@ -65,7 +65,7 @@ class _Examination:
             return
         for backend in BACKENDS[1:]:
             for layout in self._layouts(len(pool.devices)):
-                wishes = Wishes(layout.tensor, layout.ulysses, layout.ring, layout.shares)
+                wishes = Wishes(**vars(layout))
                 try:
                     clip = self.clip(H3(self.checkpoint, pool, Strategy(wishes, backend, dtype), progress=False))
                 except H3Error as error:
@@ -76,8 +76,10 @@ class _Examination:
                     )
 
     def _layouts(self, devices: int) -> list[Layout]:
+        """The one with unequal shares also takes Ulysses' other exchange, in waves."""
         found = layouts(devices, self.checkpoint.dit.heads, Wishes())
-        return found + ([replace(found[0], shares=(2.0, *found[0].shares[1:]))] if devices > 1 else [])
+        uneven = replace(found[0], shares=(2.0, *found[0].shares[1:]), exchange=INPUT, waves=2)
+        return found + [uneven] * (devices > 1)
 
 
 def _failure(labels: tuple[str, str, str], error: H3Error) -> _Finding:

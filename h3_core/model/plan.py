@@ -24,8 +24,12 @@ def plan_run(
     attend: Attend,
     sparse: tuple[Sparsity, AttendTiles] | None = None,
     operations: Operations = PLAIN,
+    square: bool = False,
 ) -> Plan:
-    """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
+    """`text` is [L, text_dim] on the host. Nothing here talks to another rank.
+
+    A `square` kernel would lose more than it gains from the last block's fewer queries.
+    """
     config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
     fixed = [torch.empty(0, config.hidden, dtype=dit.dtype, device=dit.device)]
     if own := overlap(packing.text, rows):
@@ -38,7 +42,8 @@ def plan_run(
         tiling = Tiling(packing.segments, sparse[0])
         attention = SparseAttention(tiling, attend, sparse[1], dit.device)
         tiles = (tiling.slot_of_row[rows.start : rows.stop] // sparse[0].tile).to(dit.device)
-    sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention, unread=packing.audio.start)
+    unread = 0 if square else packing.audio.start
+    sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention, unread)
     projected = mesh.layout.projected_rows(mesh.rank, len(packing))
     positions = packing.positions[projected.start : projected.stop]
     return Plan(

@@ -216,13 +216,22 @@ class Jobs:
             packing.runs(range(len(packing))),
             loaded.digests,
             loaded.dit.dtype,
+            self.kernel[0].square,
         )
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
         sparse = (sparsity, self.sparse_kernel) if sparsity else None
         plan = self.shelf.insisting(
             lambda: plan_run(
-                loaded.dit, loaded.weights, conditioning.text, packing, mesh, attend, sparse, loaded.operations
+                loaded.dit,
+                loaded.weights,
+                conditioning.text,
+                packing,
+                mesh,
+                attend,
+                sparse,
+                loaded.operations,
+                self.kernel[0].square,
             ),
             loaded.dit.blocks,
         )

@@ -82,4 +82,5 @@ def _part_of(mapper: Mapper, change: Change, part: int, parts: int, unit: int) -
 def _used_ranks(mapper: Mapper, change: Change, part: int, parts: int, unit: int) -> slice:
     """Converters fuse the LoRAs of q, k and v along a diagonal, so two thirds of what a part would multiply is zero."""
     used = _part_of(mapper, change, part, parts, unit).any(1).any(0).nonzero().flatten().tolist() or [0]
+    mapper.forget(change.up)  # every block is looked at before any is known to stay
     return slice(used[0], used[-1] + 1)

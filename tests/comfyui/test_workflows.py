@@ -258,8 +258,11 @@ def test_comfyui_sees_the_workers_memory_and_takes_it_back_when_it_needs_room(co
         return torch.load(tmp_path / "loaded").get("H3PoolWorkers")
 
     whole = loaded(1, 0)
-    assert whole > 2 * 3 * 4 * 64 * (4 * 256 + 3 * 192)  # three blocks on each of two ranks, and the decoder
-    assert loaded(2, 1e29) is None and loaded(3, 0) == whole and loaded(4, 0, memory="1MiB") < whole / 2
+    transformer = (
+        2 * 3 * 4 * 64 * (3 * 128 + 256 + 3 * 192)
+    )  # three blocks on two ranks, each projecting half the heads
+    assert loaded(2, 1e29) is None and loaded(3, 0) == whole
+    assert whole - loaded(4, 0, memory="1MiB") == pytest.approx(transformer, rel=0.01)  # the decoder's two blocks stay
 
 
 def test_free_memory_unloads_the_workers_and_the_next_run_loads_again(comfy, workflow):

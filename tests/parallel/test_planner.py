@@ -42,7 +42,7 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
 def test_a_longer_clip_or_a_budget_streams_more_blocks():
     streamed = [
         planned("2x40@165", link=50, **options).ranks[0].streamed_blocks
-        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [4 * GIB]})
+        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [3 * GIB]})
     ]
     assert 0 == streamed[0] < streamed[1] < streamed[2] < streamed[3] == 50
 

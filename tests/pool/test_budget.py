@@ -96,7 +96,7 @@ def test_one_model_displaces_another(pools, single_files, demo_checkpoint):
 
 def test_running_out_in_decode_evicts_the_transformer_and_samples_nothing_again(pools, checkpoint, spy):
     pool, options, steps = pools(2), {"width": 288, "height": 32, "frames": 39, "steps": 2}, []
-    h3, workers = runs.on(pool, checkpoint), pids(pool)
+    h3, workers = runs.on(pool, checkpoint, exchange="qkv"), pids(pool)
     clean = h3.generate("Cats", **options)
     for times, left in ((1, DECODER), (2, 0)):  # the second shortage also makes the decoder stream
         steps.clear()

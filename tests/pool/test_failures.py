@@ -75,7 +75,7 @@ def test_a_slow_worker_is_waited_for_and_one_that_hangs_in_a_call_is_not(h3, spy
     assert difference(with_fault(0.5, 10), clean) == 0 and pids(h3.pool) == before  # a step of twice the limit
     assert difference(with_fault(3600, 1), clean) == 0 and not any(map(alive, before))
     assert re.search(
-        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*layers.py", caplog.text
+        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*plain.py", caplog.text
     )
 
 

@@ -67,6 +67,7 @@ def peak_growth(processes, field):
     finally:
         done.set()
         watcher.join()
+        growth[0] = max(growth[0], total() - idle)
 
 
 def idle(pool, checkpoint, **layout):

@@ -48,12 +48,12 @@ def patches(checkpoint, *loras):
     return Patches(open_loras(loras, checkpoint))
 
 
-def forward(checkpoint, attend, tokens, dtype, device, loras=(), sparse=None, mesh=ALONE, has=LowBits.NONE):
+def forward(checkpoint, attend, tokens, dtype, device, loras=(), sparse=None, mesh=ALONE, has=LowBits.NONE, **options):
     """The velocities of this rank's rows."""
     config, conditioning = checkpoint.dit, runs.conditioning(checkpoint, tokens)
     weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, has, patches=patches(checkpoint, *loras))
     dit = resident(config, weights, Slice.of(mesh.layout, mesh.rank, config))
-    plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend, sparse)
+    plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend, sparse, **options)
     generator = torch.Generator().manual_seed(0)
     video, audio = (
         torch.randn(size, generator=generator)[own.start : own.stop].to(device)

@@ -50,8 +50,9 @@ def watch(module, name, folder):
             time.sleep(action)
         result = real(*arguments, **options)
         if action == "misroute" and arguments[0].dtype is sys.modules["torch"].bfloat16:
-            received, first = arguments[0], arguments[2][0]  # the first peer's packet lands last
-            received.copy_(received.roll(-first))
+            result.wait()
+            received, first = arguments[0], arguments[2][0]  # the first peer's packet lands last, or its rows do
+            received.copy_(received.roll(-first or len(received) // 2))
         return result
 
     setattr(module, name, call)
