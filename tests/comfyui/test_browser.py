@@ -106,6 +106,9 @@ def test_the_panel_shows_markup_as_text_and_follows_the_theme_and_the_language(p
     page.wait_for_function("dark => getComputedStyle(document.querySelector('.h3-pool-panel')).color != dark", arg=dark)
     page.evaluate("app.extensionManager.setting.set('Comfy.Locale', 'zh')")
     page.get_by_text("停止进程池并释放内存").wait_for()
+    # The front end translates nodes without waiting for the language to load, so wait for it and refresh them.
+    page.get_by_role("button", name="运行").first.wait_for()
+    page.evaluate("app.refreshComboInNodes()")
     page.wait_for_function("LiteGraph.registered_node_types.H3PoolSampler?.title == '并行采样器'")
     keep_screenshot(page, "chinese")
     keys = page.evaluate(
