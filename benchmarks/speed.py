@@ -22,7 +22,7 @@ EQUAL_SHIFTS = {"video_shift": 1.0, "audio_shift": 1.0}
 
 
 def floor(bench: Bench, rows: int, dtype: torch.dtype) -> Callable[[], None]:
-    """Only the blocks' matrix products and attention. On a CPU, in whichever precision is faster there."""
+    """Only the blocks' products, into ready memory, and attention. On a CPU, in the precision that is faster there."""
     config, device, inner = bench.dit, bench.device, bench.dit.heads * bench.dit.head_dim
 
     def product_seconds(dtype: torch.dtype) -> float:
@@ -37,14 +37,14 @@ def floor(bench: Bench, rows: int, dtype: torch.dtype) -> Callable[[], None]:
         (2 * config.ffn, config.hidden),
         (config.hidden, config.ffn),
     )
-    operands = [(random(rows, inputs), random(outputs, inputs)) for outputs, inputs in sides]
+    operands = [(random(rows, inputs), random(outputs, inputs), random(rows, outputs)) for outputs, inputs in sides]
     attend, (q, k, v) = choice.choose("auto", device, dtype, 128, False)[1], random(3, rows, config.heads, 128)
 
     def run() -> None:
         for _ in range(config.blocks):
             attend(q, k, v, False)
-            for x, weight in operands:
-                F.linear(x, weight)
+            for x, weight, out in operands:
+                torch.mm(x, weight.T, out=out)
 
     return run
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import os
 import re
 import time
 from collections import defaultdict
@@ -152,7 +153,7 @@ def is_out_of_memory(error: str) -> bool:
     return bool(re.search(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED|can't allocate memory", error))
 
 
-def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
+def worker_environment(parent: Mapping[str, str], device: str) -> dict[str, str]:
     """The parent's environment, visibility masks included, made fit for a worker."""
     environment = dict(parent)
     # ComfyUI selects cudaMallocAsync for itself. Workers that inherit it run out of memory beside NCCL.
@@ -164,6 +165,8 @@ def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
     environment.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     environment.setdefault("HCCL_BUFFSIZE", "256")
     environment.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+    if _family_of(device) == "cpu" and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a large tensor is fresh memory, which faults page by page
     return environment
 
 

@@ -56,7 +56,7 @@ def test_workers_keep_the_masks_and_lose_only_comfyuis_allocator():
         "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,backend:cudaMallocAsync",
         "PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync",
     }
-    environment = worker_environment(masks | allocator)
+    environment = worker_environment(masks | allocator, "cuda:0")
     assert environment.items() >= masks.items() and "PYTORCH_ALLOC_CONF" not in environment
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
 

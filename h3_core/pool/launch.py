@@ -59,7 +59,8 @@ def start_worker(
     flags = ["-s"] if sys.flags.no_user_site else []  # as portable ComfyUI runs
     command = [sys.executable, *flags, str(Path(__file__).with_name("boot.py"))]
     inherited = [mailbox] if isinstance(mailbox, int) else []
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=worker_environment(os.environ), pass_fds=inherited)
+    environment = worker_environment(os.environ, devices[index])
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=inherited)
     assert process.stdin is not None
     try:
         with process.stdin:
