@@ -12,6 +12,7 @@ from torch import Tensor
 from .errors import H3Error, whole_number
 from .geometry import MAX_FRAMES, ClipShape, resolve_shape
 from .media.pictures import Picture, rgb
+from .media.video import Poll
 from .references import Fitted, Reference, fit_references
 
 
@@ -38,7 +39,7 @@ class Scene:
     references: tuple[Fitted, ...]
 
 
-def set_scene(conditions: Iterable[Condition] | None, **size: Any) -> Scene:
+def set_scene(conditions: Iterable[Condition] | None, poll: Poll = lambda: None, **size: Any) -> Scene:
     """`size` is what `resolve_shape` takes."""
     given = list(conditions) if isinstance(conditions, Iterable) else [] if conditions is None else [conditions]
     if not all(isinstance(condition, Condition) for condition in given):
@@ -46,7 +47,7 @@ def set_scene(conditions: Iterable[Condition] | None, **size: Any) -> Scene:
     keyframes = load_keyframes([own for own in given if isinstance(own, Keyframe)])
     shape = resolve_shape(**size, keyframe_size=leading_size(keyframes))
     references = [own for own in given if isinstance(own, Reference)]
-    return Scene(shape, fit_keyframes(keyframes, shape), fit_references(references, shape))
+    return Scene(shape, fit_keyframes(keyframes, shape), fit_references(references, shape, poll))
 
 
 def load_keyframes(keyframes: Iterable[Keyframe]) -> list[tuple[int, Image.Image]]:

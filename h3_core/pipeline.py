@@ -134,8 +134,8 @@ class H3:
         """
         check_prompt(prompt)
         target = None if output is None else output_path(as_path("output", output))
-        size = {"width": width, "height": height, "aspect_ratio": aspect_ratio, "short_edge": short_edge}
-        scene = set_scene(conditions, **size, frames=frames, seconds=seconds)
+        size: dict[str, Any] = {"width": width, "height": height, "frames": frames, "seconds": seconds}
+        scene = set_scene(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
         sparse = vsa_sparsity, vsa_ref_keep_rate, vsa_tile_size
         request = Request(seed, steps, sampler, video_shift, audio_shift, sigmas, *sparse, loras, cache)
         shape, sampling = scene.shape, self.sampling(request, bool(scene.references))

@@ -116,15 +116,18 @@ def check_counts(references: Sequence[Reference]) -> None:
         raise H3Error(f"There are {len(references)} references, and H3 takes {MOST_IN_ALL} in all. Remove some.")
 
 
-def fit_references(references: Sequence[Reference], shape: ClipShape) -> tuple[Fitted, ...]:
+def fit_references(
+    references: Sequence[Reference], shape: ClipShape, poll: video.Poll = lambda: None
+) -> tuple[Fitted, ...]:
     """None is longer than the clip. What goes beyond is cut from the end."""
     check_counts(references)
     if {reference.kind for reference in references} == {AUDIO}:
         raise H3Error("H3 was not trained on sound as the only reference. Add an image or a video reference.")
-    return tuple(_fit(reference, shape, f"Reference {number}") for number, reference in enumerate(references, 1))
+    return tuple(_fit(reference, shape, f"Reference {number}", poll) for number, reference in enumerate(references, 1))
 
 
-def _fit(reference: Reference, shape: ClipShape, name: str) -> Fitted:
+def _fit(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> Fitted:
+    poll()
     size, source = partial(_size, reference, shape, name), reference.source
     if reference.kind == AUDIO:
         return Fitted(sound=_sound(reference, shape, name))
@@ -132,9 +135,9 @@ def _fit(reference: Reference, shape: ClipShape, name: str) -> Fitted:
         image = rgb(source)
         return Fitted(resized(image, size(image.size)))
     if _is_file(source):
-        frames, cut = video.from_file(source, reference.rate, shape.frames, size)
+        frames, cut = video.from_file(source, reference.rate, shape.frames, size, poll)
     else:
-        frames, cut = video.from_frames(source, reference.rate or FPS, shape.frames, size)
+        frames, cut = video.from_frames(source, reference.rate or FPS, shape.frames, size, poll)
     if len(frames) < TAIL_FRAMES:
         raise H3Error(
             f"{name} lasts {len(frames)} frame(s) at {FPS} a second, and a video needs {TAIL_FRAMES}. Give a longer "

@@ -1,5 +1,6 @@
 """Text Encode Qwen3-VL."""
 
+import comfy.model_management
 import torch
 from comfy_api.latest import io
 
@@ -85,6 +86,7 @@ class TextEncode(io.ComfyNode):
     ) -> io.NodeOutput:
         scene = set_scene(
             conditions,
+            comfy.model_management.throw_exception_if_processing_interrupted,
             width=width or None,
             height=height or None,
             frames=frames or None,

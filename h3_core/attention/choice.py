@@ -8,6 +8,7 @@ import torch
 
 from ..devices import Device, Vendor
 from ..errors import H3Error, UnavailableError, one_of
+from ..trials import trying
 from . import ascend, flash, laser, sage, sdpa
 from .kernel import GPUS, Attend, Kernel
 
@@ -113,8 +114,9 @@ def _working(
             failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
             continue
         try:
-            attend = kernel.load()
-            _trial(kernel, attend, device.torch, dtype, head_dim)
+            with trying(kernel.label, device):
+                attend = kernel.load()
+                _trial(kernel, attend, device.torch, dtype, head_dim)
         except Exception as error:  # third-party builds fail in every way; the next kernel may serve
             failures.append(f"{kernel.label}: {error}")
             log.info("Passing over %s on %s: %s", kernel.label, device.name, error)

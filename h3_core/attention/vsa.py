@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..devices import Device
 from ..memory import SPARSE_HEADS
+from ..trials import trying
 from .kernel import GPUS, Attend
 from .vsa_tiles import Sparsity, Tiling
 
@@ -108,8 +109,9 @@ def choose(device: Device, dtype: torch.dtype, head_dim: int, tile: int) -> tupl
     """Triton where it compiles and agrees with the portable path."""
     if device.vendor in GPUS and dtype.itemsize == 2:
         try:
-            kernel = importlib.import_module(".vsa_triton", __package__).attend_tiles
-            _trial(kernel, device.torch, dtype, head_dim, tile)
+            with trying("Triton's sparse attention", device):
+                kernel = importlib.import_module(".vsa_triton", __package__).attend_tiles
+                _trial(kernel, device.torch, dtype, head_dim, tile)
         except Exception as error:  # it may be absent, as on Windows, lack a C compiler, or not fit the card
             log.warning("Sparse attention on %s takes its slower portable path. Triton: %s", device.name, error)
         else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..architecture import DiTConfig
 from ..devices import Device, LowBits, Vendor
+from ..trials import trying
 from .operands import Bands, Rotary, Run
 from .plain import PLAIN, Operations
 
@@ -36,7 +37,8 @@ def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> Operations:
             continue
         for name in [name for name in vars(PLAIN) if name in offered and name not in chosen]:
             try:
-                trial(name, offered[name], device.torch, dtype, config)
+                with trying(f"{provider[3:]}'s {name}", device):
+                    trial(name, offered[name], device.torch, dtype, config)
             except Exception as error:  # no C compiler, or a card or a shape that it does not serve
                 log.info("Passing over %s's %s on %s: %s", provider[3:], name, device.name, error)
             else:

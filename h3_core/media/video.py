@@ -16,6 +16,7 @@ from .containers import opened
 from .pictures import Picture, resized, rgb
 
 Sizer = Callable[[tuple[int, int]], tuple[int, int]]  # a frame's width and height -> those to use
+Poll = Callable[[], None]  # raises to cancel: a large video takes a minute to read and resize
 
 
 class Shown(NamedTuple):
@@ -28,12 +29,14 @@ class Video(NamedTuple):
     cut: bool  # it went on
 
 
-def from_frames(frames: Sequence[Picture], fps: float, most: int, size: Sizer) -> Video:
+def from_frames(frames: Sequence[Picture], fps: float, most: int, size: Sizer, poll: Poll = lambda: None) -> Video:
     shown = (Shown(partial(rgb, frame), (index + 1) * (FPS / fps)) for index, frame in enumerate(frames))
-    return _at_our_rate(shown, most, size)
+    return _at_our_rate(shown, most, size, poll)
 
 
-def from_file(path: str | os.PathLike[str], fps: float | None, most: int, size: Sizer) -> Video:
+def from_file(
+    path: str | os.PathLike[str], fps: float | None, most: int, size: Sizer, poll: Poll = lambda: None
+) -> Video:
     """By each frame's own time, so that a variable rate is right too, unless `fps` overrules those."""
     with opened(path) as container:
         stream = _stream(path, container)
@@ -52,7 +55,7 @@ def from_file(path: str | os.PathLike[str], fps: float | None, most: int, size: 
                 lasts = usual if fps or not previous.duration else float(previous.duration * stream.time_base)
                 yield Shown(partial(_upright, previous), round((now + lasts) * FPS, 6))
 
-        return _at_our_rate(shown(), most, size)
+        return _at_our_rate(shown(), most, size, poll)
 
 
 def first_frame(path: str | os.PathLike[str]) -> tuple[tuple[int, int], float]:
@@ -74,10 +77,11 @@ def _upright(frame: Any) -> Image.Image:
     return frame.to_image().rotate(90 * round(frame.rotation / 90), expand=True)
 
 
-def _at_our_rate(shown: Iterable[Shown], most: int, size: Sizer) -> Video:
+def _at_our_rate(shown: Iterable[Shown], most: int, size: Sizer, poll: Poll) -> Video:
     """Each frame lasts until the slot nearest its end, as under FFmpeg's fps filter. Nothing is blended."""
     frames, canvas = list[Tensor](), None
     for picture, until in shown:
+        poll()
         if (repeats := math.floor(until + 0.5) - len(frames)) > 0:
             image = picture()
             canvas = canvas or size(image.size)

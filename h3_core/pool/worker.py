@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from .. import trials
 from ..errors import H3Error
 from . import mailbox
 from .jobs import Jobs
@@ -26,8 +27,10 @@ from .pulse import BEAT_SECONDS, Pulse, Stillness
 def main() -> None:
     orders = Orders.parse(sys.stdin.buffer.read())
     signal.signal(signal.SIGTERM, lambda *_: _hang_up(orders))  # often sent to the parent's whole process group
+    stack = last_words(orders.scratch, orders.index)
+    trials.keep_record(stack.parent, orders.index, crashed=stack.is_file() and stack.stat().st_size > 0)
     try:  # the descriptor stays open for life
-        faulthandler.enable(os.open(last_words(orders.scratch, orders.index), os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+        faulthandler.enable(os.open(stack, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
     except OSError:  # a full disk must not stop the worker
         faulthandler.enable()
     torch.set_num_threads(orders.threads)

@@ -176,6 +176,22 @@ def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):
     assert worker_pids(comfy) == workers and len(workers) == 2
 
 
+def test_cancel_does_not_wait_for_a_reference_video_to_be_read(comfy, workflow):
+    write_media(comfy.base / "input" / "long.mov", np.zeros((360, 64, 96, 3), np.uint8))
+    graph = workflow("references", Load=DEMO | {"model": "MiniMax-H3/"}, TextEncode=SMALL | {"frames": 362})
+    graph["file"] = {"class_type": "LoadVideo", "inputs": {"file": "long.mov"}}
+    graph["video"] = {"class_type": "H3PoolReference", "inputs": {"video": ["file", 0], "short_edge": 768}}
+    graph["2"]["inputs"]["conditions"] = ["video", 0]
+
+    def interrupt(event):
+        if event["type"] == "executing" and event["data"]["node"] == "2":
+            comfy.call("/interrupt", {})
+
+    job = comfy.queue(graph, interrupt)
+    assert job.data("execution_interrupted")[0]["node_id"] == "2"
+    assert "2" not in job.texts  # which the node shows once the references are read
+
+
 def test_a_stock_sampler_resumes_after_a_worker_is_killed_while_another_program_has_a_pool(
     comfy, workflow, pools, checkpoint, one_rank, tmp_path
 ):

@@ -99,6 +99,13 @@ def test_encoding_and_decoding_survive_too_and_a_crash_in_native_code_tells_wher
     assert difference(picture, again.anchors[0].video) == 0
 
 
+def test_a_kernel_that_crashes_in_its_trial_is_passed_over_by_every_rank(checkpoint, spy, one_rank, caplog):
+    with spy.fault("_scaled_dot_product_flash_attention_for_cpu", 1, "crash"), Pool("cpu,cpu", "gloo") as pool:
+        latents, report = runs.sample(runs.on(pool, checkpoint, ulysses=2))
+    assert report["attention"] == "PyTorch" and caplog.text.count("Resuming on new workers") == 1
+    assert difference(latents, one_rank()) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("stage", "call"),
     [
