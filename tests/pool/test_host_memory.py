@@ -15,6 +15,7 @@ from h3_core.architecture import PUBLISHED_DIT
 from h3_core.checkpoint import open_checkpoint
 from h3_core.memory import GIB
 from h3_core.model.inventory import needed_tensors
+from h3_core.pool.supervisor import Pool
 from h3_core.strategy import Job, Model
 from h3_core.weights.naming import Rows
 from support import runs
@@ -87,9 +88,19 @@ def test_all_ranks_together_hold_one_copy(pools, checkpoint, large, layout):
     assert 0.9 < growth[0] / size < 1.2
 
 
+@pytest.fixture(scope="module")
+def tidy_pool():
+    """Its heap keeps nothing that is freed. By default up to 65 MB stay, and would count as idle size."""
+    with pytest.MonkeyPatch.context() as patch, Pool("cpu") as pool:
+        patch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+        pids(pool)
+        patch.undo()
+        yield pool
+
+
 @pytest.mark.parametrize("share", [math.inf, 0.25])
-def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(pools, checkpoint, large, share):
-    (model, lora, size), pool, tokens = large, pools(1), 500
+def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(tidy_pool, checkpoint, large, share):
+    (model, lora, size), pool, tokens = large, tidy_pool, 500
     h3 = runs.on(pool, model, memory=min(size * share, 64 * GIB))
     with pool.use() as workers:
         [planned] = h3.strategy.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
