@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +27,16 @@ def test_picture_and_sound_are_saved_in_sync(made, tmp_path):
     assert frames.shape == made.video.shape and (frames - made.video).abs().max() < 4 / 255
     lags = [float(sound[0, 48_000 + lag : 49_000 + lag] @ made.audio[0, 48_000:49_000]) for lag in range(-1500, 1500)]
     assert lags.index(max(lags)) == 1500 and sound[1].abs().max() < 0.01
+
+
+def test_the_same_clip_gives_the_same_file_whatever_was_in_memory_before(tmp_path):
+    """It can fail only on a processor with AVX-512."""
+    clip, files = Clip(torch.rand(FRAMES, 32, 64, 3), torch.zeros(2, 93 * 800), None, {}), set()
+    for _ in range(6):
+        litter = [np.random.randint(-300, 300, size, np.int32) for size in range(300, 25_000, 40)]
+        del litter[:-1]  # the last keeps the others' room in the heap
+        files.add(clip.save(tmp_path / "clip.mp4").read_bytes())
+    assert len(files) == 1
 
 
 def test_a_write_that_the_system_refuses_half_way_leaves_the_old_file_and_nothing_else(made, tmp_path):

@@ -16,6 +16,8 @@ from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE
 
 BT709 = 1  # FFmpeg's code for these primaries, transfer and matrix
+# With AVX-512, x264's rate control reads stale memory on small frames, and one clip gives differing files.
+X264 = {"crf": "17", "x264-params": "cpu-independent=1"}
 
 
 class SaveError(H3Error):
@@ -86,7 +88,7 @@ class Mp4Writer:
     def _open(self) -> None:
         options = {"movflags": "+faststart"}
         self._container = self._file.enter_context(_av().open(str(self._partial), "w", format="mp4", options=options))
-        self._pictures = self._container.add_stream("libx264", rate=FPS, options={"crf": "17"})
+        self._pictures = self._container.add_stream("libx264", rate=FPS, options=dict(X264))
         self._pictures.height, self._pictures.width, self._pictures.pix_fmt = *self._shape[1:3], "yuv420p"
         codec = self._pictures.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
