@@ -1,7 +1,6 @@
 import functools
 import logging
 import os
-from contextlib import ExitStack
 
 import pytest
 
@@ -31,11 +30,31 @@ def spy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pools():
+def opened_pools():
+    yield (opened := {})
+    for pool in opened.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def pools(opened_pools):
     """Warm pools by size and transport, shared by all tests."""
-    with ExitStack() as stack:
-        opened = functools.cache(lambda size, transport: stack.enter_context(Pool(["cpu"] * size, transport)))
-        yield lambda size, transport="gloo": opened(size, transport)
+
+    def pool(size, transport="gloo"):
+        if (size, transport) not in opened_pools:
+            opened_pools[size, transport] = Pool(["cpu"] * size, transport)
+        return opened_pools[size, transport]
+
+    return pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stop_rare_pools(opened_pools):
+    """An idle worker takes 300 MB. With every pool left warm, two test processes exhaust 24 GiB."""
+    yield
+    for (size, transport), pool in opened_pools.items():
+        if size > 4 or transport != "gloo":
+            pool.stop()
 
 
 @pytest.fixture(scope="session")
