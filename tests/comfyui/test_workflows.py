@@ -5,6 +5,7 @@ import io
 import json
 import os
 import time
+import uuid
 
 import numpy as np
 import psutil
@@ -29,6 +30,13 @@ def worker_pids(comfy):
     return sorted(
         child.pid for child in psutil.Process(comfy.process.pid).children() if "boot.py" in child.cmdline()[-1]
     )
+
+
+def decoded(comfy, graph):
+    """Decode's frames. Save Video's are no measure: with AVX-512, x264 encodes small ones differently each time."""
+    path = comfy.base / f"frames {uuid.uuid4()}"
+    comfy.run(graph | {"frames": {"class_type": "TestSaveValue", "inputs": {"value": ["4", 1], "path": str(path)}}})
+    return torch.load(path)
 
 
 def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
@@ -161,10 +169,10 @@ def test_a_setting_that_omniref_cannot_take_is_reported_on_its_node(comfy, workf
 
 
 def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):
-    def saved(**changes):
-        return read_mp4(comfy.saved(comfy.run(workflow("demo", TextEncode=SMALL, **changes))))[0]
+    def frames(**changes):
+        return decoded(comfy, workflow("demo", TextEncode=SMALL, **changes))
 
-    before, workers = saved(), worker_pids(comfy)
+    before, workers = frames(), worker_pids(comfy)
 
     def interrupt(event):
         if event["type"] == "progress" and event["data"]["value"] == 2:
@@ -172,7 +180,7 @@ def test_cancel_stops_the_run_and_keeps_the_workers(comfy, workflow):
 
     job = comfy.queue(workflow("demo", Sampler={"steps": 1000}), interrupt)
     assert job.ending == "execution_interrupted" and len(job.data("progress")) < 500
-    assert difference(saved(Load={"ulysses": 2}), before) == 0  # another handle, so nothing comes from the cache
+    assert difference(frames(Load={"ulysses": 2}), before) == 0  # another handle, so nothing comes from the cache
     assert worker_pids(comfy) == workers and len(workers) == 2
 
 
@@ -283,7 +291,7 @@ def test_comfyui_sees_the_workers_memory_and_takes_it_back_when_it_needs_room(co
 
 def test_free_memory_unloads_the_workers_and_the_next_run_loads_again(comfy, workflow):
     graph = workflow("text_to_video", TextEncode=SMALL, Sampler={"steps": 1, "seed": 5})
-    before, workers = read_mp4(comfy.saved(comfy.run(graph)))[0], worker_pids(comfy)
+    before, workers = decoded(comfy, graph), worker_pids(comfy)
 
     def open_files():
         return [path for pid in workers for path in mapped(pid) if path.endswith(".safetensors")]
@@ -292,7 +300,7 @@ def test_free_memory_unloads_the_workers_and_the_next_run_loads_again(comfy, wor
     comfy.call("/interrupt", {})  # left pending, as when Cancel comes too late
     comfy.call("/free", {"unload_models": True, "free_memory": True})
     assert eventually(lambda: not open_files())
-    assert difference(read_mp4(comfy.saved(comfy.run(graph)))[0], before) == 0 and worker_pids(comfy) == workers
+    assert difference(decoded(comfy, graph), before) == 0 and worker_pids(comfy) == workers
 
 
 def test_a_file_replaced_on_disk_is_read_again(comfy, workflow):
@@ -304,7 +312,7 @@ def test_a_file_replaced_on_disk_is_read_again(comfy, workflow):
         path.with_suffix(".new").replace(path)
         os.utime(path.parent, (time.time() + len(clips) + 1,) * 2)  # ComfyUI lists a folder again when its time changes
         graph = workflow("text_to_video", Load={"model": path.name}, TextEncode=SMALL, Sampler={"steps": 1})
-        clips.append(read_mp4(comfy.saved(comfy.run(graph)))[0])
+        clips.append(decoded(comfy, graph))
         data[-4000:] = bytes(4000)  # part of one tensor, and no header
     assert difference(*clips) > 0.05
 
