@@ -2,7 +2,7 @@
 
 python bootstrap.py clip [flags of h3-pool generate]    without flags, the demo model, whose clips are noise
 python bootstrap.py download [flags]                    the real weights, into models; it asks first
-python bootstrap.py test [flags of pytest]              without flags, ruff and mypy too
+python bootstrap.py test [flags of pytest]              without flags, ruff and mypy too; needs Python 3.11
 """
 
 import hashlib
@@ -92,6 +92,8 @@ def check_source() -> None:
 
 
 def test(arguments: list[str]) -> None:
+    if sys.version_info < (3, 11):
+        sys.exit("The tests compare with a diffusers that needs Python 3.11 or newer. Delete .venv and use one.")
     comfyui = find_comfyui()
     lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
     # The templates package is a gigabyte of previews that no test opens.

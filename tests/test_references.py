@@ -190,6 +190,13 @@ def test_a_files_sound_stays_in_step_and_can_be_dropped_or_replaced(tmp_path):
     assert fitted(Reference.video(path, audio=(tone(16_000), 16_000)))[0].sound.shape == (2, 32_000)
 
 
+def test_a_file_whose_tags_are_not_utf8_is_read(tmp_path):
+    data = write_media(path := tmp_path / "a.wav", sound=tone(32_000)[None], rate=32_000).read_bytes()
+    assert b"Lavf" in data  # the encoder's tag
+    path.write_bytes(data.replace(b"Lavf", "猫叫".encode("gbk")))
+    assert difference(heard(Reference.audio(path)), tone(32_000).expand(2, -1)) < 1e-6
+
+
 def test_what_outlasts_the_clip_is_cut_from_the_end_with_a_notice(tmp_path, caplog):
     long = noise(2, 96_000)
     path = write_media(tmp_path / "a.mov", numbered(72), sound=long, rate=32_000)

@@ -15,8 +15,10 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     import av
 
     file = Path(path).expanduser().absolute()
+    # Tags need not be UTF-8. PyAV 19 takes any, and has dropped the argument.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(f"file:{file}", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
+        with av.open(f"file:{file}", options={"protocol_whitelist": "file"}, **lenient) as container:
             yield container
     except (av.FFmpegError, OSError) as error:
         raise H3Error(f"Cannot read {file}: {error.strerror}. Give a whole video or sound file.") from None
