@@ -20,7 +20,7 @@ from h3_core.geometry import ClipShape
 from h3_core.references import labels_of
 from h3_core.sampling.noise import initial_noise
 from support import difference, reference, runs
-from support.media import tone, write_media
+from support.media import tone, write_media, write_yuv
 
 PROMPT = "The cat of <Picture 1> moves like <Video 1> and says <d>hello</d> in the voice of <Audio 2>."
 SIZE, EDGE = {"width": 96, "height": 64, "frames": 39}, 64
@@ -152,6 +152,16 @@ def test_a_phones_rotation_is_applied(tmp_path, turns):
     frames = pixels(6, 32, 64)
     [found] = fitted(Reference.video(write_media(tmp_path / "a.mov", frames, rotation=90 * turns)))
     assert np.array_equal(found.pixels, np.rot90(frames, turns, (1, 2)))
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize(("matrix", "kr", "kb"), [(1, 0.2126, 0.0722), (6, 0.299, 0.114), (9, 0.2627, 0.0593)])
+def test_a_videos_colours_follow_its_matrix_and_range(tmp_path, matrix, kr, kb, full):
+    red, green, blue = colour = 0.8, 0.2, 0.1
+    y, (black, luma, chroma) = kr * red + (1 - kr - kb) * green + kb * blue, (0, 255, 127.5) if full else (16, 219, 112)
+    yuv = black + luma * y, 128 + chroma * (blue - y) / (1 - kb), 128 + chroma * (red - y) / (1 - kr)
+    [read] = fitted(Reference.video(write_yuv(tmp_path / "a.mkv", np.round(yuv), matrix, full)))
+    assert (read.pixels - 255 * torch.tensor(colour)).abs().max() < 2  # rounded to 8 bits twice
 
 
 def heard(given):

@@ -89,11 +89,11 @@ class Mp4Writer:
         options = {"movflags": "+faststart"}
         self._container = self._file.enter_context(_av().open(str(self._partial), "w", format="mp4", options=options))
         self._pictures = self._container.add_stream("libx264", rate=FPS, options=dict(X264))
-        self._pictures.height, self._pictures.width, self._pictures.pix_fmt = *self._shape[1:3], "yuv420p"
         codec = self._pictures.codec_context
+        codec.height, codec.width, codec.pix_fmt = *self._shape[1:3], "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         self._samples = self._container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
-        self._samples.bit_rate = 192_000
+        self._samples.codec_context.bit_rate = 192_000
 
     def _add(self, pixels: Tensor) -> None:
         av, (start, stop) = _av(), self._edges[self._frames : self._frames + 2]

@@ -40,7 +40,8 @@ def from_file(
     """By each frame's own time, so that a variable rate is right too, unless `fps` overrules those."""
     with opened(path) as container:
         stream = _stream(path, container)
-        stream.thread_type, usual = "AUTO", 1 / float(fps or stream.average_rate or stream.guessed_rate or FPS)
+        stream.codec_context.thread_type = "AUTO"
+        usual = 1 / float(fps or stream.average_rate or stream.guessed_rate or FPS)
 
         def shown() -> Iterator[Shown]:
             previous, start, now = None, 0.0, 0.0
@@ -73,8 +74,9 @@ def _stream(path: str | os.PathLike[str], container: Any) -> Any:
 
 
 def _upright(frame: Any) -> Image.Image:
-    """Both angles are anticlockwise."""
-    return frame.to_image().rotate(90 * round(frame.rotation / 90), expand=True)
+    # PyAV 16 heeds a frame's range only when told, and its matrix only when asked for another, which RGB ignores.
+    image = frame.to_image(src_color_range=frame.color_range, dst_colorspace="ITU601")
+    return image.rotate(90 * round(frame.rotation / 90), expand=True)  # both angles are anticlockwise
 
 
 def _at_our_rate(shown: Iterable[Shown], most: int, size: Sizer, poll: Poll) -> Video:
