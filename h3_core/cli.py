@@ -6,10 +6,8 @@ import logging
 import re
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from . import demo
@@ -26,6 +24,7 @@ from .parallel.mesh import TRANSPORTS
 from .pipeline import H3
 from .pool.guest import lend
 from .pool.network import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
+from .pool.scratch import Scratch
 from .pool.shelf import LORAS
 from .references import OFFICIAL_SHORT_EDGE, Reference
 from .sampling.cache_config import PRESETS, CacheConfig
@@ -198,14 +197,14 @@ def _worker(arguments: argparse.Namespace) -> int:
     if REMOTE in devices:
         raise H3Error(f"A worker lends its own machine's devices. Remove '{REMOTE}' from --devices.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with tempfile.TemporaryDirectory(prefix="h3-pool-") as scratch:
+    with Scratch() as scratch:
         library: dict[str, list[str]] = {}
-        for model in (*(as_path("--model", path) for path in arguments.model), demo.build(Path(scratch))):
+        for model in (*(as_path("--model", path) for path in arguments.model), demo.build(scratch)):
             for part, path in folders.every_path(model):
                 library.setdefault(part.value, []).append(str(path))
         library[Part.VIDEO_VAE.value] += [str(as_path("--video-vae", path)) for path in arguments.video_vae]
         library[LORAS] = [str(as_path("--loras", path)) for path in arguments.loras]
-        lend(rendezvous, devices, Path(scratch), library)
+        lend(rendezvous, devices, scratch, library)
 
 
 def _parser() -> argparse.ArgumentParser:

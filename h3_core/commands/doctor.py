@@ -2,11 +2,9 @@
 
 import platform
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -21,6 +19,7 @@ from ..memory import GIB
 from ..parallel.layout import INPUT, Layout
 from ..parallel.planner import Wishes, layouts
 from ..pipeline import H3
+from ..pool.scratch import Scratch
 from ..pool.supervisor import Pool
 from ..strategy import Strategy
 from . import quality
@@ -104,8 +103,8 @@ def examine(
     names, findings = resolve_devices(devices), []
     on_cpu = vendor_of(names[0]) is Vendor.CPU
     write(_versions())
-    with tempfile.TemporaryDirectory(prefix="h3-pool-") as scratch:
-        exam = _Examination(open_checkpoint(demo.build(Path(scratch)), {}), CPU_CLIP if on_cpu else ACCELERATOR_CLIP)
+    with Scratch() as scratch:
+        exam = _Examination(open_checkpoint(demo.build(scratch), {}), CPU_CLIP if on_cpu else ACCELERATOR_CLIP)
 
         def on_one_rank(device: str, precision: str) -> Clip:
             with Pool(device) as alone, alone.use() as workers:

@@ -1,7 +1,6 @@
 """`h3-pool plan`: the planner's choice and its rivals, for this machine or for one that is only described."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +29,7 @@ from ..model import footprints
 from ..parallel import planner
 from ..parallel.costs import Card, Estimate, Hardware, Workload
 from ..parallel.planner import Wishes
+from ..pool.scratch import Scratch
 from ..pool.supervisor import Pool
 from ..request import UNTRAINED
 from ..sampling.cache_config import CacheConfig
@@ -72,9 +72,9 @@ def files_of(model: str | None, parts: dict[str, Any], loras: Sequence[Lora]) ->
         if parts or loras:
             raise H3Error("Further files go with a --model that is a path. Give that, or leave them out.")
         return NAMED[model or "bf16"]
-    with tempfile.TemporaryDirectory(prefix="h3-pool-") as scratch:
+    with Scratch() as scratch:
         given = {Part(name): path for name, path in parts.items()}
-        checkpoint = open_checkpoint(demo.build(Path(scratch)) if model == demo.NAME else model, given)
+        checkpoint = open_checkpoint(demo.build(scratch) if model == demo.NAME else model, given)
     adapters, found = open_loras(loras, checkpoint), checkpoint.components
     encoder, vae = found.get(Part.TEXT_ENCODER), found.get(Part.VIDEO_VAE)
     return Files(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE
+from ..sweeper import Sweeper
 
 BT709 = 1  # FFmpeg's code for these primaries, transfer and matrix
 # With AVX-512, x264's rate control reads stale memory on small frames, and one clip gives differing files.
@@ -54,6 +55,7 @@ class Mp4Writer:
         self._sound = F.pad(audio.float(), (0, self._edges[-1] - audio.shape[1]))
 
     def __enter__(self) -> "Mp4Writer":
+        self._sweeper = Sweeper(self._partial)
         self._attempt(self._open)
         return self
 
@@ -64,7 +66,7 @@ class Mp4Writer:
             with suppress(OSError, _av().FFmpegError):  # only after another failure is there anything left to close
                 self._file.close()
         finally:
-            self._partial.unlink(missing_ok=True)
+            self._sweeper.close()
 
     def add(self, frames: Tensor) -> None:
         for pixels in frames:

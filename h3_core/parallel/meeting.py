@@ -25,13 +25,13 @@ T = TypeVar("T")
 class Meeting:
     """The first member creates the memory and announces its loopback port there; the others connect to it with `key`.
 
-    `name` is the same for all members and unique to the group. It has left the file system when all have arrived, so a
-    crash cannot leak the memory.
+    `name` is the same for all members and unique to the group. It leaves the file system when all have arrived, or
+    after an earlier crash with `scratch`.
     """
 
     def __init__(self, rank: int, size: int, name: str, key: bytes, length: int, scratch: Path, seconds: float) -> None:
         self._first, self._seconds = rank == 0, seconds
-        paths = SHARED_MEMORY / name, scratch / name
+        paths = SHARED_MEMORY / f"{scratch.name}-{name}", scratch / name
         port = slice(length, length + 2)
         try:
             self.memory = self._map(name, paths, port.stop)

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from .activity import Activity
 from .crew import Crew
 from .muster import muster
 from .network import Rendezvous
-from .scratch import make_scratch
+from .scratch import Scratch
 
 log = logging.getLogger("h3_pool")
 
@@ -78,7 +77,7 @@ class _Belongings:
 
     def __init__(self) -> None:
         self.crew: Crew | None = None
-        self.scratch: Path | None = None
+        self.scratch: Scratch | None = None
         self.released, self._owner = False, os.getpid()
         self.stopped = False  # since the workers were last asked for
 
@@ -100,7 +99,7 @@ class _Belongings:
         if crew is not None:
             crew.stop()
         if scratch is not None:
-            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.close()
 
 
 class Pool:
@@ -131,10 +130,10 @@ class Pool:
 
     @property
     def scratch(self) -> Path:
-        """A private folder that goes when the pool does, even if this process is killed while workers run."""
-        folder = self._belongings.scratch = self._belongings.scratch or make_scratch()
-        folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
-        return folder
+        """A private folder that goes when the pool does, even if this process is killed."""
+        scratch = self._belongings.scratch = self._belongings.scratch or Scratch()
+        scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
+        return scratch.path
 
     def __enter__(self) -> "Pool":
         return self

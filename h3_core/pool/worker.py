@@ -3,13 +3,11 @@
 import faulthandler
 import os
 import queue
-import shutil
-import signal
 import sys
 import threading
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
@@ -18,7 +16,7 @@ from .. import trials
 from ..errors import H3Error
 from . import mailbox
 from .jobs import Jobs
-from .launch import CALLERS_MACHINE, REFUSED, Orders, last_words
+from .launch import REFUSED, Orders, last_words
 from .messages import BRIEF_JOBS, Channel
 from .network import RefusedError, connect
 from .pulse import BEAT_SECONDS, Pulse, Stillness
@@ -26,7 +24,6 @@ from .pulse import BEAT_SECONDS, Pulse, Stillness
 
 def main() -> None:
     orders = Orders.parse(sys.stdin.buffer.read())
-    signal.signal(signal.SIGTERM, lambda *_: _hang_up(orders))  # often sent to the parent's whole process group
     stack = last_words(orders.scratch, orders.index)
     trials.keep_record(stack.parent, orders.index, crashed=stack.is_file() and stack.stat().st_size > 0)
     try:  # the descriptor stays open for life
@@ -39,18 +36,18 @@ def main() -> None:
     if orders.mailbox is not None:
         channel.inbox, channel.outbox = mailbox.open_pair(orders.mailbox)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(orders, channel, requests), daemon=True).start()
+    threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
     jobs = Jobs(orders, address=channel.connection.getsockname()[0])
-    _send(orders, channel, (orders.machine, orders.index, os.getpid()))
-    threading.Thread(target=_beat, args=(orders, channel, jobs), daemon=True).start()
+    _send(channel, (orders.machine, orders.index, os.getpid()))
+    threading.Thread(target=_beat, args=(channel, jobs), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
             number, job, arguments = requests.get()
             reply = _serve(jobs, number, job, arguments)
             del arguments  # which may be in the mailbox
             jobs.take_stock()
-            _send(orders, channel, Pulse(jobs.held, jobs.used))
-            _send(orders, channel, reply, job in BRIEF_JOBS)
+            _send(channel, Pulse(jobs.held, jobs.used))
+            _send(channel, reply, job in BRIEF_JOBS)
             del reply
 
 
@@ -66,12 +63,6 @@ def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tupl
         jobs.current = ""
 
 
-def _hang_up(orders: Orders) -> NoReturn:
-    if orders.machine == CALLERS_MACHINE:  # the parent has probably died: let its watcher see that, and tidy up
-        time.sleep(3 * BEAT_SECONDS)
-    os._exit(0)
-
-
 def _watch_parent(orders: Orders) -> None:
     """The socket alone would not do: a process that the parent forked keeps it open."""
     try:
@@ -80,7 +71,6 @@ def _watch_parent(orders: Orders) -> None:
             time.sleep(BEAT_SECONDS)
     except psutil.NoSuchProcess:
         pass
-    shutil.rmtree(orders.scratch, ignore_errors=True)  # every orphan tries
     os._exit(0)  # the main thread may be inside a kernel or a collective
 
 
@@ -94,25 +84,25 @@ def _connect(orders: Orders) -> Channel:
             time.sleep(BEAT_SECONDS / 2)
 
 
-def _listen(orders: Orders, channel: Channel, requests: queue.SimpleQueue[Any]) -> None:
+def _listen(channel: Channel, requests: queue.SimpleQueue[Any]) -> None:
     try:
         while True:
             requests.put(channel.receive())
     except OSError:
-        _hang_up(orders)
+        os._exit(0)
 
 
-def _send(orders: Orders, channel: Channel, message: Any, brief: bool = False) -> None:
+def _send(channel: Channel, message: Any, brief: bool = False) -> None:
     try:
         channel.send(message, brief)
     except OSError:
-        _hang_up(orders)
+        os._exit(0)
 
 
-def _beat(orders: Orders, channel: Channel, jobs: Jobs) -> None:
+def _beat(channel: Channel, jobs: Jobs) -> None:
     """A slow worker keeps this up, and a frozen one does not."""
     stillness = Stillness()
     while True:
         job = jobs.current
-        _send(orders, channel, Pulse(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
+        _send(channel, Pulse(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
         time.sleep(BEAT_SECONDS)

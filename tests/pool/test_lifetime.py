@@ -7,11 +7,13 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 
 from h3_core import H3Error
+from h3_core.parallel.meeting import SHARED_MEMORY
 from h3_core.pool import supervisor
 from h3_core.pool.supervisor import Pool
 from support import ROOT, difference, runs
@@ -20,7 +22,7 @@ from support.workers import Cancelled, alive, eventually, pids
 
 def test_cancel_during_start_up_leaves_no_process():
     def poll():
-        if psutil.Process().children() != before:
+        if any("boot.py" in str(child.cmdline()) for child in {*psutil.Process().children()} - {*before}):
             raise Cancelled
 
     before = psutil.Process().children()
@@ -112,7 +114,7 @@ def test_pools_of_several_programs_live_side_by_side_and_each_goes_with_its_pare
             assert eventually(lambda: not any(map(alive, workers)) and not folder.exists())  # noqa: B023
 
 
-def test_a_folder_that_had_no_worker_to_remove_it_goes_when_the_next_pool_starts(tmp_path, monkeypatch):
+def test_a_folder_whose_sweeper_was_killed_too_goes_when_the_next_pool_starts(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with Pool("cpu") as living, Pool("cpu") as later, subprocess.Popen([sys.executable, "-c", ""]) as dead:
         dead.wait()
@@ -121,3 +123,35 @@ def test_a_folder_that_had_no_worker_to_remove_it_goes_when_the_next_pool_starts
         for folder in (orphan, elsewhere):
             (folder / "demo").mkdir(parents=True)
         assert {living.scratch, later.scratch, elsewhere} == set(tmp_path.iterdir())
+
+
+UNFINISHED = """if True:
+    import os, sys, threading, torch
+    from pathlib import Path
+    from h3_core import H3
+    from h3_core.media.mp4 import Mp4Writer
+    from h3_core.parallel import meeting
+    h3 = H3.load("demo", devices="cpu")
+    threading.Thread(target=meeting.Meeting, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
+    with Mp4Writer(Path(sys.argv[1], "clip.mp4"), torch.zeros(2, 1), (99, 32, 32)) as writer:
+        writer.add(torch.rand(98, 32, 32, 3))
+        print(h3.pool.scratch, flush=True)
+        sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(not SHARED_MEMORY.is_dir(), reason="needs process groups and /dev/shm")
+def test_killing_a_whole_group_that_has_no_worker_leaves_no_folder_no_shared_memory_and_no_half_clip(tmp_path):
+    folder = tmp_path / "片 [1] *"
+    folder.mkdir()
+    (folder / "clip.mp4").write_text("an earlier clip")
+    options = {"cwd": ROOT, "env": os.environ | {"TMPDIR": str(folder)}, "stdin": -1, "stdout": -1, "text": True}
+    with subprocess.Popen([sys.executable, "-c", UNFINISHED, folder], start_new_session=True, **options) as parent:
+        scratch, process = Path(parent.stdout.readline().strip()), psutil.Process(parent.pid)
+        [shared] = eventually(lambda: {own.path for own in process.memory_maps() if own.path.endswith("group")})
+        files = [scratch, Path(shared), *folder.glob(".*.partial")]
+        assert [path.exists() for path in files] == [True] * 3 and files[1].parent == SHARED_MEMORY
+        helpers = [child.pid for child in process.children()]
+        os.killpg(parent.pid, signal.SIGKILL)
+    assert eventually(lambda: not any(map(Path.exists, files)) and not any(map(alive, helpers)), 10)
+    assert (folder / "clip.mp4").read_text() == "an earlier clip"
