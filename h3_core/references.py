@@ -116,9 +116,7 @@ def check_counts(references: Sequence[Reference]) -> None:
         raise H3Error(f"There are {len(references)} references, and H3 takes {MOST_IN_ALL} in all. Remove some.")
 
 
-def fit_references(
-    references: Sequence[Reference], shape: ClipShape, poll: video.Poll = lambda: None
-) -> tuple[Fitted, ...]:
+def fit_references(references: Sequence[Reference], shape: ClipShape, poll: video.Poll) -> tuple[Fitted, ...]:
     """None is longer than the clip. What goes beyond is cut from the end."""
     check_counts(references)
     if {reference.kind for reference in references} == {AUDIO}:

@@ -29,14 +29,12 @@ class Video(NamedTuple):
     cut: bool  # it went on
 
 
-def from_frames(frames: Sequence[Picture], fps: float, most: int, size: Sizer, poll: Poll = lambda: None) -> Video:
+def from_frames(frames: Sequence[Picture], fps: float, most: int, size: Sizer, poll: Poll) -> Video:
     shown = (Shown(partial(rgb, frame), (index + 1) * (FPS / fps)) for index, frame in enumerate(frames))
     return _at_our_rate(shown, most, size, poll)
 
 
-def from_file(
-    path: str | os.PathLike[str], fps: float | None, most: int, size: Sizer, poll: Poll = lambda: None
-) -> Video:
+def from_file(path: str | os.PathLike[str], fps: float | None, most: int, size: Sizer, poll: Poll) -> Video:
     """By each frame's own time, so that a variable rate is right too, unless `fps` overrules those."""
     with opened(path) as container:
         stream = _stream(path, container)
