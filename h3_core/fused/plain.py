@@ -32,9 +32,13 @@ def add_gated_(x: Tensor, h: Tensor, modulation: Tensor, bands: Bands) -> Tensor
 
 def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
     """[rows, heads, D] each, with any strides but a dense last axis."""
-    for x, weight in ((q, q_weight), (k, k_weight)):
-        for rows in chunks(len(x)):
-            x[rows] = rotary[rows].rotate_(F.rms_norm(x[rows], weight.shape, weight, eps))
+    norm_rotate_one_(q, q_weight, eps, rotary)
+    norm_rotate_one_(k, k_weight, eps, rotary)
+
+
+def norm_rotate_one_(x: Tensor, weight: Tensor, eps: float, rotary: Rotary) -> None:
+    for rows in chunks(len(x)):
+        x[rows] = rotary[rows].rotate_(F.rms_norm(x[rows], weight.shape, weight, eps))
 
 
 def swiglu_(gate: Tensor, value: Tensor) -> Tensor:

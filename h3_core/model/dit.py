@@ -10,7 +10,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention import sdpa
 from ..fused.operands import Bands, Rotary
-from ..fused.plain import PLAIN, Operations
+from ..fused.plain import PLAIN, Operations, norm_rotate_one_
 from ..geometry import PATCH
 from ..memory import chunks
 from ..parallel.layout import INT8_INPUT, Layout
@@ -121,12 +121,14 @@ class _Projection:
         h = self._modulated(self._plan.bands)
         return h if self._rounded is None else self._rounded.pack(h)
 
-    def qkv(self, h: Tensor, rows: slice) -> Sequence[Tensor]:
-        block, plan = self._block, self._plan
-        q, k, v = block.qkv(h) if self._rounded is None else self._rounded(h, self._dtype)
-        plan.operations.norm_rotate_(
-            q, k, block.q_norm.weight, block.k_norm.weight, block.q_norm.eps, plan.rotary[rows]
-        )
+    def qkv(self, h: Tensor, start: int, unread: int) -> Sequence[Tensor]:
+        block, rotary = self._block, self._plan.rotary[start : start + len(h)]
+        skip = max(0, min(unread - start, len(h) - 1))  # one row stays, because some kernels take no empty input
+        q, k, v = block.qkv(h, skip) if self._rounded is None else self._rounded(h, self._dtype, skip)
+        q_weight, k_weight, eps = block.q_norm.weight, block.k_norm.weight, block.q_norm.eps
+        self._plan.operations.norm_rotate_(q, k[skip:], q_weight, k_weight, eps, rotary[skip:])
+        if skip:
+            norm_rotate_one_(k[:skip], k_weight, eps, rotary[:skip])
         return q, k, v
 
     def add_coarse_(self, out: Tensor, coarse: Tensor) -> None:

@@ -32,10 +32,10 @@ class ShardedAttention:
         """[own rows, heads × D], and under sparse attention the coarse result, [tiles, heads × D]."""
         link, rows = self._mesh.ulysses, self._read_rows if last else self._rows
         if link.size == 1:
-            out, coarse = self._own(projection.qkv(projection.input(), slice(None)), sum(rows))
+            out, coarse = self._own(projection.qkv(projection.input(), 0, self.unread if last else 0), sum(rows))
             return out.flatten(1), None if coarse is None else coarse.flatten(1)
         waves, fine, rough = iter(self._ulysses.waves), list[Callable[[Tensor], None]](), []
-        for qkv in self._arrivals(projection):
+        for qkv in self._arrivals(projection, rows):
             (out, coarse), wave = self._own(qkv, sum(rows)), next(waves)
             del qkv
             fine.append(self._ulysses.send_back(out, wave, rows))
@@ -45,9 +45,11 @@ class ShardedAttention:
             rough, out, len(coarse)
         )
 
-    def _arrivals(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
-        own = self._ulysses
-        return own.exchanging_qkv(projection) if self._mesh.layout.exchange == QKV else own.gathering_input(projection)
+    def _arrivals(self, projection: Projection, read: Sequence[int]) -> Iterator[Sequence[Tensor]]:
+        unread = [rows - own for rows, own in zip(self._rows, read, strict=True)]
+        if self._mesh.layout.exchange == QKV:
+            return self._ulysses.exchanging_qkv(projection, unread[self._mesh.ulysses.rank])
+        return self._ulysses.gathering_input(projection, sum(unread))
 
     def _own(self, qkv: Sequence[Tensor], queries: int) -> tuple[Tensor, Tensor | None]:
         q, k, v = qkv

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from ..memory import chunks
@@ -21,8 +20,11 @@ class Projection(Protocol):
     def input(self) -> Tensor:
         """[own rows, width], in the form in which it travels."""
 
-    def qkv(self, h: Tensor, rows: slice) -> Sequence[Tensor]:
-        """Three of [rows, projected heads, D]. `rows` places them among the rows that this rank projects."""
+    def qkv(self, h: Tensor, start: int, unread: int) -> Sequence[Tensor]:
+        """Three of [rows, projected heads, D], from row `start` on of those that this rank projects.
+
+        The first `unread` of those need no query, so q may begin later than k and v.
+        """
 
 
 class Ulysses:
@@ -37,9 +39,9 @@ class Ulysses:
         ]
         self.waves: list[Sequence[slice]] = list(zip(*by_member, strict=True))  # each member's heads in each
 
-    def exchanging_qkv(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
+    def exchanging_qkv(self, projection: Projection, unread: int) -> Iterator[Sequence[Tensor]]:
         """Project own rows for all heads, and send each member its heads. Gives each wave's q, k and v."""
-        projected = projection.qkv(projection.input(), slice(None))
+        projected = projection.qkv(projection.input(), 0, unread)
         coming = self._send_heads(projected, self.waves[0])
         for wave in self.waves[1:]:
             arrived, coming = coming, self._send_heads(projected, wave)
@@ -51,16 +53,17 @@ class Ulysses:
         yield last
 
     def _send_heads(self, projected: Sequence[Tensor], wave: Sequence[slice]) -> Callable[[], Sequence[Tensor]]:
-        own_rows, _, width = projected[0].shape
+        own_rows, _, width = projected[-1].shape
         counts = [heads.stop - heads.start for heads in wave]
         own, sizes = counts[self._link.rank], [own_rows * 3 * count * width for count in counts]
         send = projected[0].new_empty(sum(sizes))
         for packet, heads in zip(send.split(sizes), wave, strict=True):
-            torch.stack([x[:, heads] for x in projected], dim=1, out=packet.view(own_rows, 3, -1, width))
+            for target, x in zip(packet.view(own_rows, 3, -1, width).unbind(1), projected, strict=True):
+                target[own_rows - len(x) :] = x[:, heads]
         arrival = self._link.start(send, sizes, [rows * 3 * own * width for rows in self._rows])
         return lambda: arrival().view(-1, 3, own, width).unbind(1)
 
-    def gathering_input(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
+    def gathering_input(self, projection: Projection, unread: int) -> Iterator[Sequence[Tensor]]:
         """Send own rows to every member, and project all rows for own heads: fewer bytes, for a few members."""
         link, own = self._link, projection.input()
         width, theirs = own.shape[1], [rows * (member != link.rank) for member, rows in enumerate(self._rows)]
@@ -70,11 +73,10 @@ class Ulysses:
 
         def project(h: Tensor, start: int) -> None:
             for part in chunks(len(h)):
-                rows = slice(start + part.start, start + part.stop)
-                pieces = projection.qkv(h[part], rows)
+                pieces, stop = projection.qkv(h[part], start + part.start, unread), start + part.stop
                 whole[:] = whole or [x.new_empty(starts[-1], *x.shape[1:]) for x in pieces]
                 for target, piece in zip(whole, pieces, strict=True):
-                    target[rows] = piece
+                    target[stop - len(piece) : stop] = piece
                 del pieces, piece
 
         project(own, starts[link.rank])  # while the others' rows travel

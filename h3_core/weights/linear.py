@@ -97,8 +97,12 @@ class Fused:
     parts: int
     unit: int
 
-    def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """[..., inputs] -> `parts` of [..., units, unit]."""
+    def __call__(self, x: Tensor, skip: int = 0) -> Sequence[Tensor]:
+        """[..., inputs] -> `parts` of [..., units, unit]. The first part lacks the first `skip` rows.
+
+        An interleaved layer still computes them: leaving one part out would take a copy of its weights.
+        """
         if len(self.pieces) == 1:
-            return self.pieces[0](x).unflatten(-1, (-1, self.parts, self.unit)).unbind(-2)
-        return [piece(x).unflatten(-1, (-1, self.unit)) for piece in self.pieces]
+            first, *others = self.pieces[0](x).unflatten(-1, (-1, self.parts, self.unit)).unbind(-2)
+            return first[skip:], *others
+        return [piece(x if part else x[skip:]).unflatten(-1, (-1, self.unit)) for part, piece in enumerate(self.pieces)]
