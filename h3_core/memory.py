@@ -60,7 +60,7 @@ def resident_count(sizes: Sequence[float], room: float) -> int:
     return sum(total + STREAM_SLOTS * max(sizes) <= room for total in accumulate(sizes))
 
 
-def chunks(rows: int) -> list[slice]:
+def chunks(rows: int, most: int | None = None) -> list[slice]:
     """Even runs of rows. Working on one at a time keeps temporaries small however long the clip is."""
-    count = max(1, math.ceil(rows / CHUNK_ROWS))
+    count = max(1, math.ceil(rows / (most or CHUNK_ROWS)))
     return [slice(start, stop) for start, stop in pairwise(rows * index // count for index in range(count + 1))]

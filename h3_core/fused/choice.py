@@ -22,7 +22,7 @@ TOLERANCE = 0.02  # relative; bfloat16 alone accounts for 0.005
 
 def providers(device: Device) -> list[str]:
     if device.vendor in (Vendor.CPU, Vendor.ASCEND):
-        return ["on_ascend"] * (device.vendor is Vendor.ASCEND)
+        return ["on_ascend" if device.vendor is Vendor.ASCEND else "on_cpu"]
     return ["in_kitchen"] * (LowBits.INT8 in device.low_bits) + ["in_triton"]  # which tells that its kernels are built
 
 

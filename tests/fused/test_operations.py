@@ -7,7 +7,7 @@ import torch
 
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.devices import Device, LowBits, Vendor
-from h3_core.fused import choice, plain
+from h3_core.fused import choice, on_cpu, plain
 from support.ascend import module
 from support.formula import check_operations
 from support.triton import run_with_triton
@@ -25,6 +25,15 @@ def chosen(vendor, dtype, low_bits=LowBits.NONE):
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 def test_plain_torch_follows_the_formulas(dtype, tolerance):
     check_operations(plain.PLAIN, dtype, tolerance)
+
+
+@pytest.mark.parametrize("values", [1, 3 * 11 * 128, 4 * 5376, 2**18])
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+def test_a_cpus_norms_follow_the_formulas_in_pieces_of_any_size(monkeypatch, dtype, tolerance, values):
+    monkeypatch.setattr(on_cpu, "VALUES_A_THREAD", values)
+    operations, homes = chosen(Vendor.CPU, dtype)
+    assert homes["modulated"] == homes["norm_rotate_"] == "on_cpu"
+    check_operations(operations, dtype, tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
