@@ -20,9 +20,12 @@ WIDENED_VALUES = 2**24  # of a matrix at once
 
 @functools.cache
 def _slow_on_cpu(dtype: torch.dtype) -> bool:
-    """Without AVX-512 or the like, torch's own bfloat16 product runs at a fifth of its float32 one."""
-    supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
-    return dtype is torch.bfloat16 and not supported()
+    """Without bfloat16 instructions, torch's own product runs at a fifth to two thirds of its float32 one."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # where oneDNN also calls an emulation supported
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
+    else:
+        native = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
+    return dtype is torch.bfloat16 and not native()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

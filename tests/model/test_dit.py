@@ -196,6 +196,24 @@ def test_the_last_block_projects_no_query_that_it_does_not_need(checkpoint, monk
     assert rows(square=True) - rows() == skipped
 
 
+@pytest.mark.parametrize(
+    ("vectors", "onednn", "instructions", "widened"),
+    [
+        ("AVX2", False, False, True),
+        ("AVX512", True, False, True),
+        ("AVX512", True, True, False),
+        ("SVE256", True, False, False),
+    ],
+)
+def test_bfloat16_is_widened_on_a_cpu_that_lacks_or_only_emulates_it(
+    monkeypatch, vectors, onednn, instructions, widened
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    assert [linear._slow_on_cpu.__wrapped__(dtype) for dtype in (torch.bfloat16, torch.float32)] == [widened, False]
+
+
 @pytest.mark.parametrize("slow", [False, True])
 def test_a_cpus_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, slow):
     monkeypatch.setattr(linear, "_slow_on_cpu", lambda dtype: slow)
