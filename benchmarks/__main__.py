@@ -4,13 +4,14 @@ It needs no network and no weights. The exit code is 1 if a target is missed.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
-from h3_core.devices import resolve_devices
+from h3_core.devices import huge_pages, resolve_devices
 
 from . import counts, pool, speed
 from .bench import Bench
@@ -27,8 +28,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if set(arguments.parts) - parts.keys() or arguments.repeats < 1:
         parser.error(f"choose parts among {', '.join(parts)}, and at least one repeat")
+    if (devices := resolve_devices(arguments.devices))[0] == "cpu":
+        os.environ.update(huge_pages(os.environ))  # the peers and the floor get what our workers get
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        bench = Bench(resolve_devices(arguments.devices), Path(folder), arguments.repeats)
+        bench = Bench(devices, Path(folder), arguments.repeats)
         print(f"{bench.device.describe().model}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         for name in arguments.parts or parts:
             parts[name](bench)

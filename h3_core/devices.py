@@ -165,9 +165,13 @@ def worker_environment(parent: Mapping[str, str], device: str) -> dict[str, str]
     environment.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     environment.setdefault("HCCL_BUFFSIZE", "256")
     environment.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
-    if _family_of(device) == "cpu" and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-        environment.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a large tensor is fresh memory, which faults page by page
-    return environment
+    return environment | (huge_pages(parent) if _family_of(device) == "cpu" else {})
+
+
+def huge_pages(parent: Mapping[str, str]) -> dict[str, str]:
+    """A large tensor on the CPU is fresh memory, which otherwise faults page by page. torch reads this only once."""
+    wanted = "THP_MEM_ALLOC_ENABLE" not in parent and os.path.isdir("/sys/kernel/mm/transparent_hugepage")
+    return {"THP_MEM_ALLOC_ENABLE": "1"} if wanted else {}
 
 
 def network_environment(interface: str) -> dict[str, str]:
