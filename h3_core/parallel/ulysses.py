@@ -59,6 +59,7 @@ class Ulysses:
         send = projected[0].new_empty(sum(sizes))
         for packet, heads in zip(send.split(sizes), wave, strict=True):
             for target, x in zip(packet.view(own_rows, 3, -1, width).unbind(1), projected, strict=True):
+                target[: own_rows - len(x)] = 0  # in place of unread queries, so that no stale memory travels
                 target[own_rows - len(x) :] = x[:, heads]
         arrival = self._link.start(send, sizes, [rows * 3 * own * width for rows in self._rows])
         return lambda: arrival().view(-1, 3, own, width).unbind(1)
