@@ -69,13 +69,15 @@ def test_a_slow_worker_is_waited_for_and_one_that_hangs_in_a_call_is_not(h3, spy
 
     def with_fault(seconds, times):
         with ExitStack() as stack:
-            start = after(0, lambda: stack.enter_context(spy.fault("rms_norm", 1, seconds, times)))
-            return runs.sample(h3, on_step=start)[0]
+            start = after(0, lambda: stack.enter_context(spy.fault("vector_norm", 1, seconds, times)))
+            return runs.sample(h3, on_step=start)
 
-    assert difference(with_fault(0.5, 10), clean) == 0 and pids(h3.pool) == before  # a step of twice the limit
-    assert difference(with_fault(3600, 1), clean) == 0 and not any(map(alive, before))
+    latents, report = with_fault(0.5, 10)
+    assert max(report["forward_seconds"]) > crew.STEP_STALL_SECONDS
+    assert difference(latents, clean) == 0 and pids(h3.pool) == before
+    assert difference(with_fault(3600, 1)[0], clean) == 0 and not any(map(alive, before))
     assert re.search(
-        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*plain.py", caplog.text
+        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*on_cpu.py", caplog.text
     )
 
 
