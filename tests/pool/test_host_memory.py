@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,31 +31,37 @@ WIDE = replace(WIDE, time_table=1025)
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Holes take as much memory as values do. The LoRA is 9% of the model, like Turbo beside the default file."""
+    """Holes take as much memory as values do. The LoRA is 9% of the model, like Turbo beside the default file.
+
+    Both lie in memory. The kernel may take back the pages of a file on disk at any time, even with RAM to spare.
+    """
     folder, shapes = tmp_path_factory.mktemp("large"), needed_tensors(WIDE, Rows.STACKED, Rows.STACKED, {})
     halves = {}
     for name, shape in shapes.items():
         if name.startswith("blocks") and len(shape) == 2 and "adaln" not in name:
             halves |= {name.replace("weight", "lora_A.weight"): (96, shape[1])}
             halves |= {name.replace("weight", "lora_B.weight"): (shape[0], 96)}
-    model, lora = (
-        write_hollow(folder / f"{kind}.safetensors", {name: ("F32", shape) for name, shape in own.items()})
-        for kind, own in (("model", shapes), ("lora", halves))
-    )
-    assert model.stat().st_size > 2e9
-    yield open_checkpoint(model, {}), Lora(lora), model.stat().st_size
-    model.unlink()
+    model, lora = folder / "model.safetensors", folder / "lora.safetensors"
+    with ExitStack() as stack:
+        for path, own in ((model, shapes), (lora, halves)):
+            stack.callback(os.close, descriptor := os.memfd_create(path.name))
+            path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+            stack.callback(path.unlink)
+            write_hollow(path, {name: ("F32", shape) for name, shape in own.items()})
+        assert model.stat().st_size > 2e9
+        yield open_checkpoint(model, {}), Lora(lora), model.stat().st_size
 
 
-def memory(pid, field):
+def memory(pid):
+    """Its share of the weights and all that it allocated. The libraries' pages come and go, so they are left out."""
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
 
 
 @contextmanager
-def peak_growth(processes, field):
+def peak_growth(processes):
     def total():
-        return sum(memory(pid, field) for pid in processes)
+        return sum(map(memory, processes))
 
     def watch():
         while not done.wait(0.05):
@@ -81,7 +87,7 @@ def idle(pool, checkpoint, **layout):
 @pytest.mark.parametrize("layout", [{"ulysses": 1}, {"ulysses": 2}, {"ulysses": 4}, {"tensor": 4}], ids=str)
 def test_all_ranks_together_hold_one_copy(pools, checkpoint, large, layout):
     (model, lora, size), pool = large, pools(*layout.values())
-    with peak_growth([os.getpid(), *idle(pool, checkpoint, **layout)], "Pss") as growth:
+    with peak_growth([os.getpid(), *idle(pool, checkpoint, **layout)]) as growth:
         runs.sample(runs.on(pool, model, dtype="auto", **layout), steps=1, loras=[lora])
     pool.unload()
     print(f"{layout}: {growth[0] / size:.3f} of the checkpoint's {size / 1e9:.2f} GB")
@@ -106,7 +112,7 @@ def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(tidy_pool, ch
         [planned] = h3.strategy.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
             1
         ].ranks
-    with peak_growth(idle(pool, checkpoint), "Rss") as growth:
+    with peak_growth(idle(pool, checkpoint)) as growth:
         report = runs.sample(h3, tokens, steps=1, loras=[lora])[1]
     pool.unload()
     print(f"budget {share}: planned {planned.memory / 1e6:.0f} MB, measured {growth[0] / 1e6:.0f} MB")
