@@ -12,6 +12,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..devices import Device, LowBits, Vendor
 from ..trials import trying
+from ..weights.linear import Dense
 from .operands import Bands, Rotary, Run
 from .plain import PLAIN, Operations
 
@@ -57,9 +58,11 @@ def trial(name: str, kernel: Callable[..., Any], device: torch.device, dtype: to
 
         bands = Bands.of([Run(slice(0, 2), 1, 2), Run(slice(2, rows), torch.tensor([2, 0, 1]), 0)], device)
         modulation, x = random(3, 3, 2, 3, hidden)[:, :, 1], random(rows, hidden)
+        if name == "swiglu":
+            return operation(random(rows, 8), *map(Dense, random(2, hidden, 8)), hidden).float().cpu()
         if name != "norm_rotate_":
-            operands = {"modulated": (random(hidden), 0.1, modulation, bands), "swiglu_": (random(rows, hidden),)}
-            return operation(x, *operands.get(name, (random(rows, hidden), modulation, bands))).float().cpu()
+            operands = (random(hidden), 0.1) if name == "modulated" else (random(rows, hidden),)
+            return operation(x, *operands, modulation, bands).float().cpu()
         positions, packed = torch.randn(rows, 3, generator=generator), random(rows, heads, 3, config.head_dim)
         rotary = Rotary.of(positions, torch.tensor(config.rope_frequencies) + 1, device, precision)
         operation(packed[:, :, 0], packed[:, :, 1], random(config.head_dim), random(config.head_dim), 0.1, rotary)

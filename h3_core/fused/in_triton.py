@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..weights.linear import Linear
 from .operands import Bands, Rotary
 
 SPAN = 2048  # values of a row for one program, where rows need not be seen whole
@@ -121,7 +122,7 @@ def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: 
         )
 
 
-def swiglu_(gate: Tensor, value: Tensor) -> Tensor:
-    gate = gate.contiguous()
-    _swiglu[(triton.cdiv(gate.numel(), SPAN),)](gate, value.contiguous(), gate.numel(), BLOCK=SPAN)
-    return gate
+def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
+    h = gate(x).contiguous()
+    _swiglu[(triton.cdiv(h.numel(), SPAN),)](h, value(x).contiguous(), h.numel(), BLOCK=SPAN)
+    return h

@@ -1,4 +1,4 @@
-"""torch_npu's fused operators. Its SwiGLU takes gate and value as one tensor, and joining them would cost the gain."""
+"""torch_npu's fused operators. The gated residual needs none: `addcmul_` is one pass there already."""
 
 import importlib
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..memory import chunks
+from ..weights.linear import Linear
 from .operands import Bands, Rotary
 from .plain import modulate_
 
@@ -24,3 +25,11 @@ def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: 
             normed = torch_npu.npu_rms_norm(x[rows].contiguous(), weight, epsilon=eps)[0]
             x[rows, :, :turning] = torch_npu.npu_rotary_mul(normed[None, ..., :turning].contiguous(), cos, sin)[0]
             x[rows, :, turning:] = normed[..., turning:]
+
+
+def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
+    """The operator takes one contiguous tensor. Halved along its first axis, each product can write its half."""
+    both = x.new_empty(2, len(x), width)
+    gate(x, both[0])
+    value(x, both[1])
+    return torch_npu.npu_swiglu(both, dim=0)[0]

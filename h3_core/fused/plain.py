@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..memory import chunks
+from ..weights.linear import Linear
 from .operands import Bands, Rotary
 
 
@@ -32,17 +33,14 @@ def add_gated_(x: Tensor, h: Tensor, modulation: Tensor, bands: Bands) -> Tensor
 
 def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
     """[rows, heads, D] each, with any strides but a dense last axis."""
-    norm_rotate_one_(q, q_weight, eps, rotary)
-    norm_rotate_one_(k, k_weight, eps, rotary)
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        for rows in chunks(len(x)):
+            x[rows] = rotary[rows].rotate_(F.rms_norm(x[rows], weight.shape, weight, eps))
 
 
-def norm_rotate_one_(x: Tensor, weight: Tensor, eps: float, rotary: Rotary) -> None:
-    for rows in chunks(len(x)):
-        x[rows] = rotary[rows].rotate_(F.rms_norm(x[rows], weight.shape, weight, eps))
-
-
-def swiglu_(gate: Tensor, value: Tensor) -> Tensor:
-    return F.silu(gate, inplace=True).mul_(value)
+def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
+    """Both layers have `width` outputs. They are run here, so that a kernel can say where their results go."""
+    return F.silu(gate(x), inplace=True).mul_(value(x))
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Operations:
     modulated: Callable[[Tensor, Tensor, float, Tensor, Bands], Tensor] = modulated
     add_gated_: Callable[[Tensor, Tensor, Tensor, Bands], Tensor] = add_gated_
     norm_rotate_: Callable[[Tensor, Tensor, Tensor, Tensor, float, Rotary], None] = norm_rotate_
-    swiglu_: Callable[[Tensor, Tensor], Tensor] = swiglu_
+    swiglu: Callable[[Tensor, Linear, Linear, int], Tensor] = swiglu
 
 
 PLAIN = Operations()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention import sdpa
 from ..fused.operands import Bands, Rotary
-from ..fused.plain import PLAIN, Operations, norm_rotate_one_
+from ..fused.plain import PLAIN, Operations
 from ..geometry import PATCH
 from ..memory import chunks
 from ..parallel.layout import INT8_INPUT, Layout
@@ -85,11 +85,12 @@ class Block:
         )
         self.norm2 = RMSNorm(weights.at("norm2"), hidden, config.norm_eps)
         self.gate, self.value = mlp.gated("fc1", hidden, config.ffn, keep=held.ffn)
+        self.width = len(held.ffn)
         self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
 
     def feed_forward_(self, h: Tensor, operations: Operations = PLAIN) -> Tensor:
         for rows in chunks(len(h)):
-            h[rows] = self.down(operations.swiglu_(self.gate(h[rows]), self.value(h[rows])))
+            h[rows] = self.down(operations.swiglu(h[rows], self.gate, self.value, self.width))
         return h
 
     def update_(self, x: Tensor, modulation: Tensor, plan: Plan, last: bool) -> None:
@@ -121,15 +122,16 @@ class _Projection:
         h = self._modulated(self._plan.bands)
         return h if self._rounded is None else self._rounded.pack(h)
 
-    def qkv(self, h: Tensor, start: int, unread: int) -> Sequence[Tensor]:
-        block, rotary = self._block, self._plan.rotary[start : start + len(h)]
-        skip = max(0, min(unread - start, len(h) - 1))  # one row stays, because some kernels take no empty input
-        q, k, v = block.qkv(h, skip) if self._rounded is None else self._rounded(h, self._dtype, skip)
-        q_weight, k_weight, eps = block.q_norm.weight, block.k_norm.weight, block.q_norm.eps
-        self._plan.operations.norm_rotate_(q, k[skip:], q_weight, k_weight, eps, rotary[skip:])
-        if skip:
-            norm_rotate_one_(k[:skip], k_weight, eps, rotary[:skip])
-        return q, k, v
+    def qkv(self, h: Tensor, start: int, unread: int, room: Tensor | None = None) -> Sequence[Tensor]:
+        block, rows, skip = self._block, slice(start, start + len(h)), max(0, unread - start)
+        own = None if room is None else room[:, rows]
+        q, k, v = block.qkv(h, skip, own) if self._rounded is None else self._rounded(h, self._dtype, skip, own)
+        weights = block.q_norm.weight, block.k_norm.weight
+        self._plan.operations.norm_rotate_(q, k, *weights, block.q_norm.eps, self._plan.rotary[rows])
+        return (q, k, v) if room is None else block.qkv.split(room)
+
+    def room(self, rows: int) -> Tensor:
+        return self._block.qkv.room(rows, self._dtype, self._plan.fixed.device)
 
     def add_coarse_(self, out: Tensor, coarse: Tensor) -> None:
         """Modulating again is cheaper than holding the gate through attention or exchanging it."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..architecture import VideoVAEConfig, rope_frequencies
 from ..fused.operands import Rotary
-from ..fused.plain import swiglu_
+from ..fused.plain import swiglu
 from ..geometry import PIXELS_PER_LATENT
 from ..weights.linear import Dense
 from ..weights.reader import Weights
@@ -113,7 +113,7 @@ class DecoderBlock:
 
     def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
         width, exact = config.decoder_width, weights.in_float32()
-        self.eps, self.dtype = config.decoder_eps, weights.dtype
+        self.eps, self.dtype, self.ffn = config.decoder_eps, weights.dtype, config.decoder_ffn
         self.norm1, self.scale1 = RMSNorm(exact.at("norm1"), width, self.eps), exact.tensor("scale1", width)
         self.qkv = weights.qkv("attn.to_qkv", width, width // config.head_dim, config.head_dim, bias=True)
         self.out = weights.linear("attn.to_out", width, width, bias=True)
@@ -130,7 +130,7 @@ class DecoderBlock:
         rows.addcmul_(self.out(h.reshape(len(rows), -1)), self.scale1)
         del q, k, v
         h = self.norm2(rows).to(self.dtype)
-        rows.addcmul_(self.down(swiglu_(self.gate(h), self.value(h))), self.scale2)
+        rows.addcmul_(self.down(swiglu(h, self.gate, self.value, self.ffn)), self.scale2)
 
 
 def decoder_stack(config: VideoVAEConfig, weights: Weights) -> Stack[DecoderBlock]:

@@ -175,10 +175,10 @@ def _activations(layout: Layout, own: _Share, work: Workload) -> int:
     state, one, gathered = own.rows * dit.hidden, own.rows * own.inner, own.queries * own.attended
     waves, gathers = layout.waves, layout.exchange != QKV
     rows, inner = (chunk, own.attended) if gathers else (own.rows, own.inner)  # projected at once
-    projecting = state + 3 * rows * inner + 3 * chunk * inner // 2
-    if gathers:  # the copies that are sent, the rows that arrive, and the q, k and v that all go into
+    projecting = state + 3 * (gathered if gathers else one) + 3 * chunk * inner // 2
+    if gathers:  # the copies that are sent, the rows that arrive, and a quantised product before it takes its place
         projecting += state * (layout.ulysses - 1) * (layout.ulysses > 2) + (own.queries - own.rows) * dit.hidden
-        projecting += 3 * gathered + chunk * dit.hidden * (layout.exchange == INT8_INPUT)
+        projecting += chunk * (dit.hidden * (layout.exchange == INT8_INPUT) + 3 * inner * bool(work.weight_bytes))
     feeding = state + chunk * (2 * own.ffn + dit.hidden)
     if work.weight_bytes:  # a widened matrix or a kernel's 32-bit sums, and a rotated or rounded input
         matrix = dit.hidden * max(own.ffn, 3 * inner)

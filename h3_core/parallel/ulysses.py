@@ -20,11 +20,15 @@ class Projection(Protocol):
     def input(self) -> Tensor:
         """[own rows, width], in the form in which it travels."""
 
-    def qkv(self, h: Tensor, start: int, unread: int) -> Sequence[Tensor]:
+    def qkv(self, h: Tensor, start: int, unread: int, room: Tensor | None = None) -> Sequence[Tensor]:
         """Three of [rows, projected heads, D], from row `start` on of those that this rank projects.
 
-        The first `unread` of those need no query, so q may begin later than k and v.
+        The first `unread` of those need no query. Given a `room`, the rows go to their place in it, and the result is
+        all of its rows.
         """
+
+    def room(self, rows: int) -> Tensor:
+        """For the q, k and v of all rows that this rank projects."""
 
 
 class Ulysses:
@@ -59,8 +63,7 @@ class Ulysses:
         send = projected[0].new_empty(sum(sizes))
         for packet, heads in zip(send.split(sizes), wave, strict=True):
             for target, x in zip(packet.view(own_rows, 3, -1, width).unbind(1), projected, strict=True):
-                target[: own_rows - len(x)] = 0  # in place of unread queries, so that no stale memory travels
-                target[own_rows - len(x) :] = x[:, heads]
+                target.copy_(x[:, heads])
         arrival = self._link.start(send, sizes, [rows * 3 * own * width for rows in self._rows])
         return lambda: arrival().view(-1, 3, own, width).unbind(1)
 
@@ -71,14 +74,11 @@ class Ulysses:
         sizes = [own.numel() * (member != link.rank) for member in range(link.size)]
         arrival = link.start(own.expand(link.size - 1, -1, -1).reshape(-1), sizes, [rows * width for rows in theirs])
         starts, whole = list(accumulate(self._rows, initial=0)), list[Tensor]()
+        room = projection.room(starts[-1])
 
         def project(h: Tensor, start: int) -> None:
             for part in chunks(len(h)):
-                pieces, stop = projection.qkv(h[part], start + part.start, unread), start + part.stop
-                whole[:] = whole or [x.new_empty(starts[-1], *x.shape[1:]) for x in pieces]
-                for target, piece in zip(whole, pieces, strict=True):
-                    target[stop - len(piece) : stop] = piece
-                del pieces, piece
+                whole[:] = projection.qkv(h[part], start + part.start, unread, room)
 
         project(own, starts[link.rank])  # while the others' rows travel
         received = arrival().view(-1, width)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from ..memory import chunks
 
-Linear = Callable[[Tensor], Tensor]
-
-
 WIDENED_VALUES = 2**24  # of a matrix at once
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """`out` is a contiguous [rows, outputs] that takes the result."""
 
 
 @functools.cache
@@ -28,11 +31,14 @@ def _slow_on_cpu(dtype: torch.dtype) -> bool:
     return dtype is torch.bfloat16 and not native()
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`F.linear` in the precision of `x`. Widening changes only the order of the sums, which are float32 either way."""
     if not (x.is_cpu and _slow_on_cpu(x.dtype)):
-        return F.linear(x, weight.to(x.dtype), bias)
-    flat, y = x.flatten(0, -2), x.new_empty(*x.shape[:-1], len(weight))
+        weight = weight.to(x.dtype)
+        if out is None:
+            return F.linear(x, weight, bias)
+        return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    flat, y = x.flatten(0, -2), x.new_empty(*x.shape[:-1], len(weight)) if out is None else out
     step = max(1, WIDENED_VALUES // max(1, weight.shape[1]))
     room = torch.empty(min(step, len(weight)), weight.shape[1], dtype=torch.float32)
     for rows in chunks(len(flat)):
@@ -48,8 +54,8 @@ class Dense:
     weight: Tensor  # may still have the file's precision, where that saves memory
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return product(x, self.weight, self.bias)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return product(x, self.weight, self.bias, out)
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.weight[rows]
@@ -83,8 +89,8 @@ class Patched:
     base: Linear
     updates: Sequence[Sequence[Update]]  # for each of the parts that the layer interleaves, usually one
 
-    def __call__(self, x: Tensor) -> Tensor:
-        y = self.base(x)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        y = self.base(x, out)
         for part, updates in enumerate(self.updates):
             for update in updates:
                 units, unit, _ = update.up.shape
@@ -98,14 +104,28 @@ class Fused:
 
     pieces: Sequence[Linear]  # one for each part, or a single interleaved one
     parts: int
+    units: int
     unit: int
 
-    def __call__(self, x: Tensor, skip: int = 0) -> Sequence[Tensor]:
-        """[..., inputs] -> `parts` of [..., units, unit]. The first part lacks the first `skip` rows.
+    def room(self, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[pieces, rows, outputs], for results that are made a few rows at a time."""
+        outputs = self.parts // len(self.pieces) * self.units * self.unit
+        return torch.empty(len(self.pieces), rows, outputs, dtype=dtype, device=device)
 
-        An interleaved layer still computes them: leaving one part out would take a copy of its weights.
+    def split(self, results: Iterable[Tensor]) -> Sequence[Tensor]:
+        """Each piece's [rows, outputs] -> views of the `parts`, [rows, units, unit]."""
+        return [part for y in results for part in y.unflatten(1, (self.units, -1, self.unit)).unbind(2)]
+
+    def __call__(self, x: Tensor, skip: int = 0, room: Tensor | None = None) -> Sequence[Tensor]:
+        """[rows, inputs] -> the `parts`. The first `skip` rows of the first part are not wanted, and may be zeros.
+
+        An interleaved layer still computes them: leaving them out takes a copy of its weights or a product a unit.
         """
-        if len(self.pieces) == 1:
-            first, *others = self.pieces[0](x).unflatten(-1, (-1, self.parts, self.unit)).unbind(-2)
-            return first[skip:], *others
-        return [piece(x if part else x[skip:]).unflatten(-1, (-1, self.unit)) for part, piece in enumerate(self.pieces)]
+        outs = [None] * len(self.pieces) if room is None else list(room)
+        if not skip or len(self.pieces) == 1:
+            return self.split(piece(x, out) for piece, out in zip(self.pieces, outs, strict=True))
+        first = x.new_empty(len(x), self.units * self.unit) if room is None else room[0]
+        first[:skip] = 0
+        if skip < len(x):  # some kernels take no empty input
+            self.pieces[0](x[skip:], first[skip:])
+        return self.split([first, *(piece(x, out) for piece, out in zip(self.pieces[1:], outs[1:], strict=True))])

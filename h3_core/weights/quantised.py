@@ -27,6 +27,7 @@ NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
 TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
 SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
+CACHED_VALUES = 2**18  # the same for each thread of a CPU, so that they stay in its cache
 
 Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
 
@@ -129,12 +130,13 @@ class Quantised:
         if self.tiles is not None:
             blocks = rearrange(self.tiles, "r c low high i -> (r high low) (c i)")[self.skipped_rows :]
             blocks = blocks[: len(self.codes), : weight.shape[-1] // NVFP4_BLOCK][rows]
-        step = max(1, SLAB_VALUES // weight.shape[-1])
+        most = min(SLAB_VALUES, CACHED_VALUES * torch.get_num_threads()) if codes.is_cpu else SLAB_VALUES
+        step = max(1, most // weight.shape[-1])
         for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
-            values = codes[slab].float() if format == INT8 else _decoded(codes[slab], format)
+            values = codes[slab] if format == INT8 else _decoded(codes[slab], format)
             if blocks is not None:
                 values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(_decoded(blocks[slab], "float8_e4m3fn")[..., None])
-            weight[slab] = values.mul_(scale[slab])
+            torch.mul(values, scale[slab], out=weight[slab])  # in float32, rounded once
         return weight
 
     def dense(self, rows: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
@@ -144,14 +146,15 @@ class Quantised:
         weight = rotated(self._scaled(torch.float32, rows), self.scheme.group)
         return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         scheme = self.scheme
         has = LowBits.NONE if scheme.full_precision else self.device_has
         x = x if self.smoothing is None else x * self.smoothing.to(x.dtype)
         x = F.pad(x, self.margins) if any(self.margins) else x
         if scheme.format == INT8 and LowBits.INT8 in has:
             rotation = {"convrot": True, "convrot_groupsize": scheme.group} if scheme.group > 1 else {}
-            return _kitchen().int8_linear(x.contiguous(), self.codes, self.scale, self.bias, x.dtype, **rotation)
+            y = _kitchen().int8_linear(x.contiguous(), self.codes, self.scale, self.bias, x.dtype, **rotation)
+            return y if out is None else out.copy_(y)
         aligned = all(side % 16 == 0 for side in self.codes.shape)
         if scheme.format == "float8_e4m3fn" and LowBits.FLOAT8 in has and self.input_scale is not None and aligned:
             codes = _kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
@@ -161,8 +164,9 @@ class Quantised:
         elif LowBits.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
             y = self._in_four_bits(x, tiles)
         else:
-            return product(rotated(x, scheme.group), self._scaled(x.dtype), self.bias)
-        return y if self.bias is None else y.add_(self.bias)
+            return product(rotated(x, scheme.group), self._scaled(x.dtype), self.bias, out)
+        y = y if self.bias is None else y.add_(self.bias)
+        return y if out is None else out.copy_(y)
 
     def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:
         scale = self.input_scale

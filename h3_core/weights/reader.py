@@ -180,13 +180,18 @@ class Weights:
 
     def added(self, name: str, rows: range) -> Linear | None:
         """A layer that the file lacks, if a LoRA brings it."""
-        layer = self.around(name, lambda x: x.new_zeros(len(x), len(rows)), rows)
+
+        def nothing(x: Tensor, out: Tensor | None = None) -> Tensor:
+            return x.new_zeros(len(x), len(rows)) if out is None else out.zero_()
+
+        layer = self.around(name, nothing, rows)
         return layer if isinstance(layer, Patched) else None
 
     def qkv(
         self, name: str, inputs: int, heads: int, head_dim: int, *, bias: bool = False, keep: range | None = None
     ) -> Fused:
-        return Fused(self._pieces(name, self.source.qkv, inputs, 3, heads, head_dim, bias, keep), 3, head_dim)
+        pieces = self._pieces(name, self.source.qkv, inputs, 3, heads, head_dim, bias, keep)
+        return Fused(pieces, 3, heads if keep is None else len(keep), head_dim)
 
     def gated(
         self, name: str, inputs: int, width: int, *, bias: bool = False, keep: range | None = None

@@ -57,10 +57,16 @@ def test_ascends_operators_are_called_by_their_rules_and_a_wrong_one_is_passed_o
         first, second = (x[..., ::2], x[..., 1::2]) if interleaves else x.chunk(2, -1)
         return x * cos + torch.cat((-second, first), -1) * sin
 
-    module(monkeypatch, "torch_npu", npu_rms_norm=npu_rms_norm, npu_rotary_mul=npu_rotary_mul)
+    def npu_swiglu(x, dim=-1):
+        assert x.is_contiguous() and x.numel() and x.shape[dim] % 2 == 0
+        gate, value = x.float().chunk(2, dim)
+        return (gate * gate.sigmoid() * value).to(x.dtype)
+
+    module(monkeypatch, "torch_npu", npu_rms_norm=npu_rms_norm, npu_rotary_mul=npu_rotary_mul, npu_swiglu=npu_swiglu)
     monkeypatch.delitem(sys.modules, "h3_core.fused.on_ascend", raising=False)
     operations, homes = chosen(Vendor.ASCEND, torch.bfloat16)
-    assert (homes["modulated"], homes["norm_rotate_"]) == ("on_ascend", "plain" if interleaves else "on_ascend")
+    assert homes["modulated"] == homes["swiglu"] == "on_ascend"
+    assert homes["norm_rotate_"] == ("plain" if interleaves else "on_ascend")
     check_operations(operations, *PRECISIONS[1])
 
 

@@ -175,16 +175,16 @@ def test_the_last_block_has_queries_and_a_feed_forward_only_for_the_clips_rows(c
 
 @pytest.mark.parametrize(
     ("members", "exchange", "skipped"),
-    [(1, QKV, 57), (2, QKV, 57), (4, QKV, 43), (2, INPUT, 57), (4, INPUT, 43 + 13)],
+    [(1, QKV, 57), (2, QKV, 57), (4, QKV, 44), (2, INPUT, 57), (4, INPUT, 57)],
 )
 def test_the_last_block_projects_no_query_that_it_does_not_need(checkpoint, monkeypatch, members, exchange, skipped):
-    """The first 57 of 173 rows are no output. Of four members, the first holds 44 of them and projects one."""
+    """The first 57 of 173 rows are no output. Of four members, the first holds 44 of them and no other."""
     projected, call = [], linear.Dense.__call__
     width = 256 // (members if exchange == INPUT else 1)
 
-    def counted(layer, x):
+    def counted(layer, x, out=None):
         projected.append(len(x) * (layer.weight.shape == (width, 64)))
-        return call(layer, x)
+        return call(layer, x, out)
 
     def rows(**options):
         mesh = Mesh(Layout(1, members, 1, (1.0,) * members, exchange), 0, Alone(), Hollow(members), Alone())
@@ -221,3 +221,5 @@ def test_a_cpus_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, slow
     x, weight, bias = (torch.randint(-9, 9, size).bfloat16() for size in ((2, 5, 40), (30, 50), (30,)))
     exact = x.double() @ weight[:, 5:45].double().T + bias
     assert linear.product(x, weight[:, 5:45], bias).equal(exact.bfloat16())
+    linear.product(x[1], weight[:, 5:45], bias, out := torch.empty(5, 30, dtype=torch.bfloat16))
+    assert out.equal(exact[1].bfloat16())

@@ -16,6 +16,7 @@ def relative_error(ours, exact):
 def check_operations(operations, dtype, tolerance, device="cpu"):
     """The work between a block's products against its formulas, at H3's widths and on strided views."""
     from h3_core.fused.operands import Bands, Rotary, Run
+    from h3_core.weights.linear import Dense
 
     generator = torch.Generator().manual_seed(0)
 
@@ -35,7 +36,8 @@ def check_operations(operations, dtype, tolerance, device="cpu"):
     close(operations.modulated(x, weight, 0.3, table, bands), normed(x, weight) * scale + shift)
     close(operations.add_gated_(changed := x.clone(), h, table, bands), x + gate * h)
     close(changed, x + gate * h)
-    close(operations.swiglu_(x.clone(), h), x / (1 + (-x.double()).exp()) * h)
+    layers = Dense(x.T), Dense(h.T)  # which give x and h, exactly
+    close(operations.swiglu(torch.eye(6).to(x), *layers, 5376), x / (1 + (-x.double()).exp()) * h)
 
     packed, weights, positions = random(4, 11, 3, 128), random(2, 128), 9 * torch.rand(6, 3, generator=generator)
     before, frequencies = packed.clone(), 0.8 ** torch.arange(16)

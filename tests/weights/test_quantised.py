@@ -58,6 +58,14 @@ def test_the_kernels_add_only_the_rounding_of_activations(tmp_path, kind, limit)
     assert limit / 4 < relative_error(layer(X), F.linear(X, plain, BIAS)) < limit
 
 
+@pytest.mark.parametrize("device_has", [LowBits.NONE, LowBits.INT8 | LowBits.FLOAT8])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_result_goes_to_the_rows_that_it_is_given(tmp_path, kind, device_has):
+    layer, room = OneLayer(tmp_path, quantise.layer(WEIGHT, kind)[0]).linear(device_has), torch.ones(40, OUTPUTS)
+    layer(X, room[5:37])
+    assert room.equal(F.pad(layer(X), (0, 0, 5, 3), value=1))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_dequantising_in_slabs_or_through_comfy_kitchen_gives_the_same(monkeypatch, tmp_path, kind):
     monkeypatch.setattr("h3_core.weights.quantised.SLAB_VALUES", 37 * INPUTS)
