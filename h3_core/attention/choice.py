@@ -9,8 +9,8 @@ import torch
 from ..devices import Device, Vendor
 from ..errors import H3Error, UnavailableError, one_of
 from ..trials import trying
-from . import ascend, flash, laser, sage, sdpa
-from .kernel import GPUS, Attend, Kernel
+from . import ascend, flash, laser, onednn, sage, sdpa
+from .kernel import Attend, Kernel
 
 log = logging.getLogger("h3_pool")
 
@@ -23,6 +23,7 @@ KERNELS = (  # as a rule fastest first, among those that one device can run
     sdpa.EFFICIENT,
     ascend.FUSED,
     sdpa.CPU_FLASH,
+    onednn.KERNEL,
     sdpa.PLAIN,
     sdpa.UNFUSED,
     *laser.PROVIDERS,
@@ -31,7 +32,7 @@ KERNELS = (  # as a rule fastest first, among those that one device can run
 )
 BACKENDS = ("auto", "sdpa", "fa", "laser", "sage")
 TRIAL_ROWS = 2053  # long enough for Laser, and no multiple of any kernel's tile
-RACE_ROWS, RACE_HEADS = 16_384, 14  # enough to fill the largest card, in 200 MB
+RACE, CPU_RACE = (16_384, 14), (2048, 2)  # rows and heads: enough to fill the largest card, in 200 MB
 MARGIN = 1.03  # by which a kernel must win to displace an earlier one, so that noise does not decide
 
 
@@ -94,7 +95,8 @@ def _fastest(
 ) -> tuple[Kernel, Attend]:
     if len(found) == 1:
         return found[0]
-    q, k, v = torch.randn(3, RACE_ROWS, RACE_HEADS, head_dim, dtype=dtype, device=device.torch)
+    size = CPU_RACE if device.torch.type == "cpu" else RACE
+    q, k, v = torch.randn(3, *size, head_dim, dtype=dtype, device=device.torch)
     seconds = [device.seconds(functools.partial(attend, q, k, v, False)) for _, attend in found]
     times = ", ".join(f"{kernel.label} {own * 1e3:.1f} ms" for (kernel, _), own in zip(found, seconds, strict=True))
     log.info("Attention on %s: %s.", device.name, times)
@@ -105,10 +107,10 @@ def _fastest(
 def _working(
     backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool
 ) -> tuple[tuple[Kernel, Attend], ...]:
-    """The candidates that load and give the right answer. Only a GPU's exact, fused ones are worth comparing."""
+    """The candidates that load and give the right answer. Only the exact, fused ones are worth comparing."""
     found, failures = list[tuple[Kernel, Attend]](), []
     for kernel in candidates(backend, device.vendor, dtype, need_lse):
-        if found and not (device.vendor in GPUS and kernel.exact and kernel.lse):
+        if found and not (kernel.exact and kernel.lse):
             continue
         if device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations:
             failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
