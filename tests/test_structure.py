@@ -11,7 +11,7 @@ from support import ROOT, comfyui_path
 
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those before it
-    "errors memory sockets sweeper geometry architecture devices trials attention fused parallel weights model "
+    "errors memory sockets sweeper geometry architecture devices trials attention parallel weights fused model "
     "sampling pool media references conditions clip contract checkpoint loras demo strategy request "
     "report session encoding pipeline commands cli __init__ __main__"
 )
