@@ -25,13 +25,14 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=45, help="in all, after which an engine is not run again")
     arguments = parser.parse_args()
-    if set(arguments.parts) - parts.keys() or arguments.repeats < 1:
-        parser.error(f"choose parts among {', '.join(parts)}, and at least one repeat")
+    if set(arguments.parts) - parts.keys() or arguments.repeats < 1 or not arguments.seconds > 0:
+        parser.error(f"choose parts among {', '.join(parts)}, at least one repeat, and seconds above 0")
     if (devices := resolve_devices(arguments.devices))[0] == "cpu":
         os.environ.update(huge_pages(os.environ))  # the peers and the floor get what our workers get
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        bench = Bench(devices, Path(folder), arguments.repeats)
+        bench = Bench(devices, Path(folder), arguments.repeats, arguments.seconds)
         print(f"{bench.device.describe().model}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         for name in arguments.parts or parts:
             parts[name](bench)

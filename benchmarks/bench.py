@@ -32,7 +32,6 @@ OURS, FLOOR = "H3 Pool", "Floor"
 STANDARD, TINY = ClipShape(1344, 768, 124), ClipShape(64, 64, 5)
 PROMPT_TOKENS = 16
 AGREEMENT = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}  # relative error
-ROUND_SECONDS = 45.0  # after which something slow is not run again
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,24 @@ class Sizes:
     steps: int
 
 
+@dataclass(frozen=True)
+class Timing:
+    runs: Sequence[float]  # seconds
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.runs)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({len(self.runs)} in {min(self.runs):.2f}-{max(self.runs):.2f})"
+
+    def __truediv__(self, other: "Timing") -> float:
+        return self.median / other.median
+
+
 class Bench:
-    def __init__(self, devices: Sequence[str], folder: Path, repeats: int) -> None:
-        self.devices, self.folder, self._repeats = devices, folder, repeats
+    def __init__(self, devices: Sequence[str], folder: Path, repeats: int, seconds: float) -> None:
+        self.devices, self.folder, self._repeats, self._seconds = devices, folder, repeats, seconds
         self.device = open_device(devices[0])
         self.on_cpu = self.device.vendor is Vendor.CPU
         self.sizes = Sizes(1, ClipShape(512, 512, 22), 2, ClipShape(448, 448, 22), 2)
@@ -79,18 +93,18 @@ class Bench:
         parts: Any = {Part.VIDEO_VAE: self.folder / "vae", Part.AUDIO_VAE: demo.build(self.folder) / "audio_vae"}
         return H3(open_checkpoint(self.folder / name, parts), pool, Strategy(**strategy), progress=False)
 
-    def race(self, runners: Mapping[str, Callable[[], T]]) -> tuple[dict[str, float], dict[str, T]]:
-        """Medians and results. They run in turn, so that a drift in the machine's speed reaches all alike."""
+    def race(self, runners: Mapping[str, Callable[[], T]]) -> tuple[dict[str, Timing], dict[str, T]]:
+        """Times and results. They run in turn, so that a drift in the machine's speed reaches all alike."""
         seconds, results = {name: list[float]() for name in runners}, {}
         for _ in range(self._repeats):
-            for name in (name for name in runners if sum(seconds[name]) < ROUND_SECONDS):
+            for name in (name for name in runners if sum(seconds[name]) < self._seconds):
                 self.device.synchronize()
                 start = time.perf_counter()
                 results[name] = runners[name]()
                 self.device.synchronize()
                 seconds[name].append(time.perf_counter() - start)
                 self.device.release()
-        return {name: statistics.median(own) for name, own in seconds.items()}, results
+        return {name: Timing(own) for name, own in seconds.items()}, results
 
     def target(self, what: str, met: bool) -> None:
         self.missed += [what] * (not met)
@@ -122,9 +136,9 @@ def show(title: str, rows: Sequence[Sequence[str]]) -> None:
     print(f"\n{title}\n\n{table(rows)}", flush=True)
 
 
-def show_race(title: str, seconds: Mapping[str, float], errors: Mapping[str, float]) -> None:
+def show_race(title: str, seconds: Mapping[str, Timing], errors: Mapping[str, float]) -> None:
     rows = [
-        [name, f"{own:.2f}", f"{own / seconds[OURS]:.2f}", f"{errors[name]:.1e}" if errors.get(name) else ""]
+        [name, str(own), f"{own / seconds[OURS]:.2f}", f"{errors[name]:.1e}" if errors.get(name) else ""]
         for name, own in seconds.items()
     ]
-    show(title, [["Engine", "Seconds", "Against ours", "Error from ours"], *rows])
+    show(title, [["Engine", "Median seconds (runs in range)", "Against ours", "Error from ours"], *rows])

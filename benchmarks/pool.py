@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,6 +16,14 @@ from h3_core.request import Request
 
 from . import model
 from .bench import AGREEMENT, OURS, STANDARD, Bench, agreement, conditioning, noise, show
+from .speed import floor
+
+CONTROL_ROWS = 512
+
+
+def side_by_side(threads: ThreadPoolExecutor, jobs: Sequence[Callable[[], None]]) -> None:
+    for future in [threads.submit(job) for job in jobs]:
+        future.result()
 
 
 def scaling(bench: Bench) -> None:
@@ -35,22 +45,31 @@ def scaling(bench: Bench) -> None:
             h3 = engines[str(count)] = bench.engine(stack.enter_context(Pool(devices[:count])), state, "few blocks")
             sessions[str(count)] = stack.enter_context(h3.session(h3.sampling(Request(sigmas=[0.5, 0]))))
             sessions[str(count)].predict(given, x, 0.5)
-        forwards, results = bench.race({name: partial(own.predict, given, x, 0.5) for name, own in sessions.items()})
+        runners: dict[str, Callable[[], object]] = {
+            name: partial(own.predict, given, x, 0.5) for name, own in sessions.items()
+        }
+        if bench.on_cpu:  # the most that these cores give: each has a floor of its own, and nothing is exchanged
+            threads = stack.enter_context(ThreadPoolExecutor(counts[-1], "floor", torch.set_num_threads, (1,)))
+            floors = [floor(bench, CONTROL_ROWS, bench.dtype) for _ in range(counts[-1])]
+            runners |= {f"{count} bare": partial(side_by_side, threads, floors[:count]) for count in counts}
+        forwards, results = bench.race(runners)
         decodes, _ = bench.race({name: partial(own.decode, latents) for name, own in engines.items()})
         reports = {name: own.report() for name, own in sessions.items()}
-    agreement(results | {OURS: results["1"]}, AGREEMENT[bench.dtype])
+    agreement({name: results[name] for name in sessions} | {OURS: results["1"]}, AGREEMENT[bench.dtype])
     rows = [["Workers", "Transport", "Forward, s", "Speed-up", "Decode, s", "Speed-up"]]
+    rows[0] += ["Speed-up of bare products"] * bench.on_cpu
     for name, report in reports.items():
-        figures = (
-            f"{own:.2f}" for seconds in (forwards, decodes) for own in (seconds[name], seconds["1"] / seconds[name])
-        )
-        rows.append([name, report["transport"], *figures])
+        rows.append([name, report["transport"]])
+        for seconds in (forwards, decodes):
+            rows[-1] += [str(seconds[name]), f"{seconds['1'] / seconds[name]:.2f}"]
+        if bench.on_cpu:
+            rows[-1].append(f"{int(name) * (forwards['1 bare'] / forwards[f'{name} bare']):.2f}")
     show(
         f"Workers on {', '.join(devices)}: {blocks} block(s), {reports['1']['tokens']:,} tokens, in {bench.dtype}", rows
     )
     if bench.on_cpu:
-        bench.target("two workers 1.85 times as fast in a forward", forwards["1"] >= 1.85 * forwards["2"])
-        bench.target("two workers 1.85 times as fast in a decode", decodes["1"] >= 1.85 * decodes["2"])
+        bench.target("two workers 1.85 times as fast in a forward", forwards["1"] / forwards["2"] >= 1.85)
+        bench.target("two workers 1.85 times as fast in a decode", decodes["1"] / decodes["2"] >= 1.85)
 
 
 def overhead(bench: Bench) -> None:

@@ -76,9 +76,9 @@ def _forward(bench: Bench, name: str, dtype: torch.dtype) -> None:
     title += f"; our worker holds {used / GIB:.1f} GiB"
     show_race(title, seconds, agreement(results, AGREEMENT[dtype]))
     if name == "bfloat16":
-        bench.target("a forward within 1.10 of the floor", seconds[OURS] <= 1.1 * seconds[FLOOR])
+        bench.target("a forward within 1.10 of the floor", seconds[OURS] / seconds[FLOOR] <= 1.1)
         for peer in peers:
-            bench.target(f"a forward 1.10 times faster than {peer.name}", seconds[peer.name] >= 1.1 * seconds[OURS])
+            bench.target(f"a forward 1.10 times faster than {peer.name}", seconds[peer.name] / seconds[OURS] >= 1.1)
 
 
 def decode(bench: Bench) -> None:
