@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import math
 import os
 import re
 import time
@@ -229,15 +230,19 @@ class Device:
             target.copy_(source)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The least of a few tries."""
-        seconds = []
+        return self.race([work])[0]
+
+    def race(self, works: Sequence[Callable[[], object]]) -> list[float]:
+        """The least seconds of a few tries each. They take turns, so that a change of clock speed reaches all alike."""
+        least = [math.inf] * len(works)
         for _ in range(8):
-            self.synchronize()
-            start = time.perf_counter()
-            work()
-            self.synchronize()
-            seconds.append(time.perf_counter() - start)
-        return min(seconds)
+            for index, work in enumerate(works):
+                self.synchronize()
+                start = time.perf_counter()
+                work()
+                self.synchronize()
+                least[index] = min(least[index], time.perf_counter() - start)
+        return least
 
     def _measure_tflops(self, dtype: torch.dtype) -> float:
         matrix = torch.randn(self._MATMUL_SIDE, self._MATMUL_SIDE, dtype=dtype, device=self.torch)

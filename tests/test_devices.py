@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.devices import Accelerator, LowBits, Vendor, resolve_devices, vendor_of, worker_environment
+from h3_core.devices import Accelerator, Device, LowBits, Vendor, resolve_devices, vendor_of, worker_environment
 from support import ROOT
 
 
@@ -143,3 +143,16 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
     assert output.strip() == "('npu:0', 'npu:1') hccl ['npu:1', False] Ascend910B (60, 1) ('npu:0',)"
+
+
+def test_a_race_is_fair_while_the_machine_slows_down(monkeypatch):
+    """Timed one after the other, the slower work would have all the machine's fast spell and win."""
+    now = [0.0]
+
+    def work(cost):
+        now[0] += cost * (1 if now[0] < 20 else 2)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("h3_core.devices.time.perf_counter", lambda: now[0])
+        seconds = Device("cpu").race([lambda: work(3), lambda: work(2)])
+    assert seconds == [3, 2]

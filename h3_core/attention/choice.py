@@ -97,7 +97,7 @@ def _fastest(
         return found[0]
     size = CPU_RACE if device.torch.type == "cpu" else RACE
     q, k, v = torch.randn(3, *size, head_dim, dtype=dtype, device=device.torch)
-    seconds = [device.seconds(functools.partial(attend, q, k, v, False)) for _, attend in found]
+    seconds = device.race([functools.partial(attend, q, k, v, False) for _, attend in found])
     times = ", ".join(f"{kernel.label} {own * 1e3:.1f} ms" for (kernel, _), own in zip(found, seconds, strict=True))
     log.info("Attention on %s: %s.", device.name, times)
     return next(own for own, taken in zip(found, seconds, strict=True) if taken <= MARGIN * min(seconds))

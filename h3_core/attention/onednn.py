@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..devices import Vendor
 from ..memory import chunks
-from .kernel import Kernel
+from .kernel import Attend, Kernel
 from .sdpa import CPU_FLASH
 
 LEAST_ROWS = 512  # of queries and of keys; with fewer, the calls cost more than they save
@@ -49,4 +49,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Ten
     return out, lse if want_lse else None
 
 
-KERNEL = Kernel("sdpa", "oneDNN products", lambda: attend, (Vendor.CPU,))
+def _load() -> Attend:
+    """oneDNN allocates its own results, and fresh pages for each cost as much as this kernel gains.
+
+    glibc reuses the memory of blocks smaller than the largest that it has freed, if that is under 32 MiB. So free one.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    return attend
+
+
+KERNEL = Kernel("sdpa", "oneDNN products", _load, (Vendor.CPU,))

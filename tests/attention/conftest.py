@@ -13,7 +13,7 @@ def posing():
         device = Device("cpu")
         device.vendor, device.generation = vendor, generation
         times = itertools.chain(seconds, itertools.repeat(1.0))
-        device.seconds = lambda work: next(times)
+        device.race = lambda works: [next(times) for _ in works]
         return device
 
     return make
