@@ -14,6 +14,7 @@ import sys
 import tarfile
 import tempfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -94,11 +95,12 @@ def check_source() -> None:
 def test(arguments: list[str]) -> None:
     if sys.version_info < (3, 11):
         sys.exit("The tests compare with a diffusers that needs Python 3.11 or newer. Delete .venv and use one.")
-    comfyui = find_comfyui()
-    lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
-    # The templates package is a gigabyte of previews that no test opens.
-    install(".[test]", *(line for line in lines if re.match(r"(?!comfyui-workflow-templates)\w", line)))
-    install_chromium()
+    with ThreadPoolExecutor() as meanwhile:
+        chromium, comfyui = meanwhile.submit(install_chromium), find_comfyui()
+        lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
+        # The templates package is a gigabyte of previews that no test opens.
+        install(".[test]", *(line for line in lines if re.match(r"(?!comfyui-workflow-templates)\w", line)))
+        chromium.result()
     if not arguments:
         check_source()
         # Much of the time goes to starting workers, on one core each. More threads would only wait for each other.

@@ -1,5 +1,6 @@
 """Runs inside every test worker: logs its calls to torch.distributed, and injects the fault that a test asks for."""
 
+import gc
 import json
 import os
 import signal
@@ -59,6 +60,7 @@ def watch(module, name, folder):
 
 
 if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
+    gc.disable()  # as boot.py does while torch is imported; it turns it on again
     import torch.distributed
 
     if "H3_TEST_NO_DISTRIBUTED" in os.environ:  # as in builds of torch that leave it out
