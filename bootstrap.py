@@ -31,14 +31,15 @@ def python(*arguments: object, cwd: Path | None = None) -> None:
         sys.exit(code)
 
 
-def install(project: str, *requirements: str) -> None:
+def install(project: str, *requirements: str, precompile: bool = True) -> None:
     """Does nothing when the same was installed before."""
     wanted = repr((project, requirements, (ROOT / "pyproject.toml").read_bytes())).encode()
     done = ENVIRONMENT / f"installed-{hashlib.sha256(wanted).hexdigest()[:16]}"
     if not done.exists():
         print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-        python("-m", "pip", "install", "--quiet", "--editable", project, *requirements, cwd=ROOT)
+        flags = "--quiet", "--compile" if precompile else "--no-compile"
+        python("-m", "pip", "install", *flags, "--editable", project, *requirements, cwd=ROOT)
         done.touch()
 
 
@@ -99,7 +100,8 @@ def test(arguments: list[str]) -> None:
         chromium, comfyui = meanwhile.submit(install_chromium), find_comfyui()
         lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
         # The templates package is a gigabyte of previews that no test opens.
-        install(".[test]", *(line for line in lines if re.match(r"(?!comfyui-workflow-templates)\w", line)))
+        requirements = [line for line in lines if re.match(r"(?!comfyui-workflow-templates)\w", line)]
+        install(".[test]", *requirements, precompile=bool(arguments))  # a full run compiles the few that it imports
         chromium.result()
     if not arguments:
         check_source()

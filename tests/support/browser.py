@@ -18,7 +18,8 @@ def chromium():
 def opened(comfy):
     from playwright.sync_api import sync_playwright
 
-    comfy.call("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    settings = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False}
+    comfy.call("/settings", settings | {"LiteGraph.Canvas.MaximumFps": 5})  # drawing in software starves the workers
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium(), args=FLAGS.split())
         page = browser.new_context(viewport={"width": 1800, "height": 900}).new_page()
