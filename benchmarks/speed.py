@@ -24,12 +24,10 @@ EQUAL_SHIFTS = {"video_shift": 1.0, "audio_shift": 1.0}
 def floor(bench: Bench, rows: int, dtype: torch.dtype) -> Callable[[], None]:
     """Only the blocks' products, into ready memory, and attention. On a CPU, in the precision that is faster there."""
     config, device, inner = bench.dit, bench.device, bench.dit.heads * bench.dit.head_dim
-
-    def product_seconds(dtype: torch.dtype) -> float:
-        x = torch.randn(512, 512, dtype=dtype)
-        return device.seconds(lambda: F.linear(x, x))
-
-    dtype = min((dtype, torch.float32), key=product_seconds) if bench.on_cpu else dtype
+    if bench.on_cpu:
+        trials = [torch.randn(512, 512, dtype=own) for own in (dtype, torch.float32)]
+        given, widened = device.race([partial(F.linear, x, x) for x in trials])
+        dtype = dtype if given <= widened else torch.float32
     random = partial(torch.randn, dtype=dtype, device=device.torch)
     sides = (
         (3 * inner, config.hidden),
