@@ -36,9 +36,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, else bfloat16")
     arguments = parser.parse_args()
     device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
-    heads, dtype = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)
+    heads, usual = (1, "float32") if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, "bfloat16")
+    dtype = getattr(torch, arguments.dtype or usual)
     kernel, attend = choice.choose("auto", device, dtype, width, False)
     rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
     for shape in CLIPS:

@@ -42,3 +42,13 @@ def heads_first(x: Tensor) -> Tensor:
 def rows_first(x: Tensor) -> Tensor:
     """[1, H, S, ...] -> [S, H, ...], as a view."""
     return x[0].transpose(0, 1)
+
+
+def merge(so_far: tuple[Tensor, Tensor] | None, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Softmax over two sets of keys from the softmax over each, in float32."""
+    assert lse is not None
+    if so_far is None:
+        return out.float(), lse
+    total, total_lse = so_far
+    weight = torch.sigmoid(lse - total_lse)[..., None]
+    return total.mul_(1 - weight).addcmul_(out, weight), torch.logaddexp(total_lse, lse)

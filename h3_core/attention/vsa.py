@@ -14,27 +14,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices import Device
+from ..devices import Device, Vendor
 from ..memory import SPARSE_HEADS
 from ..trials import trying
+from . import vsa_cpu
 from .kernel import GPUS, Attend
-from .vsa_tiles import Sparsity, Tiling
+from .vsa_tiles import Live, Sparsity, Tiling
 
 log = logging.getLogger("h3_pool")
 
-GATHERED_IN_CACHE, GATHERED_ON_DEVICE = 2**20, 2**26  # key values at once
-
-
-class Live:
-    """How many of each tile's slots hold a row, on the device. The query tiles are the last of all tiles."""
-
-    def __init__(self, counts: Tensor, query_tiles: int, device: torch.device) -> None:
-        self.counts, own = counts.int().to(device), counts[len(counts) - query_tiles :]
-        self.queries = {count: (own == count).nonzero()[:, 0].to(device) for count in own.unique().tolist()}
+GATHERED_ON_DEVICE = 2**26  # key values at once
 
 
 # (q [heads, query tiles, slots, D], k and v [heads, tiles, slots, D], the tiles that each query tile attends to
 # [heads, query tiles, chosen], the live slots) -> the result in q's live slots. All are contiguous.
+# The tiles before the query tiles are dense, and lead every choice.
 AttendTiles = Callable[[Tensor, Tensor, Tensor, Tensor, Live], Tensor]
 
 
@@ -43,7 +37,7 @@ def gathering(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, live: Live) -> Te
     (heads, tiles, size, width), out = k.shape, torch.zeros_like(q)
     empty = torch.arange(size, device=q.device) >= live.counts[:, None]
     bias = q.new_zeros(tiles, size).masked_fill_(empty, -torch.inf)
-    step = max(2, (GATHERED_IN_CACHE if q.is_cpu else GATHERED_ON_DEVICE) // (chosen.shape[2] * size * width))
+    step = max(2, GATHERED_ON_DEVICE // (chosen.shape[2] * size * width))
     rooms = k.new_empty(2, min(step, q.shape[1]) * chosen.shape[2], size, width)
     for head, (count, alike) in itertools.product(range(heads), live.queries.items()):
         for own in alike.split(step):
@@ -106,7 +100,9 @@ class SparseAttention:
 
 @functools.cache
 def choose(device: Device, dtype: torch.dtype, head_dim: int, tile: int) -> tuple[str, AttendTiles]:
-    """Triton where it compiles and agrees with the portable path."""
+    """On a GPU, Triton where it compiles and agrees with the portable path."""
+    if device.vendor is Vendor.CPU:
+        return "CPU", vsa_cpu.attend_tiles
     if device.vendor in GPUS and dtype.itemsize == 2:
         try:
             with trying("Triton's sparse attention", device):

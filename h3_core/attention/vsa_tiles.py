@@ -61,6 +61,14 @@ class Tiling:
         return min(1.0, (int(self.counts[: self.dense].sum()) * rows + (tiles - self.dense) * keys * size**2) / rows**2)
 
 
+class Live:
+    """How many of each tile's slots hold a row, on the device. The query tiles are the last of all tiles."""
+
+    def __init__(self, counts: Tensor, query_tiles: int, device: torch.device) -> None:
+        self.counts, own = counts.int().to(device), counts[len(counts) - query_tiles :]
+        self.queries = {count: (own == count).nonzero()[:, 0].to(device) for count in own.unique().tolist()}
+
+
 def _cut(rows: Tensor, shape: Grid) -> Tensor:
     """Short tiles fall at the far edges."""
     padding = [amount for side, step in zip(rows.shape[::-1], shape[::-1], strict=True) for amount in (0, -side % step)]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .vsa import Live
+from .vsa_tiles import Live
 
 KEY_BLOCK = 64
 

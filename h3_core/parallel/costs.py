@@ -187,9 +187,7 @@ def _activations(layout: Layout, own: _Share, work: Workload) -> int:
     attending = 4 * gathered + one * (layout.ulysses > 1)  # with the results that arrive meanwhile
     if layout.ring > 1:  # the chunk in use, the one arriving, and the float32 result
         attending += 4 * max(layout.ring_rows(work.rows)) * own.attended + gathered * 4 // work.value_bytes
-    if (
-        work.tiling
-    ):  # a few heads' tiles and result, their float32 scores, and the portable path's chosen keys and values
+    if work.tiling:  # a few heads' tiles and result, their float32 scores, and the copied keys and values
         heads, tiles = min(own.attended // dit.head_dim, SPARSE_HEADS), len(work.tiling.slots)
         attending += heads * (5 * work.tiling.slots.numel() * dit.head_dim + 8 * tiles**2 // work.value_bytes)
         attending += min(4 * GATHERED_ON_DEVICE, 2 * heads * tiles * work.tiling.slots.numel() * dit.head_dim)

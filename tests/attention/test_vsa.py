@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from h3_core.attention import sdpa, vsa
+from h3_core.attention import sdpa, vsa, vsa_cpu
 from h3_core.attention.vsa_tiles import Sparsity, Tiling
 from h3_core.devices import Device, Vendor
 from support import difference, sparse
@@ -17,11 +17,12 @@ from support.triton import run_with_triton
 CPU = torch.device("cpu")
 ONE_REGION = [70, 30, 45, (9, 10, 13)]
 SEVERAL = [33, 12, 80, (7, 5, 9), 150, (2, 11, 3), 64, (9, 9, 10)]
+each_kernel = pytest.mark.parametrize("kernel", [vsa.gathering, vsa_cpu.attend_tiles], ids=["portable", "CPU"])
 
 
-def ours(q, k, v, gate, segments, settings):
+def ours(kernel, q, k, v, gate, segments, settings):
     tiling = Tiling(segments, settings)
-    fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, q.device)(q, k, v)
+    fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, kernel, q.device)(q, k, v)
     return fine + gate * coarse[tiling.slot_of_row // settings.tile]
 
 
@@ -30,6 +31,7 @@ def inputs(segments, heads=2, width=32):
     return torch.randn(rows, 4, heads, width, generator=torch.Generator().manual_seed(0)).unbind(1)
 
 
+@each_kernel
 @pytest.mark.parametrize("tile", [64, 128, 256])
 @pytest.mark.parametrize(
     ("segments", "sparsity", "keep_rate"),
@@ -42,18 +44,31 @@ def inputs(segments, heads=2, width=32):
     ],
     ids=str,
 )
-def test_it_follows_the_rules_on_ragged_grids(segments, sparsity, keep_rate, tile):
+def test_it_follows_the_rules_on_ragged_grids(segments, sparsity, keep_rate, tile, kernel):
     given = inputs(segments)
     expected = sparse.attention(*given, *sparse.tiles_of(segments, tile, sparsity, keep_rate))
-    assert difference(ours(*given, segments, Sparsity(tile, sparsity, keep_rate)), expected) < 1e-5
+    assert difference(ours(kernel, *given, segments, Sparsity(tile, sparsity, keep_rate)), expected) < 1e-5
     assert difference(expected, sdpa.plain(*given[:3], False)[0]) > 0.1
 
 
-def test_many_heads_go_in_groups_and_few_tiles_at_a_time(monkeypatch):
-    monkeypatch.setattr(vsa, "GATHERED_IN_CACHE", 1)
+def test_in_bfloat16_the_cpu_kernel_is_about_as_exact_as_the_portable_one():
+    q, k, v, gate = (x.bfloat16() for x in inputs(SEVERAL))
+    given = (q, k, v, 0 * gate)
+    expected = sparse.attention(*(x.float() for x in given), *sparse.tiles_of(SEVERAL, 64, 0.6, 0.3))
+    portable, own = (
+        (ours(kernel, *given, SEVERAL, Sparsity(64, 0.6, 0.3)) - expected).norm()
+        for kernel in (vsa.gathering, vsa.choose(Device("cpu"), torch.bfloat16, 32, 64)[1])
+    )
+    assert own < 1.5 * portable < 0.01 * expected.norm()  # merging rounds a second time: a factor of √2 at most
+
+
+@each_kernel
+def test_many_heads_go_in_groups_and_few_tiles_at_a_time(monkeypatch, kernel):
+    monkeypatch.setattr(vsa, "GATHERED_ON_DEVICE", 1)
+    monkeypatch.setattr(vsa_cpu, "GATHERED_IN_CACHE", 1)
     given = inputs(SEVERAL, heads=11, width=8)
     expected = sparse.attention(*given, *sparse.tiles_of(SEVERAL, 64, 0.7, 0.5))
-    assert difference(ours(*given, SEVERAL, Sparsity(64, 0.7, 0.5)), expected) < 1e-5
+    assert difference(ours(kernel, *given, SEVERAL, Sparsity(64, 0.7, 0.5)), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -64,15 +79,30 @@ def test_the_standard_clip_keeps_as_many_tiles_as_in_training(tile, sparsity, ti
     assert (len(region.tiles), region.keep) == (tiles, keep)
 
 
-def test_it_skips_the_work_and_builds_nothing_of_the_sequences_square():
-    class Largest(TorchDispatchMode):
-        values = 0
+class Largest(TorchDispatchMode):
+    values = 0
 
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **(kwargs or {}))
-            self.values = max([self.values, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
-            return result
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.values = max([self.values, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
 
+
+def test_the_cpu_kernel_skips_the_work_and_builds_nothing_of_the_sequences_square():
+    def pairs(q, k, *_, **__):
+        return q[0] * q[1] * q[2] * k[2]
+
+    segments = [256, 414, (37, 24, 42)]
+    tiling, (q, k, v, _) = Tiling(segments, Sparsity(64, 0.9)), inputs(segments, heads=1, width=8)
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: pairs}
+    )
+    with counter, Largest() as largest:
+        vsa.SparseAttention(tiling, sdpa.CPU_FLASH.load(), vsa_cpu.attend_tiles, CPU)(q, k, v)
+    assert 0.1 < counter.get_total_flops() / len(q) ** 2 < 0.17 and largest.values < len(q) ** 2 / 100
+
+
+def test_the_portable_kernel_skips_the_work_and_builds_nothing_of_the_sequences_square():
     tiling, meta = Tiling([256, 414, (37, 24, 42)], Sparsity(64, 0.9)), torch.device("meta")
     attention, rows = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, meta), len(tiling.slot_of_row)
     with FlopCounterMode(display=False) as flops, Largest() as largest:
