@@ -1,4 +1,4 @@
-"""Sparse attention's tiles on a CPU, where copying keys is dear, and lengths that depend on the data cost no waiting."""
+"""Sparse attention's tiles on a CPU, where copying keys is dear and data-dependent lengths cost no waiting."""
 
 import torch
 from torch import Tensor
