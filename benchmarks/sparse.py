@@ -19,6 +19,7 @@ from h3_core.attention.vsa_tiles import TILE_SHAPES, Sparsity, Tiling
 from h3_core.commands.table import table
 from h3_core.devices import Device, Vendor, open_device, resolve_devices
 from h3_core.geometry import ClipShape
+from h3_core.strategy import DTYPES
 
 TARGET, SPARSITY, PROMPT_TOKENS = 3.0, 0.9, 256
 CLIPS = ClipShape(896, 512, 124), ClipShape(1344, 768, 124)
@@ -36,11 +37,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32 on a CPU, else bfloat16")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="auto: float32 on a CPU, else bfloat16")
     arguments = parser.parse_args()
     device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
-    heads, usual = (1, "float32") if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, "bfloat16")
-    dtype = getattr(torch, arguments.dtype or usual)
+    heads, usual = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)
+    dtype = DTYPES[arguments.dtype] or usual
     kernel, attend = choice.choose("auto", device, dtype, width, False)
     rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
     for shape in CLIPS:
