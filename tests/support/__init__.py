@@ -22,6 +22,13 @@ def comfyui_path():
     pytest.skip("needs a ComfyUI: set COMFYUI_PATH, or run python bootstrap.py test")
 
 
+def oldest_kitchen():
+    """The folder to put first on PYTHONPATH for the oldest comfy-kitchen that we accept."""
+    if not (path := ROOT / ".cache" / "oldest-kitchen").is_dir():
+        pytest.skip("needs the oldest comfy-kitchen: run python bootstrap.py test")
+    return path
+
+
 def difference(ours, theirs):
     """The largest absolute difference, over a tensor or a pair of them."""
     if isinstance(ours, tuple):
