@@ -60,6 +60,8 @@ def open_checkpoint(
     qkv_layout: str = "auto",
     spare_tokenizer: Path | None = None,
     head_layout: str = "auto",
+    *,
+    second_transformer: bool = False,
 ) -> Checkpoint:
     """`given` replaces parts of the model folder, or supplies them for a single file.
 
@@ -87,12 +89,15 @@ def open_checkpoint(
         words = folders.find_tokenizer(paths[Part.TEXT_ENCODER], found.roots, spare_tokenizer)
 
     dit = components[Part.DIT]
+    if second_transformer and cast(DiTConfig, dit.config).output_heads == 1:
+        head_layout = "auto"  # it was given for the folder's first transformer, and this one has no PDD heads
     recipe = read_recipe(dit, found.shifts, head_layout)
     kind, reason = _variant(variant, dit, recipe, found.variant)
     log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, kind, reason)
     other = None
     if variant == "auto" and kind != "ref2va" and folders.has_reference_transformer(model):
-        other = cache(partial(open_checkpoint, model, given, tokenizer, "ref2va", qkv_layout, spare_tokenizer))
+        arguments = model, given, tokenizer, "ref2va", qkv_layout, spare_tokenizer, head_layout
+        other = cache(partial(open_checkpoint, *arguments, second_transformer=True))
     return Checkpoint(components, words, kind, recipe, other)
 
 

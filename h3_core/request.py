@@ -1,6 +1,6 @@
 """One run's sampling settings: the user's, checked against and filled in from what the model was trained for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from .attention.vsa_tiles import TILE_SHAPES, Sparsity
@@ -73,12 +73,10 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     adapters, blocks, cache = open_loras(request.loras, checkpoint), checkpoint.dit.blocks, request.cache
     brought = [recipe_of(adapter) for adapter in adapters]
     recipe = governing(checkpoint.recipe, brought)
-    shifts = request.video_shift, request.audio_shift
     if request.foreign:
-        sigmas = tuple(request.sigmas or ())
-        schedule = schedule_for(recipe, brought, None, sigmas if recipe.binding else (1, 0), *shifts)
-        schedule = replace(schedule, sigmas=sigmas, top=1.0)
+        schedule = _external_schedule(request, recipe, brought)
     else:
+        shifts = request.video_shift, request.audio_shift
         schedule = schedule_for(recipe, brought, request.steps, request.sigmas, *shifts, request.denoise)
     found = [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
     found += [
@@ -106,6 +104,20 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     return Sampling(checkpoint, recipe, schedule, sampler, seed, adapters, cache, sparsity, tuple(found))
 
 
+def _external_schedule(request: Request, recipe: Recipe, brought: Sequence[Recipe]) -> Schedule:
+    """The schedule of another program's sampler. Before it has given its sigmas, only the shifts mean anything."""
+    sigmas = None if request.sigmas is None else tuple(request.sigmas)
+    shifts = request.video_shift, request.audio_shift
+    by_shifts = {(lora.video_shift, lora.audio_shift): lora.source for lora in brought if lora.video_shift}
+    if len(by_shifts) > 1 and None in shifts and not recipe.binding:
+        raise H3Error(
+            f"{' and '.join(by_shifts.values())} were trained for different shifts. Use only one of them, or load them "
+            "with ComfyUI's own LoRA loader, which leaves the shifts to you."
+        )
+    schedule = schedule_for(recipe, brought, None, sigmas if recipe.binding else (1, 0), *shifts)
+    return schedule if sigmas is None else replace(schedule, sigmas=sigmas, top=1.0)
+
+
 def _sparsity(request: Request, recipe: Recipe, by_name: bool, found: list[str]) -> Sparsity | None:
     """Adds to the notices `found`."""
     sparsity, keep, tile = request.vsa_sparsity, request.vsa_ref_keep_rate, request.vsa_tile_size
@@ -124,9 +136,10 @@ def _sparsity(request: Request, recipe: Recipe, by_name: bool, found: list[str])
             return None
         found.append(f"{recipe.source} was trained with dense attention, so sparse attention will cost quality.")
     elif sparsity is None and recipe.sparsity is None:
+        instead = "use Parallel Sampler" if request.foreign else "set vsa_sparsity, steps and the shifts yourself"
         raise H3Error(
             f"{recipe.source} was trained with sparse attention, but does not record how. Restore its published name "
-            "or its fastvideo_inference.json, or set vsa_sparsity, steps and the shifts yourself."
+            f"or its fastvideo_inference.json, or {instead}."
         )
     trained = {"vsa_sparsity": recipe.sparsity, "vsa_ref_keep_rate": recipe.ref_keep_rate}
     for (name, value), given in zip(trained.items(), (sparsity, keep), strict=True):

@@ -37,6 +37,7 @@ PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is comput
 class _Sequence:
     conditioning: Conditioning
     shape: ClipShape
+    batch_item: int
     slot: int
     step: int = -1  # the last one predicted
 
@@ -70,10 +71,14 @@ class Session:
     def forwards(self) -> int:
         return len(self._forward_seconds)
 
-    def predict(self, conditioning: Conditioning, x: Latents, sigma: float) -> Latents:
-        """Velocities, `clean − noise`, at any sigma. A cache and PDD heads allow only the next planned one."""
+    def predict(self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: int = 0) -> Latents:
+        """Velocities, `clean − noise`, at any sigma. A cache and PDD heads allow only the next planned one.
+
+        `batch_item` tells apart the clips of a batch, which share their conditioning.
+        """
         shape = ClipShape.of(x)
-        return rows_to_latents(*self.predict_rows(conditioning, shape, latents_to_rows(x), sigma), shape)
+        velocity = self.predict_rows(conditioning, shape, latents_to_rows(x), sigma, batch_item=batch_item)
+        return rows_to_latents(*velocity, shape)
 
     def predict_rows(
         self,
@@ -82,10 +87,11 @@ class Session:
         x: Latents,
         video_sigma: float,
         audio_sigma: float | None = None,
+        batch_item: int = 0,
     ) -> Latents:
         """The same for latents as the transformer's rows. The next call overwrites the result."""
         sampling, schedule = self.sampling, self.sampling.schedule
-        sequence, step = self._sequence(conditioning, shape), schedule.step_at(video_sigma)
+        sequence, step = self._sequence(conditioning, shape, batch_item), schedule.step_at(video_sigma)
         in_order = step is not None and (sequence.step < 0 or step == sequence.step + 1)
         if (sampling.recipe.heads or sampling.working_cache) and not in_order:
             raise H3Error(
@@ -110,17 +116,17 @@ class Session:
         extra["forward_seconds"] = list(self._forward_seconds)
         return run_report(self.sampling, run, self._decisions, workers, attention) | extra
 
-    def _sequence(self, conditioning: Conditioning, shape: ClipShape) -> _Sequence:
+    def _sequence(self, conditioning: Conditioning, shape: ClipShape, batch_item: int) -> _Sequence:
         known = self._sequences
         for index, own in enumerate(known):
-            if own.shape == shape and _same(own.conditioning, conditioning):
+            if (own.shape, own.batch_item) == (shape, batch_item) and _same(own.conditioning, conditioning):
                 known.append(known.pop(index))
                 return own
         conditioning.check(self.sampling.checkpoint.dit, shape)
         slot = len(known) if len(known) < SLOTS else known.pop(0).slot
         if self._running is not None:
             self._running[0].shards.pop(slot, None)
-        known.append(_Sequence(conditioning, shape, slot))
+        known.append(_Sequence(conditioning, shape, batch_item, slot))
         return known[-1]
 
     def _predict(

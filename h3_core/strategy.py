@@ -126,9 +126,10 @@ class Strategy:
             "backend": self.dense_backend,
             "dtype": self.precision(workers, model.stored),
             "head_dim": model.dit.head_dim,
-            "need_lse": self._needs_ring(len(workers.facts), model.dit),
         }
+        # Ring is no part of the key: a run that the planner gave Ring needs it from then on, with the same kernel.
         key = tuple(order.values())
+        order["need_lse"] = self._needs_ring(len(workers.facts), model.dit)
         earlier = workers.kernels.get(key, [None] * len(workers.facts))
         request = workers.crew.ask(
             "choose_kernel", {rank: order | {"earlier": own} for rank, own in enumerate(earlier)}

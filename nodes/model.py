@@ -23,7 +23,7 @@ class UseAsModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle) -> io.NodeOutput:
-        sampling = engine(h3).sampling(Request(loras=h3.loras))
+        sampling = engine(h3).sampling(Request(loras=h3.loras, foreign=True))
         shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
         try:
             from .bridge.patcher import build

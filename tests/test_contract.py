@@ -1,6 +1,7 @@
 """FastH3's contracts: the published schedules, and each rule about the file and about a run's settings."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -188,7 +189,8 @@ def test_a_contract_describes_only_its_own_transformer(export):
         (V2, {}, {"vsa_ref_keep_rate": 0.1}, "is for FastH3's PDD checkpoint"),
         (V2, {"head_layout": "offset"}, {}, "is for PDD checkpoints"),
         (V2, {"ulysses": 1, "tensor": 1}, {}, "does not run under Ring"),
-        (None, {}, {}, "does not record how"),
+        (None, {}, {}, "does not record how.*set vsa_sparsity"),
+        (None, {}, {"foreign": True}, "does not record how.*or use Parallel Sampler"),
     ],
 )
 def test_a_setting_against_the_contract_is_an_error(export, contract, load, request_, message):
@@ -248,3 +250,25 @@ def test_ring_is_never_planned_for_omniref_at_true_size(tmp_path, capsys):
         path = write_hollow(tmp_path / f"{ring}.safetensors", own)
         assert cli.main(["plan", "--cards", "2x96@400", "--model", str(path)]) == 0
         assert ("Ring" in capsys.readouterr().out) == ring
+
+
+def test_plan_takes_a_recorded_sparsity_of_zero_for_dense_work(export, capsys):
+    def seconds_a_step(sparsity):
+        folder = export(V2, vsa_sparsity=sparsity)
+        assert cli.main(["plan", "--cards", "1x24@1", "--model", str(folder)]) == 0
+        return float(re.search(r"about (\S+) s a step", capsys.readouterr().out)[1])
+
+    assert seconds_a_step(0) > 3 * seconds_a_step(0.9)
+
+
+@pytest.mark.parametrize("second_has", ["both", "dense"])
+def test_head_layout_also_reaches_a_folders_reference_transformer(pipeline, parts, tmp_path, second_has):
+    (folder := tmp_path / "diffusion_models").mkdir()
+    contract = {"source_inference_contract": json.dumps(PDD)}
+    fasth3.single_file(folder / "fl2va.safetensors", pipeline.transformer, parts["heads"])
+    metadata = contract if second_has == "both" else None
+    fasth3.single_file(folder / "ref2va.safetensors", pipeline.transformer, parts[second_has], metadata)
+    first = open_checkpoint(tmp_path, {}, head_layout="absolute")
+    heads = first.for_references().recipe.heads
+    assert not first.recipe.heads.offsets
+    assert heads is None if second_has == "dense" else not heads.offsets

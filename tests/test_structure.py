@@ -72,11 +72,14 @@ def test_requirements_are_comfyuis_own_without_torch():
     assert ours == [line for line in declared if not line.startswith(("torch", "huggingface"))]
 
 
-def test_loading_starts_nothing_and_leaves_transformers_to_the_workers():
+def test_loading_starts_no_worker_and_leaves_transformers_to_the_workers():
+    """The demo is written to a temporary folder, so the small process that removes such folders does start."""
     script = """if True:
         import sys, psutil, torch
         from h3_core import H3
-        H3.load("demo", devices="cpu,cpu")
-        assert not psutil.Process().children() and not {"transformers", "av"} & set(sys.modules)
+        with H3.load("demo", devices="cpu,cpu"):
+            [child] = psutil.Process().children()
+            assert "-S" in child.cmdline() and not any(word.endswith("boot.py") for word in child.cmdline())
+            assert not {"transformers", "av"} & set(sys.modules)
     """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

@@ -121,7 +121,8 @@ def advise(
     recipe, tiling = files.recipe, None
     if recipe.sparse or strategy.attention == SPARSE:
         strategy.check_sparse(len(hardware.cards), model.dit, recipe.source if recipe.sparse else "attention=vsa")
-        sparsity = Sparsity(recipe.tile or UNTRAINED.tile, recipe.sparsity or UNTRAINED.sparsity)
+        share = UNTRAINED.sparsity if recipe.sparsity is None else recipe.sparsity
+        sparsity = Sparsity(recipe.tile or UNTRAINED.tile, share)
         tiling, ring_allowed = Tiling([PROMPT_TOKENS, shape.audio_rows, shape.grid], sparsity), False
     hardware, work = (
         hardware.within(strategy.memory),

@@ -116,6 +116,7 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
         for change in sorted(own, key=lambda change: change.down is None):
             digest.update(repr((target, change.up.shape, change.scale, change.order)).encode())
             digest.update(change.up.first_bytes(64))
+            digest.update(change.down.first_bytes(64) if change.down else b"")
     address = LoraAddress(address.path, address.strength, address.alpha, address.variant, digest.hexdigest())
     return Adapter(
         address, dict(changes), heads, tuple(sorted(left_out)), _made_for(address, groups), header.metadata, stamp

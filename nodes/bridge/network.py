@@ -35,6 +35,7 @@ class Call:
     sigmas: tuple[float, ...]  # that the sampler plans
     shifts: tuple[float, float]
     seed: int
+    batch_item: int
 
 
 def unattended(call: Call) -> Latents:
@@ -89,6 +90,9 @@ class PooledTransformer(host.MiniMaxH3Model):
         video_shift, audio_shift = (float(options.get(name, shift)) for name, shift in zip(SHIFTS, own, strict=True))
         given = {option: payload.get(name) for name, option in OPTIONS.items()}
         results = []
+        batch_size = len(x[0]) // len(
+            options.get("cond_or_uncond") or [0]
+        )  # a prompt and its negative may share a call
         for index in range(len(x[0])):
             one = slice(index, index + 1)
             masks = (
@@ -102,6 +106,7 @@ class PooledTransformer(host.MiniMaxH3Model):
                 sigmas=tuple(options["sample_sigmas"].tolist()) if "sample_sigmas" in options else (sigma, 0.0),
                 shifts=(video_shift, audio_shift),
                 seed=int(payload.get("seed") or 0),
+                batch_item=index % batch_size,
             )
             video, audio = self.predict(call)
             if not native.HOST_CARRIES_AUDIO:  # it steps audio on the video's sigmas, at the slope of audio's own

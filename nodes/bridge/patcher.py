@@ -43,7 +43,7 @@ class _Errand:
             _Errand.current.close()
         if self._session is None:
             self._session, self._settings, _Errand.current = self._open(call), call.shifts, self
-        return self._session.predict(call.conditioning, call.x, call.sigma)
+        return self._session.predict(call.conditioning, call.x, call.sigma, call.batch_item)
 
     def _open(self, call: Call) -> Session:
         base, handle = self._patcher.model, self._patcher.model.h3_handle

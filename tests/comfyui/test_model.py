@@ -93,6 +93,18 @@ def test_the_cache_serves_each_prompt_apart_and_refuses_what_would_confuse_it(gr
     assert "cannot be stacked" in graphs.error(ksampler(graphs, stacked, steps=5))
 
 
+def test_the_cache_serves_each_clip_of_a_batch_apart(graphs):
+    model = graphs.H3PoolModel(h3=graphs.H3PoolCacheDiT(h3=graphs.h3(), fn=1, bn=0, warmup=1, mask="11010"))
+    generator = torch.Generator().manual_seed(0)
+    both = [torch.randn(size, generator=generator) for size in ((2, 24, 7, 4, 6), (2, 32, 2, 37))]
+    latents = [
+        graphs.TestLoadLatent(path=graphs.file({"samples": samples})) for samples in (both, [x[1:] for x in both])
+    ]
+    sigmas = graphs.ManualSigmas(sigmas="0.9, 0.8, 0.6, 0.4, 0.2, 0")
+    batch, alone = graphs.values(*(graphs.custom(model, sigmas, latent=latent, noise=False) for latent in latents))
+    assert difference(tuple(x[1:] for x in batch), alone) < 1e-5
+
+
 def test_a_pdd_model_runs_on_the_stock_templates_settings_and_on_no_others(graphs):
     h3 = graphs.h3(model=OMNIREF)
     model = graphs.H3PoolModel(h3=h3)

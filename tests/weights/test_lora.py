@@ -347,3 +347,18 @@ def test_turbo_files_that_disagree_need_a_decision(idle, save):
         with pytest.raises(H3Error, match=f"8step.*4step.*different {missing}. Set {missing}"):
             runs.settled(idle, loras=both, **{given: settings[given]})
     assert runs.settled(idle, loras=both, **settings).schedule.steps == 5
+
+
+def test_under_an_external_sampler_turbo_files_need_agree_only_on_their_shifts(idle, save):
+    eight, four, large = (
+        Lora(save(FC2, name=TURBO.format(name))) for name in ("8step_v1.0", "4step_v1.0", "4step_v1.0_768p")
+    )
+    assert runs.settled(idle, loras=[eight, four], foreign=True).schedule.video_shift == 12
+    with pytest.raises(H3Error, match=r"different shifts\. Use only one"):
+        runs.settled(idle, loras=[eight, large], foreign=True)
+
+
+def test_files_that_differ_only_in_a_down_matrix_have_different_digests(idle, save):
+    other = {name: -x if x.shape[-1] > x.shape[0] else x for name, x in FC2.items()}
+    digests = {runs.settled(idle, loras=[Lora(save(tensors))]).loras[0].address.digest for tensors in (FC2, other)}
+    assert len(digests) == 2
