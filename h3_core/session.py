@@ -149,8 +149,7 @@ class Session:
         longest = max(self._sequences, key=_rows)
         sparsity = sampling.sparsity
         tiling = Tiling(longest.conditioning.segments(longest.shape), sparsity) if sparsity else None
-        unread = _rows(longest) - longest.shape.video_rows - longest.shape.audio_rows
-        job = Job(_rows(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences), unread)
+        job = Job(_rows(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences))
         kernels, chosen = self._strategy.plan(workers, model, job)
         if self._running is None:
             self._announce(longest, chosen, kernels.label, workers)

@@ -49,7 +49,7 @@ class Model:
         lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in job.loras)
         kept = job.cache.kept_states * job.sequences if job.cache else 0
         int8 = self.int8 and not any(lora.bytes_in(QKV_LAYERS) for lora in job.loras)
-        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling, int8, job.unread)
+        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling, int8)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,6 @@ class Job:
     cache: CacheConfig | None = None
     tiling: Tiling | None = None
     sequences: int = 1  # each has a cache of its own
-    unread: int = 0  # the rows of text and conditions
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ class Kernel:
     package: str = "torch"
     generations: Collection[int] = range(8, 100)  # NVIDIA's major compute capability
     lse: bool = True  # Ring merges partial results by their log-sum-exp
-    square: bool = False  # it is fast only with as many queries as keys
     exact: bool = True
     tolerance: float = 0.02  # relative error allowed in the trial run
     trial_offset: float = 0.0  # added to one channel of the trial's queries, and taken from its keys

@@ -54,7 +54,6 @@ def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Ker
         vendors=(Vendor.ASCEND,),
         package=module.partition(".")[0],
         lse=False,
-        square=True,
         exact=False,
         trial_offset=8.0,  # keeps scores clear of float16's subnormals, and lets a padding key win if it is seen
         import_first=True,  # importing adds the operator's folder to CANN's search path, which is read once

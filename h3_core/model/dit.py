@@ -58,7 +58,6 @@ class Plan:
     audio: range  # which of the clip's audio rows follow them
     video: range  # and which of its video rows
     bands: Bands
-    last_bands: Bands  # without the rows that the last block leaves out
     rotary: Rotary  # of the rows that this rank projects
     attention: ShardedAttention
     sum_slices: Callable[[Tensor], Tensor]
@@ -93,21 +92,18 @@ class Block:
             h[rows] = self.down(operations.swiglu(h[rows], self.gate, self.value, self.width))
         return h
 
-    def update_(self, x: Tensor, modulation: Tensor, plan: Plan, last: bool) -> None:
-        """`x` [rows, hidden], in place. In the `last` block, rows that are no output serve only as keys and values."""
+    def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
+        """`x` [rows, hidden], in place."""
         (first, second), fused, bands = modulation, plan.operations, plan.bands
         projection = _Projection(self, x, first, plan)
-        h, coarse = plan.attention(projection, last)
+        h, coarse = plan.attention(projection)
         if coarse is not None:
             projection.add_coarse_(h, coarse)
-        if last:
-            x, bands = x[plan.attention.unread :], plan.last_bands
-        if len(x):
-            h = self.out(h)
-            fused.add_gated_(x, plan.sum_slices(h), first, bands)
-            del h
-            h = self.feed_forward_(fused.modulated(x, self.norm2.weight, self.norm2.eps, second, bands), fused)
-            fused.add_gated_(x, plan.sum_slices(h), second, bands)
+        h = self.out(h)
+        fused.add_gated_(x, plan.sum_slices(h), first, bands)
+        del h
+        h = self.feed_forward_(fused.modulated(x, self.norm2.weight, self.norm2.eps, second, bands), fused)
+        fused.add_gated_(x, plan.sum_slices(h), second, bands)
 
 
 class _Projection:
@@ -122,10 +118,10 @@ class _Projection:
         h = self._modulated(self._plan.bands)
         return h if self._rounded is None else self._rounded.pack(h)
 
-    def qkv(self, h: Tensor, start: int, unread: int, room: Tensor | None = None) -> Sequence[Tensor]:
-        block, rows, skip = self._block, slice(start, start + len(h)), max(0, unread - start)
+    def qkv(self, h: Tensor, start: int, room: Tensor | None = None) -> Sequence[Tensor]:
+        block, rows = self._block, slice(start, start + len(h))
         own = None if room is None else room[:, rows]
-        q, k, v = block.qkv(h, skip, own) if self._rounded is None else self._rounded(h, self._dtype, skip, own)
+        q, k, v = block.qkv(h, own) if self._rounded is None else self._rounded(h, self._dtype, own)
         weights = block.q_norm.weight, block.k_norm.weight
         self._plan.operations.norm_rotate_(q, k, *weights, block.q_norm.eps, self._plan.rotary[rows])
         return (q, k, v) if room is None else block.qkv.split(room)
@@ -181,7 +177,7 @@ class DiT:
                 own[rows] = embed(latents[rows])
 
         def update(index: int, block: Block) -> None:
-            block.update_(x, modulation.of_block(index), plan, last=index == len(self.blocks) - 1)
+            block.update_(x, modulation.of_block(index), plan)
 
         through(x, partial(self.blocks.run, update), len(self.blocks))
 

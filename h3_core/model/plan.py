@@ -24,12 +24,8 @@ def plan_run(
     attend: Attend,
     sparse: tuple[Sparsity, AttendTiles] | None = None,
     operations: Operations = PLAIN,
-    square: bool = False,
 ) -> Plan:
-    """`text` is [L, text_dim] on the host. Nothing here talks to another rank.
-
-    A `square` kernel would lose more than it gains from the last block's fewer queries.
-    """
+    """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
     config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
     fixed = [torch.empty(0, config.hidden, dtype=dit.dtype, device=dit.device)]
     if own := overlap(packing.text, rows):
@@ -42,8 +38,7 @@ def plan_run(
         tiling = Tiling(packing.segments, sparse[0])
         attention = SparseAttention(tiling, attend, sparse[1], dit.device)
         tiles = (tiling.slot_of_row[rows.start : rows.stop] // sparse[0].tile).to(dit.device)
-    unread = 0 if square else packing.audio.start
-    sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention, unread)
+    sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention)
     projected = mesh.layout.projected_rows(mesh.rank, len(packing))
     positions = packing.positions[projected.start : projected.stop]
     return Plan(
@@ -51,7 +46,6 @@ def plan_run(
         audio=overlap(packing.audio, rows),
         video=overlap(packing.video, rows),
         bands=Bands.of(packing.runs(rows), dit.device),
-        last_bands=Bands.of(packing.runs(rows[sharded.unread :]), dit.device),
         rotary=Rotary.of(positions, torch.tensor(config.rope_frequencies), dit.device, dit.dtype),
         attention=sharded,
         sum_slices=mesh.tensor.all_reduce,

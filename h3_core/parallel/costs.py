@@ -60,7 +60,6 @@ class Workload:
     kept_states: int = 0  # copies of a rank's rows that the step cache holds
     tiling: Tiling | None = None  # under sparse attention
     int8: bool = False  # q, k and v round their input
-    unread: int = 0  # the first rows, which are no output
 
     def block_bytes(self, heads: int, ffn: int, unprojected: int = 0) -> int:
         """`unprojected` of the heads have their q, k and v on other ranks."""
@@ -136,8 +135,6 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
         "ulysses": there + back,
         "ring": 2 * own.attended * (work.rows - ring_rows[(place.ring + 1) % layout.ring]) * size,
     }
-    read = layout.read_rows(rank, work.rows, 0 if work.tiling else work.unread)
-    spared = back - (sum(read) - read[place.ulysses]) * own.attended * size  # in the last block
     transfer = {}
     for axis, count in sent.items():
         group = next(group for group in layout.groups(axis) if rank in group)
@@ -164,7 +161,7 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
         activations=activations,
         streamed_blocks=streamed,
         streamed=streamed * block,
-        sent=dit.blocks * sum(sent.values()) - spared,
+        sent=dit.blocks * sum(sent.values()),
         seconds=dit.blocks * seconds,
     )
 

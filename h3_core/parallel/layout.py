@@ -86,12 +86,6 @@ class Layout:
         first, shards = self.place(rank).ring * self.ulysses, self._shards(rows)
         return range(shards[first].start, shards[first + self.ulysses - 1].stop)
 
-    def read_rows(self, rank: int, rows: int, unread: int) -> list[int]:
-        """`ulysses_rows` without the sequence's first `unread` rows. One always stays: no kernel takes no query."""
-        counts = self.ulysses_rows(self.place(rank).ring, rows)
-        unread = min(unread - self.group_rows(rank, rows).start, sum(counts) - 1)
-        return [min(max(end - unread, 0), own) for end, own in zip(accumulate(counts), counts, strict=True)]
-
     def projected_rows(self, rank: int, rows: int) -> range:
         return self.rows(rank, rows) if self.exchange == QKV else self.group_rows(rank, rows)
 

@@ -20,11 +20,10 @@ class Projection(Protocol):
     def input(self) -> Tensor:
         """[own rows, width], in the form in which it travels."""
 
-    def qkv(self, h: Tensor, start: int, unread: int, room: Tensor | None = None) -> Sequence[Tensor]:
+    def qkv(self, h: Tensor, start: int, room: Tensor | None = None) -> Sequence[Tensor]:
         """Three of [rows, projected heads, D], from row `start` on of those that this rank projects.
 
-        The first `unread` of those need no query. Given a `room`, the rows go to their place in it, and the result is
-        all of its rows.
+        Given a `room`, the rows go to their place in it, and the result is all of its rows.
         """
 
     def room(self, rows: int) -> Tensor:
@@ -43,9 +42,9 @@ class Ulysses:
         ]
         self.waves: list[Sequence[slice]] = list(zip(*by_member, strict=True))  # each member's heads in each
 
-    def exchanging_qkv(self, projection: Projection, unread: int) -> Iterator[Sequence[Tensor]]:
+    def exchanging_qkv(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
         """Project own rows for all heads, and send each member its heads. Gives each wave's q, k and v."""
-        projected = projection.qkv(projection.input(), 0, unread)
+        projected = projection.qkv(projection.input(), 0)
         coming = self._send_heads(projected, self.waves[0])
         for wave in self.waves[1:]:
             arrived, coming = coming, self._send_heads(projected, wave)
@@ -67,7 +66,7 @@ class Ulysses:
         arrival = self._link.start(send, sizes, [rows * 3 * own * width for rows in self._rows])
         return lambda: arrival().view(-1, 3, own, width).unbind(1)
 
-    def gathering_input(self, projection: Projection, unread: int) -> Iterator[Sequence[Tensor]]:
+    def gathering_input(self, projection: Projection) -> Iterator[Sequence[Tensor]]:
         """Send own rows to every member, and project all rows for own heads: fewer bytes, for a few members."""
         link, own = self._link, projection.input()
         width, theirs = own.shape[1], [rows * (member != link.rank) for member, rows in enumerate(self._rows)]
@@ -78,7 +77,7 @@ class Ulysses:
 
         def project(h: Tensor, start: int) -> None:
             for part in chunks(len(h)):
-                whole[:] = projection.qkv(h[part], start + part.start, unread, room)
+                whole[:] = projection.qkv(h[part], start + part.start, room)
 
         project(own, starts[link.rank])  # while the others' rows travel
         received = arrival().view(-1, width)

@@ -216,7 +216,6 @@ class Jobs:
             packing.runs(range(len(packing))),
             loaded.digests,
             loaded.dit.dtype,
-            self.kernel[0].square,
         )
         self.fabric.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh, attend = self.fabric.mesh(layout), self.kernel[1]
@@ -231,7 +230,6 @@ class Jobs:
                 attend,
                 sparse,
                 loaded.operations,
-                self.kernel[0].square,
             ),
             loaded.dit.blocks,
         )

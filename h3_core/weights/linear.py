@@ -116,16 +116,7 @@ class Fused:
         """Each piece's [rows, outputs] -> views of the `parts`, [rows, units, unit]."""
         return [part for y in results for part in y.unflatten(1, (self.units, -1, self.unit)).unbind(2)]
 
-    def __call__(self, x: Tensor, skip: int = 0, room: Tensor | None = None) -> Sequence[Tensor]:
-        """[rows, inputs] -> the `parts`. The first `skip` rows of the first part are not wanted, and may be zeros.
-
-        An interleaved layer still computes them: leaving them out takes a copy of its weights or a product a unit.
-        """
+    def __call__(self, x: Tensor, room: Tensor | None = None) -> Sequence[Tensor]:
+        """[rows, inputs] -> the `parts`."""
         outs = [None] * len(self.pieces) if room is None else list(room)
-        if not skip or len(self.pieces) == 1:
-            return self.split(piece(x, out) for piece, out in zip(self.pieces, outs, strict=True))
-        first = x.new_empty(len(x), self.units * self.unit) if room is None else room[0]
-        first[:skip] = 0
-        if skip < len(x):  # some kernels take no empty input
-            self.pieces[0](x[skip:], first[skip:])
-        return self.split([first, *(piece(x, out) for piece, out in zip(self.pieces[1:], outs[1:], strict=True))])
+        return self.split(piece(x, out) for piece, out in zip(self.pieces, outs, strict=True))

@@ -40,13 +40,11 @@ class RoundedInput:
             packet[rows, :-SCALE_BYTES], packet[rows, -SCALE_BYTES:] = (own / scale).round_(), scale.view(torch.int8)
         return packet
 
-    def __call__(
-        self, packet: Tensor, dtype: torch.dtype, skip: int = 0, room: Tensor | None = None
-    ) -> Sequence[Tensor]:
+    def __call__(self, packet: Tensor, dtype: torch.dtype, room: Tensor | None = None) -> Sequence[Tensor]:
         """Rounding what the codes stand for gives the codes again."""
         scale = packet[:, -SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
         x = packet.new_empty(len(packet), packet.shape[1] - SCALE_BYTES, dtype=dtype)
-        return self.layer(torch.mul(packet[:, :-SCALE_BYTES], scale, out=x), skip, room)
+        return self.layer(torch.mul(packet[:, :-SCALE_BYTES], scale, out=x), room)
 
 
 def _rounds(piece: Quantised) -> bool:

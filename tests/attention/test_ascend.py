@@ -80,9 +80,7 @@ def test_the_transformer_runs_on_laser_and_on_fused_attention(attend, posing, de
     fused, cpu = choice.choose("fa", posing(Vendor.ASCEND), BF16, 128, False)[1], torch.device("cpu")
     exact = torch.cat([x.flatten() for x in forward(demo_checkpoint, sdpa.plain, 2053, torch.float32, cpu)])
     errors = [
-        relative_error(
-            torch.cat([x.flatten() for x in forward(demo_checkpoint, kernel, 2053, BF16, cpu, square=True)]), exact
-        )
+        relative_error(torch.cat([x.flatten() for x in forward(demo_checkpoint, kernel, 2053, BF16, cpu)]), exact)
         for kernel in (sdpa.plain, attend, fused)
     ]
     assert max(errors[1:]) < 1.2 * errors[0] and ascend.laser_calls == [(2304, 2053)] * 3  # the refiner stays on SDPA

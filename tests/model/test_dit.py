@@ -5,19 +5,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.counts import Hollow
 from h3_core.architecture import Part
 from h3_core.attention import sdpa
 from h3_core.checkpoint import open_checkpoint
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
-from h3_core.model.dit import Block, Slice
+from h3_core.model.dit import Slice
 from h3_core.model.modulation import ModulationTable
 from h3_core.model.packing import Packing
 from h3_core.model.tiling import TileGrid
 from h3_core.model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
-from h3_core.parallel.layout import INPUT, QKV, Layout
 from h3_core.parallel.link import Alone
-from h3_core.parallel.mesh import Mesh
 from h3_core.parallel.tiles import spread
 from h3_core.weights import linear
 from h3_core.weights.reader import OnDisk, Weights
@@ -159,41 +156,6 @@ def test_tiles_decode_in_batches_as_they_do_alone(checkpoint):
     alone = [network(tile[None])[0] for tile in latents]
     batched = spread(Alone(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
     assert batches == [4, 3] and difference(tuple(batched), tuple(alone)) < 1e-5
-
-
-def test_the_last_block_has_queries_and_a_feed_forward_only_for_the_clips_rows(checkpoint, monkeypatch):
-    seen, feed = [], Block.feed_forward_
-
-    def attend(q, k, v, want_lse):
-        seen.append((len(q), len(k)))
-        return sdpa.plain(q, k, v, want_lse)
-
-    monkeypatch.setattr(Block, "feed_forward_", lambda own, h, *rest: seen.append(len(h)) or feed(own, h, *rest))
-    forward(checkpoint, attend, 173, torch.float32, torch.device("cpu"))
-    assert seen[-6:] == [(173, 173), 173, (173, 173), 173, (42 + 74, 173), 42 + 74]
-
-
-@pytest.mark.parametrize(
-    ("members", "exchange", "skipped"),
-    [(1, QKV, 57), (2, QKV, 57), (4, QKV, 44), (2, INPUT, 57), (4, INPUT, 57)],
-)
-def test_the_last_block_projects_no_query_that_it_does_not_need(checkpoint, monkeypatch, members, exchange, skipped):
-    """The first 57 of 173 rows are no output. Of four members, the first holds 44 of them and no other."""
-    projected, call = [], linear.Dense.__call__
-    width = 256 // (members if exchange == INPUT else 1)
-
-    def counted(layer, x, out=None):
-        projected.append(len(x) * (layer.weight.shape == (width, 64)))
-        return call(layer, x, out)
-
-    def rows(**options):
-        mesh = Mesh(Layout(1, members, 1, (1.0,) * members, exchange), 0, Alone(), Hollow(members), Alone())
-        projected.clear()
-        forward(checkpoint, sdpa.plain, 173, torch.float32, torch.device("cpu"), mesh=mesh, **options)
-        return sum(projected)
-
-    monkeypatch.setattr(linear.Dense, "__call__", counted)
-    assert rows(square=True) - rows() == skipped
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_a_forward_makes_only_its_blocks_collectives(pools, checkpoint, spy, lay
 @pytest.mark.parametrize("exchange", [QKV, INPUT])
 def test_the_planner_counts_the_bytes_that_workers_send(pools, checkpoint, spy, layout, exchange):
     hardware = Hardware((Card("CPU", None, 1.0),) * len(layout[3]), 1e9, 1e9)
-    predicted = estimate(Layout(*layout, exchange), Workload(checkpoint.dit, 131, 4, unread=15), hardware)
+    predicted = estimate(Layout(*layout, exchange), Workload(checkpoint.dit, 131, 4), hardware)
     measured = [
         sum(size for _, size in calls) for calls in calls_of_one_forward(pools, checkpoint, spy, layout, exchange)
     ]

@@ -94,7 +94,7 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
         bands = Bands.of(
             [Run(slice(0, 1), 0, 1), *(Run(slice(1 + own.start, 1 + own.stop), 0, 0) for own in chunks(rows - 1))], META
         )
-        plan = Plan(text.to(BF16), range(0), range(0), bands, bands, rotary, attention, mesh.tensor.all_reduce)
+        plan = Plan(text.to(BF16), range(0), range(0), bands, rotary, attention, mesh.tensor.all_reduce)
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
         through = StepCache(cache, (1, 8, rows - 9), None) if cache else every_block

@@ -78,7 +78,7 @@ def test_an_int8_layers_input_travels_in_int8_and_the_result_is_one_ranks(togeth
     ours, links = together(checkpoint, layout, has=LowBits.INT8)
     rounding = min(map(relative_error, alone(), alone(has=LowBits.INT8)))
     assert max(map(relative_error, ours, alone(has=LowBits.INT8))) < rounding / 4
-    planned = estimate(layout, Workload(checkpoint.dit, 131, 4, unread=15), Hardware((Card("", None, 1.0),) * 3, 1, 1))
+    planned = estimate(layout, Workload(checkpoint.dit, 131, 4), Hardware((Card("", None, 1.0),) * 3, 1, 1))
     assert [link.sent for link in links] == [cost.sent for cost in planned.ranks]
 
     lora = [
