@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from h3_core.devices import huge_pages, resolve_devices
+from h3_core.runtime.devices import huge_pages, resolve_devices
 
 from . import counts, pool, speed
 from .bench import Bench

@@ -11,17 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from h3_core import H3, demo
+from h3_core import H3
 from h3_core.architecture import DiTConfig, Part
-from h3_core.checkpoint import open_checkpoint
-from h3_core.commands.table import table
-from h3_core.devices import Vendor, open_device
+from h3_core.checkpoint import demo
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.cli.table import table
+from h3_core.engine.execution import Strategy
 from h3_core.geometry import ClipShape, Latents
-from h3_core.memory import GIB
-from h3_core.model.packing import Conditioning, Modality
-from h3_core.pool.supervisor import Pool
+from h3_core.model.conditioning import Conditioning, Modality
+from h3_core.pool.pool import Pool
+from h3_core.runtime.devices import Vendor, open_device
+from h3_core.runtime.memory import GIB
 from h3_core.sampling.noise import initial_noise
-from h3_core.strategy import Strategy
 
 from . import model
 from .peers import PEERS

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from h3_core import H3, CacheConfig
-from h3_core.commands.table import table
-from h3_core.devices import Vendor, resolve_devices, vendor_of
+from h3_core.cli.table import table
+from h3_core.engine.params import Request
 from h3_core.geometry import ClipShape
-from h3_core.request import Request
+from h3_core.runtime.devices import Vendor, resolve_devices, vendor_of
 
 from .bench import conditioning
 from .model import dit_config, random_state, write

@@ -15,21 +15,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from h3_core.architecture import PUBLISHED_DIT
-from h3_core.attention import sdpa
-from h3_core.devices import LowBits
+from h3_core.attention.backends import sdpa
+from h3_core.checkpoint.audit import needed_tensors
 from h3_core.geometry import ClipShape
-from h3_core.memory import GIB
+from h3_core.model.adaln import Modulation
 from h3_core.model.dit import DiT, Slice, block_stack
-from h3_core.model.inventory import needed_tensors
-from h3_core.model.modulation import Modulation
+from h3_core.model.forward_context import plan_run
 from h3_core.model.packing import Packing
-from h3_core.model.plan import plan_run
+from h3_core.parallel.comm.communicator import Alone
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
-from h3_core.parallel.link import Alone
 from h3_core.parallel.mesh import Mesh
-from h3_core.weights.naming import Rows
-from h3_core.weights.reader import Inventory, Weights
-from h3_core.weights.schemes import INT8, Scheme
+from h3_core.runtime.devices import LowBits
+from h3_core.runtime.memory import GIB
+from h3_core.weights.key_maps import Rows
+from h3_core.weights.loader import Inventory, Weights
+from h3_core.weights.quant.schemes import INT8, Scheme
 
 from .bench import STANDARD, Bench, conditioning, noise, show
 from .peers import Diffusers
@@ -84,7 +84,7 @@ def _as_on_a_gpu() -> Iterator[None]:
     with (
         mock.patch.object(F, "rms_norm", lambda x, *_, **__: x.new_empty(x.shape)),
         mock.patch.object(F, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query)),
-        mock.patch("h3_core.weights.quantised._kitchen", lambda: int8),
+        mock.patch("h3_core.weights.quant.linear._kitchen", lambda: int8),
     ):
         yield
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_VIDEO_VAE, DiTConfig, VideoVAEConfig
-from h3_core.model.inventory import needed_tensors
-from h3_core.weights.files import DTYPES
-from h3_core.weights.naming import Rows
+from h3_core.checkpoint.audit import needed_tensors
+from h3_core.weights.key_maps import Rows
+from h3_core.weights.safetensors_file import DTYPES
 
 State = dict[str, Tensor]
 MAIN_LINEARS = r"blocks\.\d+\.(attn\.\w+_proj|mlp\.fc\d)\.weight"

@@ -11,8 +11,8 @@ from itertools import pairwise
 
 import torch
 
-from h3_core.pool.supervisor import Pool
-from h3_core.request import Request
+from h3_core.engine.params import Request
+from h3_core.pool.pool import Pool
 
 from . import model
 from .bench import AGREEMENT, OURS, STANDARD, Bench, agreement, conditioning, noise, show

@@ -22,12 +22,13 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from h3_core import H3, CacheConfig, Clip, Keyframe, Lora, Reference, demo
-from h3_core.checkpoint import open_checkpoint
-from h3_core.commands.table import table
-from h3_core.parallel.planner import Wishes
-from h3_core.pool.supervisor import Pool
-from h3_core.strategy import Strategy
+from h3_core import H3, CacheConfig, Clip, Keyframe, Lora, Reference
+from h3_core.checkpoint import demo
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.cli.table import table
+from h3_core.engine.execution import Strategy
+from h3_core.planner.search import Wishes
+from h3_core.pool.pool import Pool
 
 GROWTH = 1.1  # of memory, from the first tenth of the jobs to the last
 

@@ -14,12 +14,13 @@ from functools import partial
 import torch
 
 from h3_core.architecture import PUBLISHED_DIT
-from h3_core.attention import choice, vsa
-from h3_core.attention.vsa_tiles import TILE_SHAPES, Sparsity, Tiling
-from h3_core.commands.table import table
-from h3_core.devices import Device, Vendor, open_device, resolve_devices
+from h3_core.attention import registry
+from h3_core.attention.sparse import vsa
+from h3_core.attention.sparse.vsa_tiles import TILE_SHAPES, Sparsity, Tiling
+from h3_core.cli.table import table
+from h3_core.engine.execution import DTYPES
 from h3_core.geometry import ClipShape
-from h3_core.strategy import DTYPES
+from h3_core.runtime.devices import Device, Vendor, open_device, resolve_devices
 
 TARGET, SPARSITY, PROMPT_TOKENS = 3.0, 0.9, 256
 CLIPS = ClipShape(896, 512, 124), ClipShape(1344, 768, 124)
@@ -42,7 +43,7 @@ def main() -> int:
     device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
     heads, usual = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)
     dtype = DTYPES[arguments.dtype] or usual
-    kernel, attend = choice.choose("auto", device, dtype, width, False)
+    kernel, attend = registry.choose("auto", device, dtype, width, False)
     rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
     for shape in CLIPS:
         tokens = PROMPT_TOKENS + shape.audio_rows + shape.video_rows

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from h3_core import Clip
-from h3_core.attention import choice
+from h3_core.attention import registry
+from h3_core.engine.params import Request
 from h3_core.geometry import SAMPLE_RATE, ClipShape, Latents
-from h3_core.memory import GIB
-from h3_core.pool.supervisor import Pool
-from h3_core.request import Request
+from h3_core.pool.pool import Pool
+from h3_core.runtime.memory import GIB
 
 from . import model
 from .bench import AGREEMENT, FLOOR, OURS, PROMPT_TOKENS, TINY, Bench, agreement, conditioning, noise, show_race
@@ -36,7 +36,7 @@ def floor(bench: Bench, rows: int, dtype: torch.dtype) -> Callable[[], None]:
         (config.hidden, config.ffn),
     )
     operands = [(random(rows, inputs), random(outputs, inputs), random(rows, outputs)) for outputs, inputs in sides]
-    attend, (q, k, v) = choice.choose("auto", device, dtype, 128, False)[1], random(3, rows, config.heads, 128)
+    attend, (q, k, v) = registry.choose("auto", device, dtype, 128, False)[1], random(3, rows, config.heads, 128)
 
     def run() -> None:
         for _ in range(config.blocks):

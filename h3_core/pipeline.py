@@ -14,30 +14,31 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from . import demo
 from .architecture import Part
-from .checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
+from .cache.config import CacheConfig
+from .checkpoint import demo
+from .checkpoint.checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
+from .checkpoint.loras import Lora
 from .clip import Clip
-from .conditions import Condition, set_scene
-from .encoding import Encoder
+from .engine import vae_calls
+from .engine.encode import Encoder
+from .engine.execution import Job, Model, Strategy
+from .engine.params import Request, Sampling, settle
+from .engine.session import Session
 from .errors import H3Error
 from .geometry import ClipShape, Latents
-from .loras import Lora
+from .inputs.conditions import Condition, set_scene
 from .media.mp4 import Mp4Writer, SaveError, output_path
-from .memory import Budget, budgets
-from .model.packing import Conditioning, latents_to_rows
-from .model.prompt import check_prompt
-from .parallel.planner import Wishes
-from .pool import codec
-from .pool.supervisor import Pool, Workers
-from .request import Request, Sampling, settle
+from .model.conditioning import Conditioning
+from .model.packing import latents_to_rows
+from .model.text_encoder.tokenizer import check_prompt
+from .planner.search import Wishes
+from .pool.pool import Pool, Workers
+from .runtime.memory import Budget, budgets
 from .sampling import samplers
-from .sampling.cache_config import CacheConfig
-from .sampling.glimpse import Glimpse
+from .sampling.inpaint import Source, inpainting, masked
 from .sampling.noise import initial_noise, latent_shapes
-from .sampling.source import Source, inpainting, masked
-from .session import Session
-from .strategy import Job, Model, Strategy
+from .sampling.step_output import Glimpse
 
 log = logging.getLogger("h3_pool")
 
@@ -234,7 +235,10 @@ class H3:
 
         def attempt(workers: Workers) -> tuple[Tensor, Tensor, Mp4Writer | None]:
             self.strategy.allot(workers)
-            dtype, sound = self.strategy.decoder_precision(workers), codec.decode_audio(workers.crew, audio_vae, audio)
+            dtype, sound = (
+                self.strategy.decoder_precision(workers),
+                vae_calls.decode_audio(workers.crew, audio_vae, audio),
+            )
             writer = Mp4Writer(target, sound, (shape.frames, shape.height, shape.width)) if target else None
 
             def tell(frames: Tensor, done: int) -> None:
@@ -244,7 +248,7 @@ class H3:
                 on_frames(done, shape.frames)
 
             with writer or nullcontext():
-                return codec.decode_video(workers.crew, video_vae, dtype, video, shape, tell), sound, writer
+                return vae_calls.decode_video(workers.crew, video_vae, dtype, video, shape, tell), sound, writer
 
         with self.pool.stage("decode", shape.frames):
             return self.pool.persist(attempt)

@@ -5,12 +5,12 @@ from server import PromptServer
 
 from .cache import CacheDiT
 from .decode import Decode
+from .host.routes import add_routes
 from .keyframe import KeyframeCondition
 from .load import Load
 from .lora import H3Lora
 from .model import UseAsModel
 from .reference import ReferenceCondition
-from .routes import add_routes
 from .sampler import ParallelSampler
 from .text_encode import TextEncode
 

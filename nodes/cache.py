@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from comfy_api.latest import io
 
+from ..h3_core.cache.config import MAX_BLOCKS, MAX_ORDER, PRESETS, CacheConfig
 from ..h3_core.errors import H3Error
-from ..h3_core.sampling.cache_config import MAX_BLOCKS, MAX_ORDER, PRESETS, CacheConfig
 from ..h3_core.sampling.schedule import MAX_STEPS
-from .handle import Handle
-from .sockets import CATEGORY, H3Socket, h3_input
+from .host.handle import Handle
+from .host.schema import CATEGORY, H3Socket, h3_input
 
 PRESET = -1  # in place of a setting, since 0 means something for most of them
 

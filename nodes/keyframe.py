@@ -3,9 +3,9 @@
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..h3_core.conditions import Condition, Keyframe, load_keyframes
 from ..h3_core.geometry import MAX_FRAMES
-from .sockets import CATEGORY, ConditionsSocket
+from ..h3_core.inputs.conditions import Condition, Keyframe, load_keyframes
+from .host.schema import CATEGORY, ConditionsSocket
 
 
 class KeyframeCondition(io.ComfyNode):

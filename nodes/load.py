@@ -5,18 +5,18 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
-from ..h3_core.contract import HEAD_LAYOUTS
-from ..h3_core.devices import EXAMPLES, MAX_DEVICES
+from ..h3_core.checkpoint.fasth3 import HEAD_LAYOUTS
+from ..h3_core.engine.execution import ATTENTIONS, DTYPES, Strategy
 from ..h3_core.errors import H3Error
-from ..h3_core.memory import budgets
 from ..h3_core.parallel.mesh import TRANSPORTS
-from ..h3_core.parallel.planner import Wishes
-from ..h3_core.strategy import ATTENTIONS, DTYPES, Strategy
+from ..h3_core.planner.search import Wishes
+from ..h3_core.runtime.devices import EXAMPLES, MAX_DEVICES
+from ..h3_core.runtime.memory import budgets
 from ..h3_core.weights.component import QKV_LAYOUTS
 from ..h3_core.weights.folders import VARIANTS
-from .handle import Handle, engine
-from .model_files import AUTO, choices, path_of, stamps
-from .sockets import CATEGORY, H3Socket
+from .host.handle import Handle, engine
+from .host.model_files import AUTO, choices, path_of, stamps
+from .host.schema import CATEGORY, H3Socket
 
 
 def _file(part: Part, use: str) -> io.Input:

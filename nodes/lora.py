@@ -5,11 +5,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..h3_core.checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..h3_core.errors import H3Error
-from ..h3_core.loras import Lora, notices, open_loras, recipe_of
-from .handle import Handle, engine
-from .model_files import lora_choices, lora_path, stamps
-from .sockets import CATEGORY, H3Socket, h3_input, tell
+from .host.handle import Handle, engine
+from .host.model_files import lora_choices, lora_path, stamps
+from .host.schema import CATEGORY, H3Socket, h3_input, tell
 
 
 class H3Lora(io.ComfyNode):

@@ -2,10 +2,10 @@
 
 from comfy_api.latest import io
 
+from ..h3_core.engine.params import Request
 from ..h3_core.errors import H3Error
-from ..h3_core.request import Request
-from .handle import Handle, engine
-from .sockets import CATEGORY, h3_input
+from .host.handle import Handle, engine
+from .host.schema import CATEGORY, h3_input
 
 
 class UseAsModel(io.ComfyNode):
@@ -26,7 +26,7 @@ class UseAsModel(io.ComfyNode):
         sampling = engine(h3).sampling(Request(loras=h3.loras, foreign=True))
         shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
         try:
-            from .bridge.patcher import build
+            from .proxies.model_patcher import build
 
             return io.NodeOutput(build(h3, sampling.checkpoint.dit, shifts))
         except Exception as error:

@@ -5,13 +5,13 @@ from typing import Any
 from comfy_api.latest import InputImpl, io
 from torch import Tensor
 
-from ..h3_core.conditions import Condition
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import MAX_SIDE, SIDE_STEP
-from ..h3_core.media.pictures import rgb
+from ..h3_core.inputs.conditions import Condition
+from ..h3_core.inputs.references import OFFICIAL_SHORT_EDGE, Reference, check_counts
+from ..h3_core.media.images import rgb
 from ..h3_core.media.video import first_frame
-from ..h3_core.references import OFFICIAL_SHORT_EDGE, Reference, check_counts
-from .sockets import CATEGORY, ConditionsSocket
+from .host.schema import CATEGORY, ConditionsSocket
 
 
 class ReferenceCondition(io.ComfyNode):

@@ -8,16 +8,16 @@ import latent_preview
 import torch
 from comfy_api.latest import io
 
+from ..h3_core.engine.params import Request
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
-from ..h3_core.request import Request
-from ..h3_core.sampling.glimpse import Glimpse
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
-from . import native
-from .handle import Handle, at_work
-from .sockets import CATEGORY, h3_input, tell
+from ..h3_core.sampling.step_output import Glimpse
+from .host import convert
+from .host.handle import Handle, at_work
+from .host.schema import CATEGORY, h3_input, tell
 
 AS_TRAINED = -1.0  # since a sparsity of 0 means something
 
@@ -122,11 +122,11 @@ class ParallelSampler(io.ComfyNode):
         denoise: float = 1.0,
         add_noise: bool = True,
     ) -> io.NodeOutput:
-        given = native.from_latent(latent)
+        given = convert.from_latent(latent)
         if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # no step, as ComfyUI's samplers take it
             return io.NodeOutput(latent)
         model, shape = at_work(h3), ClipShape.of(given)
-        conditions = native.from_conditioning(conditioning)
+        conditions = convert.from_conditioning(conditioning)
         request = Request(
             seed,
             steps or None,
@@ -143,7 +143,7 @@ class ParallelSampler(io.ComfyNode):
         sampling = model.sampling(request, bool(conditions.references))
         if not add_noise and sigmas is None and denoise == 1:
             raise H3Error("With add_noise off, the sampler must know where to go on. Connect sigmas, or lower denoise.")
-        source = native.to_source(latent, sampling.schedule, unfinished=not add_noise)
+        source = convert.to_source(latent, sampling.schedule, unfinished=not add_noise)
         noise = None if add_noise else Latents(*map(torch.zeros_like, given))
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
@@ -153,7 +153,7 @@ class ParallelSampler(io.ComfyNode):
             bar.update_absolute(step.index + 1, step.total, preview)
 
         latents, report = model.sample(conditions, shape, sampling, noise, show, source)
-        result = latent | native.from_sampler(latents, sampling.schedule)
+        result = latent | convert.from_sampler(latents, sampling.schedule)
         if h3.cache_node is None:
             return io.NodeOutput(result)
         summary = report["cache"]["summary"]

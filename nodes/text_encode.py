@@ -5,14 +5,14 @@ import torch
 from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
-from ..h3_core.conditions import Condition, set_scene
 from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents
-from ..h3_core.model.prompt import check_prompt
-from ..h3_core.references import labels_of
+from ..h3_core.inputs.conditions import Condition, set_scene
+from ..h3_core.inputs.references import labels_of
+from ..h3_core.model.text_encoder.tokenizer import check_prompt
 from ..h3_core.sampling.noise import latent_shapes
-from . import native
-from .handle import Handle, at_work
-from .sockets import CATEGORY, ConditionsSocket, h3_input, tell
+from .host import convert
+from .host.handle import Handle, at_work
+from .host.schema import CATEGORY, ConditionsSocket, h3_input, tell
 
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
 
@@ -101,4 +101,4 @@ class TextEncode(io.ComfyNode):
         model.prepare(shape)
         conditioning = model.encode(prompt, scene.keyframes, scene.references)
         empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
-        return io.NodeOutput(native.to_conditioning(conditioning, shape), native.to_latent(empty))
+        return io.NodeOutput(convert.to_conditioning(conditioning, shape), convert.to_latent(empty))

@@ -1,12 +1,15 @@
 import functools
+import itertools
 import logging
 import os
 
 import pytest
 
-from h3_core import Lora, demo
-from h3_core.checkpoint import open_checkpoint
-from h3_core.pool.supervisor import Pool
+from h3_core import Lora, cpu_kernels
+from h3_core.checkpoint import demo
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.pool.pool import Pool
+from h3_core.runtime.devices import Device
 from support import ROOT, runs
 from support.workers import Spy
 
@@ -14,7 +17,7 @@ from support.workers import Spy
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """When two processes share the tests, those that need one ComfyUI or the large pools stay together."""
-    together = {"test_layouts": "large pools", "test_vaes": "large pools", "test_source": "large pools"}
+    together = {"test_layouts": "large pools", "test_vaes": "large pools", "test_inpaint": "large pools"}
     for item in items:
         group = "comfyui" if item.path.parent.name == "comfyui" else together.get(item.path.stem, item.path.stem)
         item.add_marker(pytest.mark.xdist_group(group))
@@ -25,6 +28,7 @@ def spy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spy")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("H3_TEST_SPY", str(folder))
+        patch.setenv(cpu_kernels.SWITCH, "0")  # so that workers run what users' devices run; see tests/cpu_kernels
         patch.setenv("PYTHONPATH", str(ROOT / "tests" / "support" / "spy"), prepend=os.pathsep)
         yield Spy(folder)
 
@@ -119,4 +123,18 @@ def no_workers(monkeypatch):
     def refuse(*arguments, **options):
         pytest.fail("a worker was started")
 
-    monkeypatch.setattr("h3_core.pool.muster.start_worker", refuse)
+    monkeypatch.setattr("h3_core.pool.startup.start_worker", refuse)
+
+
+@pytest.fixture
+def posing():
+    """A CPU that claims to be another vendor's device, so that stand-in kernels can run on it."""
+
+    def make(vendor, generation=0, seconds=()):
+        device = Device("cpu")
+        device.vendor, device.generation = vendor, generation
+        times = itertools.chain(seconds, itertools.repeat(1.0))
+        device.race = lambda works: [next(times) for _ in works]
+        return device
+
+    return make

@@ -14,15 +14,16 @@ from safetensors import SafetensorError, safe_open
 
 from h3_core import H3Error, Latents, Lora
 from h3_core.architecture import Part
-from h3_core.contract import METADATA_KEY, read_recipe
+from h3_core.checkpoint.fasth3 import METADATA_KEY, read_recipe
+from h3_core.checkpoint.loras import open_loras, recipe_of
 from h3_core.geometry import ClipShape, resolve_shape
-from h3_core.loras import open_loras, recipe_of
-from h3_core.model.packing import Anchor, Cited, Conditioning, Packing
-from h3_core.parallel.planner import Wishes, layouts
-from h3_core.pool.messages import RECORDS, Channel
-from h3_core.sampling.recipe import schedule_for
-from h3_core.weights.dialects import Role, parse_key
-from h3_core.weights.files import Mapper, read_header
+from h3_core.model.conditioning import Anchor, Cited, Conditioning
+from h3_core.model.packing import Packing
+from h3_core.planner.search import Wishes, layouts
+from h3_core.rpc.channel import RECORDS, Channel
+from h3_core.sampling.distillation import schedule_for
+from h3_core.weights.lora.key_formats import Role, parse_key
+from h3_core.weights.safetensors_file import Mapper, read_header
 from support import fasth3
 from support import layouts as files
 

@@ -10,11 +10,31 @@ import pytest
 from support import ROOT, comfyui_path
 
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
-LAYERS = (  # each may import only those before it
-    "errors memory sockets sweeper geometry architecture devices trials attention parallel weights fused model "
-    "sampling pool media references conditions clip contract checkpoint loras demo strategy request "
-    "report session encoding pipeline commands cli __init__ __main__"
+LAYERS = (  # each may import only those on earlier lines
+    "errors",
+    "geometry",
+    "architecture",
+    "runtime",
+    "ops",
+    "attention",
+    "parallel",
+    "weights",
+    "model",
+    "sampling",
+    "cache",
+    "planner",
+    "checkpoint",
+    "rpc",
+    "worker pool",
+    "media",
+    "inputs clip",
+    "engine",
+    "pipeline",
+    "cli",
+    "__init__ __main__",
 )
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+DEPTH["cpu_kernels"] = DEPTH["rpc"]
 
 
 def imports(path):
@@ -26,13 +46,29 @@ def imports(path):
                 yield name.partition(".")[0], getattr(node, "level", 0), node in tree.body
 
 
-def test_imports_point_one_way():
-    order = LAYERS.split()
+def folders_imported():
+    """(importer, imported) for each import between the top-level folders and modules of h3_core."""
     for path in CORE:
         parts = path.relative_to(ROOT / "h3_core").with_suffix("").parts
         for name, level, _ in imports(path):
             assert level <= len(parts), f"{path} reaches outside h3_core"
-            assert level < len(parts) or order.index(name) < order.index(parts[0]), f"{path} imports {name}"
+            if level == len(parts):
+                yield parts[0], name
+
+
+def test_imports_point_one_way():
+    assert not {(importer, name) for importer, name in folders_imported() if DEPTH[name] >= DEPTH[importer]}
+
+
+def test_the_caller_never_imports_worker_code_and_only_a_worker_knows_the_cpu_kernels():
+    assert {pair for pair in folders_imported() if pair[1] in ("worker", "cpu_kernels")} == {("worker", "cpu_kernels")}
+
+
+def test_the_architecture_page_maps_every_folder_and_few_modules_lie_loose():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    folders = {path.parent.relative_to(ROOT) for path in CORE + sorted((ROOT / "nodes").rglob("*.py"))}
+    assert not [folder for folder in folders if f"{folder.as_posix().removeprefix('h3_core/')}/`" not in page]
+    assert len(list((ROOT / "h3_core").glob("*.py"))) <= 9
 
 
 def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_optional():
@@ -47,7 +83,7 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
                 level
                 or name in eager
                 or (not at_top and name in deferred)
-                or (name == "triton" and path.stem.endswith("_triton"))  # which is itself imported only when chosen
+                or (name == "triton" and "triton" in path.stem)  # which is itself imported only when chosen
             ), (path, name)
 
 

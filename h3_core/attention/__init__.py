@@ -1,1 +1,1 @@
-"""Attention backends: one file each, behind the signature in `kernel.py`. `choice.py` picks among them."""
+"""Attention kernels, and the patterns of who attends to whom. The workers run them."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..devices import Vendor
+from ..runtime.devices import Vendor
 
 # (q [Sq, H, D], k [Sk, H, D], v [Sk, H, D], want_lse) -> (out [Sq, H, D], log-sum-exp [Sq, H] in float32 if wanted).
 # Every query sees every key, scaled by 1/sqrt(D). Inputs may be strided views whose last axis is dense.

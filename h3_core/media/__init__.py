@@ -1,1 +1,1 @@
-"""Pictures, video and sound as people bring them, turned into what H3's networks take."""
+"""Reading images, video and audio files, and writing MP4. It runs in the caller."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE
-from ..sweeper import Sweeper
+from ..runtime.temp_cleanup import Sweeper
 
 BT709 = 1  # FFmpeg's code for these primaries, transfer and matrix
 # With AVX-512, x264's rate control reads stale memory on small frames, and one clip gives differing files.

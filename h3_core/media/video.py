@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import H3Error
 from ..geometry import FPS
 from .containers import opened
-from .pictures import Picture, resized, rgb
+from .images import Picture, resized, rgb
 
 Sizer = Callable[[tuple[int, int]], tuple[int, int]]  # a frame's width and height -> those to use
 Poll = Callable[[], None]  # raises to cancel: a large video takes a minute to read and resize

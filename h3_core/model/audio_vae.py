@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..architecture import AudioVAEConfig
 from ..geometry import AUDIO_HOP
-from ..weights.reader import Weights
+from ..weights.loader import Weights
 
 Layer = Callable[[Tensor], Tensor]  # [2, C, T] -> [2, C', T']
 FILTER_TAPS = 12

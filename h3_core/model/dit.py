@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..attention import sdpa
-from ..fused.operands import Bands, Rotary
-from ..fused.plain import PLAIN, Operations
+from ..attention.backends import sdpa
 from ..geometry import PATCH
-from ..memory import chunks
+from ..ops.adaln_index import Bands
+from ..ops.reference import PLAIN, Operations
+from ..ops.rope import Rotary
+from ..parallel.attention import ShardedAttention
 from ..parallel.layout import INT8_INPUT, Layout
-from ..parallel.sharded import ShardedAttention
-from ..weights.reader import Weights
-from ..weights.rounded import RoundedInput
-from ..weights.stack import Stack
-from .heads import output_layers
-from .layers import RMSNorm
-from .modulation import Modulation
-from .packing import Modality
+from ..runtime.memory import chunks
+from ..weights.loader import Weights
+from ..weights.offload import Stack
+from ..weights.quant.int8_input import RoundedInput
+from .adaln import Modulation
+from .conditioning import Modality
+from .norm import RMSNorm
+from .pdd_heads import output_layers
 
 # (rows, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
 Traversal = Callable[[Tensor, Callable[[range], None], int], None]

@@ -9,13 +9,13 @@ from einops import rearrange
 from torch import Tensor
 
 from ..architecture import VideoVAEConfig, rope_frequencies
-from ..fused.operands import Rotary
-from ..fused.plain import swiglu
 from ..geometry import PIXELS_PER_LATENT
-from ..weights.linear import Dense
-from ..weights.reader import Weights
-from ..weights.stack import Stack
-from .layers import RMSNorm
+from ..ops.linear import Dense
+from ..ops.reference import swiglu
+from ..ops.rope import Rotary
+from ..weights.loader import Weights
+from ..weights.offload import Stack
+from .norm import RMSNorm
 
 FRAMES_PER_LATENT = 4
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's

@@ -1,1 +1,1 @@
-"""How one forward is divided among ranks, and how they exchange tensors."""
+"""How one forward is divided among the ranks. The workers run it, and the planner uses its arithmetic."""

@@ -12,12 +12,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..devices import LIBRARIES, Device
 from ..errors import H3Error
-from .host import HostLink
+from ..runtime.devices import LIBRARIES, Device
+from .comm.communicator import Alone, LibraryLink, Link
+from .comm.shm import HostLink
+from .comm.shm_barrier import Meeting
 from .layout import Layout
-from .link import Alone, LibraryLink, Link
-from .meeting import Meeting
 
 TRANSPORTS = ("auto", *LIBRARIES, "host")
 TIMEOUT = timedelta(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..attention.kernel import Attend, merge
-from .link import Link
+from .comm.communicator import Link
 
 
 def ring_attention(link: Link, attend: Attend, q: Tensor, k: Tensor, v: Tensor, rows: Sequence[int]) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..memory import chunks
+from ..runtime.memory import chunks
+from .comm.communicator import Link
 from .layout import divide
-from .link import Link
 
 
 class Projection(Protocol):

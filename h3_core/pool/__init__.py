@@ -1,1 +1,1 @@
-"""The worker pool: one process per device, supervised by the caller."""
+"""Starting, watching and restarting the worker processes. It runs in the caller, and holds no model code."""

@@ -6,43 +6,19 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from ..devices import worker_environment
-from .network import Rendezvous
+from ..rpc.auth import Rendezvous
+from ..rpc.worker_args import Orders
+from ..runtime.devices import worker_environment
 
 log = logging.getLogger("h3_pool")
 
+BOOT_SCRIPT = Path(__file__).parents[1] / "worker" / "boot.py"
 CALLERS_MACHINE = ""
-REFUSED = 3  # a worker's exit code when the pool does not accept it
-
-
-@dataclass(frozen=True)
-class Orders:
-    """What a worker is told at birth. It arrives on standard input, where no other user can read the secret."""
-
-    rendezvous: Rendezvous
-    machine: str
-    index: int  # among that machine's workers
-    device: str
-    threads: int
-    parent: int
-    scratch: str
-    library: dict[str, list[str]]  # for each part, where else this machine may keep its files
-    mailbox: int | str | None
-
-    @staticmethod
-    def parse(text: bytes) -> "Orders":
-        fields = json.loads(text)
-        return Orders(Rendezvous(**fields.pop("rendezvous")), **fields)
-
-
-def last_words(scratch: str | Path, index: int) -> Path:
-    """Where a worker writes its stack if native code crashes it."""
-    return Path(scratch, f"crash-{index}.txt")
 
 
 def start_worker(
@@ -57,7 +33,7 @@ def start_worker(
     threads = max(1, torch.get_num_threads() // len(devices))
     orders = Orders(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
     flags = ["-s"] if sys.flags.no_user_site else []  # as portable ComfyUI runs
-    command = [sys.executable, *flags, str(Path(__file__).with_name("boot.py"))]
+    command = [sys.executable, *flags, str(BOOT_SCRIPT)]
     inherited = [mailbox] if isinstance(mailbox, int) else []
     environment = worker_environment(os.environ, devices[index])
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=inherited)

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from ..errors import H3Error
-from ..parallel.meeting import SHARED_MEMORY
-from ..sweeper import Sweeper, sweep
+from ..parallel.comm.shm_barrier import SHARED_MEMORY
+from ..runtime.temp_cleanup import Sweeper, sweep
 
 
 def _prefix() -> str:

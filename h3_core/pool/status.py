@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .crew import Member
-from .supervisor import Pool
+from .pool import Pool
+from .worker_group import Member
 
 QUIET_SECONDS = 5.0
 DOING = {"load": "loading", "reserve": "loading", "begin": "loading", "predict": "sampling"}

@@ -1,1 +1,1 @@
-"""The sampling loop, which runs in the caller: schedules, noise and samplers."""
+"""Schedules, noise and samplers. The sampling loop runs in the caller."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
-from ..model.packing import Anchor, Cited, Conditioning, audio_to_rows, rows_to_audio, rows_to_video, video_to_rows
+from ..model.conditioning import Anchor, Cited, Conditioning
+from ..model.packing import audio_to_rows, rows_to_audio, rows_to_video, video_to_rows
 
 MAX_SEED = 2**64 - 1
 

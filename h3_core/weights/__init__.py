@@ -1,1 +1,1 @@
-"""From files on disk to tensors under one internal naming, which is that of the official checkpoint."""
+"""From files on disk to layers on a device. The caller reads only headers, and workers read the weights."""

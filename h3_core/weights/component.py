@@ -9,12 +9,12 @@ import torch
 
 from ..architecture import Config, Part
 from ..errors import H3Error
-from .files import Header, Stored, file_stamp, parse_json, read_tensors
-from .models_folder import DEFAULT_FILES
-from .naming import Naming, Rows, recognise
-from .schemes import Scheme, take_schemes
-from .settings import Settings
-from .sizes import READERS, Evidence
+from .comfy_folders import DEFAULT_FILES
+from .infer_config import READERS, Evidence
+from .json_config import Settings
+from .key_maps import Naming, Rows, recognise
+from .quant.schemes import Scheme, take_schemes
+from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tensors
 
 QKV_LAYOUTS = ("auto", Rows.STACKED.value, Rows.INTERLEAVED.value)
 

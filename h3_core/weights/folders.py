@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..architecture import Part
 from ..errors import H3Error
-from .models_folder import find_set, is_models_folder, subfolder
-from .settings import Settings, positive
+from .comfy_folders import find_set, is_models_folder, subfolder
+from .json_config import Settings, positive
 
 VARIANTS = ("auto", "fl2va", "ref2va")
 INDEX = "model_index.json"

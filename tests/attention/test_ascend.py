@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.attention import choice, laser, sdpa
-from h3_core.devices import Vendor
-from h3_core.parallel.planner import Wishes
-from h3_core.strategy import Strategy
+from h3_core.attention import registry
+from h3_core.attention.backends import laser, sdpa
+from h3_core.engine.execution import Strategy
+from h3_core.planner.search import Wishes
+from h3_core.runtime.devices import Vendor
 from support import ascend
 from support.formula import attention, relative_error
 from support.forward import forward
@@ -22,7 +23,7 @@ def qkv(rows, head_dim=128, size=1.0):
 @pytest.fixture
 def attend(monkeypatch, posing):
     with ascend.installed(monkeypatch, "mindiesd"):
-        chosen = choice.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)[1]
+        chosen = registry.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)[1]
         ascend.laser_calls.clear()
         yield chosen
 
@@ -33,7 +34,7 @@ def attend(monkeypatch, posing):
 )
 def test_each_provider_of_laser_is_found_and_called_by_its_rules(monkeypatch, posing, provider, label):
     with ascend.installed(monkeypatch, provider):
-        kernel, attend = choice.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)
+        kernel, attend = registry.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)
         q, k, v = qkv(2111)
         assert (
             kernel.label == f"Laser ({label})"
@@ -77,7 +78,7 @@ def test_one_channel_in_the_hundreds_is_enough_to_overflow(attend, monkeypatch):
 
 
 def test_the_transformer_runs_on_laser_and_on_fused_attention(attend, posing, demo_checkpoint):
-    fused, cpu = choice.choose("fa", posing(Vendor.ASCEND), BF16, 128, False)[1], torch.device("cpu")
+    fused, cpu = registry.choose("fa", posing(Vendor.ASCEND), BF16, 128, False)[1], torch.device("cpu")
     exact = torch.cat([x.flatten() for x in forward(demo_checkpoint, sdpa.plain, 2053, torch.float32, cpu)])
     errors = [
         relative_error(torch.cat([x.flatten() for x in forward(demo_checkpoint, kernel, 2053, BF16, cpu)]), exact)
@@ -87,7 +88,7 @@ def test_the_transformer_runs_on_laser_and_on_fused_attention(attend, posing, de
 
 
 def test_auto_takes_fused_attention_which_gives_rings_log_sum_exp(attend, posing):
-    kernel, fused = choice.choose("auto", posing(Vendor.ASCEND), BF16, 128, True)
+    kernel, fused = registry.choose("auto", posing(Vendor.ASCEND), BF16, 128, True)
     q, (_, k, v) = qkv(37)[0], qkv(53)
     (out, lse), (exact, exact_lse) = fused(q, k, v, True), attention(q, k, v)
     assert kernel.label == "Ascend fused attention" and relative_error(out, exact) < 0.01
@@ -98,7 +99,7 @@ def test_a_laser_build_that_counts_padding_as_keys_is_refused(monkeypatch, posin
     real = ascend.laser
     monkeypatch.setattr(ascend, "laser", lambda *given: real(*given[:10]))
     with ascend.installed(monkeypatch, "attentions"), pytest.raises(H3Error, match="a trial run was off by"):
-        choice.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)
+        registry.choose("laser", posing(Vendor.ASCEND), BF16, 128, False)
 
 
 @pytest.mark.parametrize(

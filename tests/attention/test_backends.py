@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.attention import choice, sdpa
-from h3_core.devices import Vendor
+from h3_core.attention import registry
+from h3_core.attention.backends import sdpa
+from h3_core.runtime.devices import Vendor
 from support.ascend import module
 from support.formula import attention
 
@@ -47,7 +48,7 @@ def sage_1(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, smooth_
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_the_cpu_kernel_matches_the_formula(posing, dtype):
-    kernel, attend = choice.choose("auto", posing(Vendor.CPU), dtype, 32, True)
+    kernel, attend = registry.choose("auto", posing(Vendor.CPU), dtype, 32, True)
     q, (k, v) = torch.randn(11, 3, 32).to(dtype), torch.randn(17, 2, 3, 32).to(dtype).unbind(1)
     out, lse = attend(q, k, v, True)
     assert (kernel.backend, out.dtype) == ("sdpa", dtype)
@@ -77,7 +78,7 @@ def test_the_flash_version_suits_the_card(monkeypatch, posing, backend, vendor, 
     for name, function in (("flash_attn", flash_2), ("flash_attn_interface", third), ("flash_attn.cute", flash_4)):
         module(monkeypatch, name, flash_attn_func=function)
     module(monkeypatch, "sageattention", sageattn=sage_1)  # present, but not exact
-    assert choice.choose(backend, posing(vendor, generation), BF16, 32, True)[0].label == label
+    assert registry.choose(backend, posing(vendor, generation), BF16, 32, True)[0].label == label
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_a_clearly_faster_kernel_wins_unless_the_pool_began_with_another(
 ):
     for name, function in (("flash_attn", flash_2), ("flash_attn_interface", flash_3)):
         module(monkeypatch, name, flash_attn_func=function)
-    kernel, _ = choice.choose("auto", posing(Vendor.NVIDIA, 9, seconds), BF16, 32, True, earlier)
+    kernel, _ = registry.choose("auto", posing(Vendor.NVIDIA, 9, seconds), BF16, 32, True, earlier)
     assert kernel.label == f"FlashAttention {version}"
 
 
@@ -97,9 +98,9 @@ def test_a_broken_build_is_passed_over_by_auto_and_refused_by_name(monkeypatch, 
         raise RuntimeError("no kernel image is available")
 
     module(monkeypatch, "flash_attn", flash_attn_func=broken)
-    assert choice.choose("auto", posing(Vendor.NVIDIA, 8), BF16, 32, False)[0].backend == "sdpa"
+    assert registry.choose("auto", posing(Vendor.NVIDIA, 8), BF16, 32, False)[0].backend == "sdpa"
     with pytest.raises(H3Error, match=r"no kernel image.*use attention=sdpa"):
-        choice.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, False)
+        registry.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, False)
 
 
 def test_a_gpu_without_fused_attention_takes_a_few_queries_at_a_time(monkeypatch):
@@ -113,26 +114,26 @@ def test_a_log_sum_exp_in_base_two_is_caught(monkeypatch, posing):
         monkeypatch, "flash_attn", flash_attn_func=lambda q, k, v: (batched(q, k, v)[0], batched(q, k, v)[1] * 1.4427)
     )
     with pytest.raises(H3Error, match="a trial run was off"):
-        choice.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, True)
+        registry.choose("fa", posing(Vendor.NVIDIA, 8), BF16, 32, True)
 
 
 def test_sage_2_serves_ring(monkeypatch, posing):
     module(monkeypatch, "sageattention", sageattn=sage_2, sageattn_qk_int8_pv_fp16_triton=None)
-    assert choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)[0].label == "SageAttention 2"
+    assert registry.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)[0].label == "SageAttention 2"
 
 
 def test_sage_1_leaves_its_keys_alone_and_is_refused_for_ring(monkeypatch, posing):
     module(monkeypatch, "sageattention", sageattn=sage_1)
-    kernel, attend = choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, False)
+    kernel, attend = registry.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, False)
     k = torch.ones(5, 2, 32, dtype=BF16)
     attend(k, k, k, False)
     assert kernel.label == "SageAttention 1" and not kernel.lse and k.all()
     with pytest.raises(H3Error, match="version 1"):
-        choice.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)
+        registry.choose("sage", posing(Vendor.NVIDIA, 8), BF16, 32, True)
 
 
 @pytest.mark.parametrize(("backend", "package"), [("fa", "flash_attn"), ("sage", "sageattention")])
 def test_a_missing_package_is_named(monkeypatch, backend, package):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(H3Error, match=f"is not installed. Install .*{package}"):
-        choice.candidates(backend, Vendor.NVIDIA, None, False)
+        registry.candidates(backend, Vendor.NVIDIA, None, False)

@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from h3_core.attention import sdpa, vsa, vsa_cpu
-from h3_core.attention.vsa_tiles import Sparsity, Tiling
-from h3_core.devices import Device, Vendor
+from h3_core.attention.backends import sdpa
+from h3_core.attention.sparse import vsa
+from h3_core.attention.sparse.vsa_tiles import Sparsity, Tiling
+from h3_core.cpu_kernels import vsa_cpu
+from h3_core.runtime.devices import Device, Vendor
 from support import difference, sparse
 from support.triton import run_with_triton
 
@@ -57,7 +59,7 @@ def test_in_bfloat16_the_cpu_kernel_is_about_as_exact_as_the_portable_one():
     expected = sparse.attention(*(x.float() for x in given), *sparse.tiles_of(SEVERAL, 64, 0.6, 0.3))
     portable, own = (
         (ours(kernel, *given, SEVERAL, Sparsity(64, 0.6, 0.3)) - expected).norm()
-        for kernel in (vsa.gathering, vsa.choose(Device("cpu"), torch.bfloat16, 32, 64)[1])
+        for kernel in (vsa.gathering, vsa_cpu.attend_tiles)
     )
     assert own < 1.5 * portable < 0.01 * expected.norm()  # merging rounds a second time: a factor of √2 at most
 
@@ -112,7 +114,7 @@ def test_the_portable_kernel_skips_the_work_and_builds_nothing_of_the_sequences_
 
 
 def test_a_gpu_whose_triton_fails_takes_the_portable_path(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "h3_core.attention.vsa_triton", None)
+    monkeypatch.setitem(sys.modules, "h3_core.attention.sparse.vsa_triton", None)
     card = Device("cpu")
     card.vendor = Vendor.NVIDIA
     assert vsa.choose(card, torch.bfloat16, 128, 64) == ("portable", vsa.gathering) and "slower" in caplog.text
@@ -121,8 +123,11 @@ def test_a_gpu_whose_triton_fails_takes_the_portable_path(monkeypatch, caplog):
 def test_the_triton_kernel_follows_the_rules_in_tritons_interpreter():
     script = """if True:
         import torch
-        from h3_core.attention import sdpa, vsa, vsa_triton
-        from h3_core.attention.vsa_tiles import Sparsity, Tiling
+        from h3_core.attention.backends import sdpa
+        from h3_core.attention.sparse import vsa
+        from h3_core.attention.sparse import vsa_triton
+        from h3_core.attention.sparse.vsa_tiles import Sparsity
+        from h3_core.attention.sparse.vsa_tiles import Tiling
         from support import difference, sparse
         segments, cpu = [33, (5, 3, 9), 70, (5, 9, 10)], torch.device("cpu")
         q, k, v = torch.randn(688, 3, 2, 32, generator=torch.Generator().manual_seed(0)).unbind(1)
@@ -139,7 +144,8 @@ def test_it_compiles_for_real_cards_within_their_shared_memory(tmp_path):
     script = """if True:
         import triton
         from triton.backends.compiler import GPUTarget
-        from h3_core.attention.vsa_triton import settings, tile_kernel
+        from h3_core.attention.sparse.vsa_triton import settings
+        from h3_core.attention.sparse.vsa_triton import tile_kernel
         types = ["*bf16"] * 4 + ["*i32"] * 2 + ["fp32"] + ["i32"] * 3 + ["constexpr"] * 4
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(6)}
         for capability, tile, shared in ((86, 64, 99), (120, 128, 99), (90, 128, 227)):

@@ -39,30 +39,6 @@ def decoded(comfy, graph):
     return torch.load(path)
 
 
-def test_the_nodes_keep_their_ids_and_the_order_of_their_inputs(comfy):
-    """Saved workflows store widgets by position. Append to these lists; never reorder them."""
-    released = {
-        "H3PoolLoad": "model text_encoder video_vae audio_vae variant devices ulysses ring tensor attention dtype "
-        "transport shares qkv_layout memory head_layout",
-        "H3PoolCacheDiT": "h3 preset fn bn warmup threshold max_consecutive taylor_order mask audio_check",
-        "H3PoolLora": "h3 path strength alpha",
-        "H3PoolKeyframe": "image frame conditions",
-        "H3PoolTextEncode": "h3 prompt width height frames aspect_ratio short_edge seconds conditions",
-        "H3PoolSampler": "h3 conditioning latent seed steps sampler video_shift audio_shift vsa_sparsity "
-        "vsa_ref_keep_rate sigmas denoise add_noise",
-        "H3PoolModel": "h3",
-        "H3PoolReference": "image video audio conditions short_edge fps soundtrack",
-        "H3PoolDecode": "h3 latent",
-    }
-    nodes = {name: node for name, node in comfy.call("/object_info").items() if node["category"] == "H3 Pool"}
-    orders = {name: node["input_order"] for name, node in nodes.items()}
-    assert {
-        name: " ".join(own.get("required", []) + own.get("optional", [])) for name, own in orders.items()
-    } == released
-    assert nodes["H3PoolDecode"]["output"] == ["VIDEO", "IMAGE", "AUDIO"]
-    assert nodes["H3PoolTextEncode"]["output"] == ["CONDITIONING", "LATENT"]
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_says_the_same_as_its_api_twin(comfy, name):
     template = json.loads((ROOT / "workflows" / f"{name}.json").read_text())

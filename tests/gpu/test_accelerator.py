@@ -11,15 +11,16 @@ from safetensors.torch import save_file
 
 from h3_core import H3, Keyframe, Lora
 from h3_core.architecture import Part
-from h3_core.attention import sdpa, vsa
-from h3_core.attention.choice import KERNELS
-from h3_core.attention.vsa_tiles import Sparsity, Tiling
-from h3_core.checkpoint import open_checkpoint
-from h3_core.commands import doctor, quality
-from h3_core.devices import Vendor, open_device, resolve_devices, vendor_of
-from h3_core.fused import choice as fused
-from h3_core.fused.plain import PLAIN, Operations
-from h3_core.pool.supervisor import Pool
+from h3_core.attention.backends import sdpa
+from h3_core.attention.registry import KERNELS
+from h3_core.attention.sparse import vsa
+from h3_core.attention.sparse.vsa_tiles import Sparsity, Tiling
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.cli import doctor, metrics
+from h3_core.ops import registry as fused
+from h3_core.ops.reference import PLAIN, Operations
+from h3_core.pool.pool import Pool
+from h3_core.runtime.devices import Vendor, open_device, resolve_devices, vendor_of
 from support import difference, runs, sparse
 from support.formula import attention, check_operations, relative_error
 
@@ -58,12 +59,13 @@ def test_a_kernel_matches_the_formula(kernel):
         assert not want_lse or difference(lse.cpu(), exact_lse) < kernel.tolerance
 
 
-@pytest.mark.parametrize("provider", ["in_kitchen", "in_triton", "on_ascend"])
+@pytest.mark.parametrize("provider", fused.PROVIDERS, ids=lambda provider: provider.label)
 def test_a_providers_fused_operations_follow_their_formulas(provider):
     device = open_device(CARDS[0])
-    if provider not in fused.providers(device):
+    if not provider.serves(device):
         pytest.skip("is for other devices")
-    offered = vars(pytest.importorskip(f"h3_core.fused.{provider}"))
+    pytest.importorskip(provider.package)
+    offered = vars(pytest.importorskip(f"h3_core.ops{provider.module}"))
     operations = Operations(**{name: offered[name] for name in vars(PLAIN) if name in offered})
     check_operations(operations, torch.bfloat16, 6e-3, device.torch)
 
@@ -89,7 +91,7 @@ def test_two_ranks_on_one_card_match_the_cpu_in_float32(two_ranks, pools, demo_c
 def test_a_whole_clip_in_the_default_precision_is_close_to_the_cpus(pools, demo_checkpoint):
     with H3.load("demo") as h3:
         clip = make(h3)
-    assert quality.compare(clip, make(runs.on(pools(1), demo_checkpoint))).passes("bfloat16")
+    assert metrics.compare(clip, make(runs.on(pools(1), demo_checkpoint))).passes("bfloat16")
 
 
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tensor"])
@@ -148,4 +150,4 @@ def test_a_quantised_transformer_is_close_to_the_cpus(two_ranks, pools, demo_che
     expected = runs.sample(runs.on(pools(1), checkpoint))[0]
     for axis in ("ulysses", "tensor"):
         latents = runs.sample(runs.on(two_ranks, checkpoint, dtype="auto", **{axis: 2}))[0]
-        assert max(map(relative_error, latents, expected)) < quality.MAX_LATENT_ERROR["bfloat16"]
+        assert max(map(relative_error, latents, expected)) < metrics.MAX_LATENT_ERROR["bfloat16"]

@@ -4,9 +4,9 @@ from transformers import AutoTokenizer
 
 from h3_core import H3Error
 from h3_core.architecture import Part
-from h3_core.model.conditioner import Conditioner
-from h3_core.model.prompt import Tokenizer
-from h3_core.weights.reader import OnDisk, Weights
+from h3_core.model.text_encoder.qwen3_vl import Conditioner
+from h3_core.model.text_encoder.tokenizer import Tokenizer
+from h3_core.weights.loader import OnDisk, Weights
 from support import comfyui_path, shared
 
 TEXTS = [

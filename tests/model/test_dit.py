@@ -6,18 +6,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from h3_core.architecture import Part
-from h3_core.attention import sdpa
-from h3_core.checkpoint import open_checkpoint
+from h3_core.attention.backends import sdpa
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.model.adaln import ModulationTable
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
 from h3_core.model.dit import Slice
-from h3_core.model.modulation import ModulationTable
 from h3_core.model.packing import Packing
-from h3_core.model.tiling import TileGrid
+from h3_core.model.vae_tiling import TileGrid
 from h3_core.model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
-from h3_core.parallel.link import Alone
-from h3_core.parallel.tiles import spread
-from h3_core.weights import linear
-from h3_core.weights.reader import OnDisk, Weights
+from h3_core.parallel.comm.communicator import Alone
+from h3_core.parallel.vae_tiles import spread
+from h3_core.weights.loader import OnDisk, Weights
 from support import difference, layouts, quantise, runs
 from support.forward import Watched, blocks_of, forward, resident
 
@@ -77,7 +76,7 @@ def test_chunks_change_nothing_but_rounding(monkeypatch, request, lora, source):
     checkpoint = open_checkpoint(request.getfixturevalue(source), {})
     arguments = checkpoint, sdpa.plain, 173, torch.float32, torch.device("cpu"), [lora]
     whole = forward(*arguments)
-    monkeypatch.setattr("h3_core.memory.CHUNK_ROWS", 17)
+    monkeypatch.setattr("h3_core.runtime.memory.CHUNK_ROWS", 17)
     assert difference(forward(*arguments), whole) < 1e-5
 
 
@@ -156,32 +155,3 @@ def test_tiles_decode_in_batches_as_they_do_alone(checkpoint):
     alone = [network(tile[None])[0] for tile in latents]
     batched = spread(Alone(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
     assert batches == [4, 3] and difference(tuple(batched), tuple(alone)) < 1e-5
-
-
-@pytest.mark.parametrize(
-    ("vectors", "onednn", "instructions", "widened"),
-    [
-        ("AVX2", False, False, True),
-        ("AVX512", True, False, True),
-        ("AVX512", True, True, False),
-        ("SVE256", True, False, False),
-    ],
-)
-def test_bfloat16_is_widened_on_a_cpu_that_lacks_or_only_emulates_it(
-    monkeypatch, vectors, onednn, instructions, widened
-):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
-    assert [linear._slow_on_cpu.__wrapped__(dtype) for dtype in (torch.bfloat16, torch.float32)] == [widened, False]
-
-
-@pytest.mark.parametrize("slow", [False, True])
-def test_a_cpus_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, slow):
-    monkeypatch.setattr(linear, "_slow_on_cpu", lambda dtype: slow)
-    monkeypatch.setattr(linear, "WIDENED_VALUES", 7 * 40)
-    x, weight, bias = (torch.randint(-9, 9, size).bfloat16() for size in ((2, 5, 40), (30, 50), (30,)))
-    exact = x.double() @ weight[:, 5:45].double().T + bias
-    assert linear.product(x, weight[:, 5:45], bias).equal(exact.bfloat16())
-    linear.product(x[1], weight[:, 5:45], bias, out := torch.empty(5, 30, dtype=torch.bfloat16))
-    assert out.equal(exact[1].bfloat16())

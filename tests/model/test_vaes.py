@@ -9,8 +9,8 @@ from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
 from h3_core import H3Error, Latents
 from h3_core.architecture import Part
-from h3_core.model.tiling import TileGrid
-from h3_core.pool import codec
+from h3_core.engine import vae_calls
+from h3_core.model.vae_tiling import TileGrid
 from support import comfyui_path, difference, layouts, runs
 from support.workers import pids
 
@@ -25,7 +25,7 @@ def frames(*size):
 
 def encode(pool, checkpoint, pixels):
     with pool.use() as workers:
-        return codec.encode_video(workers.crew, checkpoint.components[Part.VIDEO_VAE], pixels)
+        return vae_calls.encode_video(workers.crew, checkpoint.components[Part.VIDEO_VAE], pixels)
 
 
 @pytest.mark.parametrize("size", [(1, 288, 480), (22, 32, 64), (5, 32, 288)], ids=str)
@@ -80,7 +80,7 @@ def test_sound_encodes_as_in_diffusers(pools, pipeline, checkpoint):
         mean = vae.encode(waveform[:, None]).latent_dist.mode()
     expected = (mean - torch.tensor(vae.config.latents_mean)[:, None]) / torch.tensor(vae.config.latents_std)[:, None]
     with pools(1).use() as workers:
-        ours = codec.encode_audio(workers.crew, checkpoint.components[Part.AUDIO_VAE].address, waveform)
+        ours = vae_calls.encode_audio(workers.crew, checkpoint.components[Part.AUDIO_VAE].address, waveform)
     assert difference(ours, expected.transpose(0, 1)[None]) < 1e-4
 
 

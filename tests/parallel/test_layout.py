@@ -3,7 +3,7 @@ import random
 import pytest
 
 from h3_core.parallel.layout import Layout, divide
-from h3_core.parallel.planner import Wishes, layouts
+from h3_core.planner.search import Wishes, layouts
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import torch
 
 from h3_core import H3Error
 from h3_core.architecture import Part
-from h3_core.checkpoint import open_checkpoint
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.engine.execution import Model
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
-from h3_core.parallel.costs import Card, Hardware, Workload, estimate
 from h3_core.parallel.layout import INPUT, QKV, Layout
-from h3_core.strategy import Model
+from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
 from support import difference, runs
 from support.workers import pids
 

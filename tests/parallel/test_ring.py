@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from h3_core.attention import sdpa
+from h3_core.attention.backends import sdpa
 from h3_core.parallel.ring import ring_attention
 from support.formula import attention
 

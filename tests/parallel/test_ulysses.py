@@ -9,20 +9,20 @@ import torch
 from safetensors.torch import load_file
 
 from h3_core import Lora
-from h3_core.attention import sdpa
-from h3_core.checkpoint import open_checkpoint
-from h3_core.devices import Device, LowBits
-from h3_core.parallel import host, meeting
-from h3_core.parallel.costs import Card, Hardware, Workload, estimate
+from h3_core.attention.backends import sdpa
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.parallel.comm import shm, shm_barrier
+from h3_core.parallel.comm.communicator import Alone
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
-from h3_core.parallel.link import Alone
 from h3_core.parallel.mesh import Mesh
+from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
+from h3_core.runtime.devices import Device, LowBits
 from support import difference, layouts, quantise
 from support.formula import relative_error
 from support.forward import forward
 
 
-class Watched(host.HostLink):
+class Watched(shm.HostLink):
     def start(self, send, send_sizes, receive_sizes):
         self.events.append("send")
         self.sent += (sum(send_sizes) - send_sizes[self.rank]) * send.itemsize
@@ -34,7 +34,7 @@ class Watched(host.HostLink):
 def together(tmp_path):
     def member(checkpoint, layout, options, rank):
         meet = partial(
-            meeting.Meeting, rank, layout.size, f"h3-test-{os.getpid()}", b"key", scratch=tmp_path, seconds=30
+            shm_barrier.Meeting, rank, layout.size, f"h3-test-{os.getpid()}", b"key", scratch=tmp_path, seconds=30
         )
         link = Watched(rank, layout.size, Device("cpu"), meet)
         link.events, link.sent = [], 0

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from h3_core import Keyframe
 from h3_core.architecture import Part
-from h3_core.checkpoint import open_checkpoint
+from h3_core.checkpoint.checkpoint import open_checkpoint
 from support import difference, layouts, quantise, runs
 from support.workers import mapped, pids
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from h3_core import CacheConfig, H3Error
-from h3_core.pool import crew, supervisor
-from h3_core.pool.supervisor import Pool
+from h3_core.pool import worker_group
+from h3_core.pool.pool import Pool
 from support import difference, runs
 from support.workers import Cancelled, alive, eventually, pids
 
@@ -56,7 +56,7 @@ def test_a_run_whose_worker_is_killed_goes_on_from_its_last_step_to_the_same_bit
 
 def test_a_frozen_worker_is_replaced_and_the_cache_computes_the_step_that_it_resumes_at(h3, monkeypatch, caplog):
     frozen = psutil.Process(pids(h3.pool)[0])
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3.0)
+    monkeypatch.setattr(worker_group, "SILENCE_SECONDS", 3.0)
     latents, report = runs.sample(h3, steps=5, cache=CacheConfig(mask="10010"), on_step=after(1, frozen.suspend))
     assert report["cached_steps"] == [1, 4] and "Rank 0 (cpu) has been frozen" in caplog.text and not alive(frozen.pid)
     assert difference(latents, runs.sample(h3, steps=5, cache=CacheConfig(mask="10110"))[0]) == 0
@@ -65,19 +65,19 @@ def test_a_frozen_worker_is_replaced_and_the_cache_computes_the_step_that_it_res
 def test_a_slow_worker_is_waited_for_and_one_that_hangs_in_a_call_is_not(h3, spy, monkeypatch, caplog):
     (clean, _), before = runs.sample(h3), pids(h3.pool)
     for name, value in (("SILENCE_SECONDS", 3.0), ("STEP_STALL_SECONDS", 2.5), ("STEP_STALL_FACTOR", 0)):
-        monkeypatch.setattr(crew, name, value)
+        monkeypatch.setattr(worker_group, name, value)
 
     def with_fault(seconds, times):
         with ExitStack() as stack:
-            start = after(0, lambda: stack.enter_context(spy.fault("vector_norm", 1, seconds, times)))
+            start = after(0, lambda: stack.enter_context(spy.fault("rms_norm", 1, seconds, times)))
             return runs.sample(h3, on_step=start)
 
     latents, report = with_fault(0.5, 10)
-    assert max(report["forward_seconds"]) > crew.STEP_STALL_SECONDS
+    assert max(report["forward_seconds"]) > worker_group.STEP_STALL_SECONDS
     assert difference(latents, clean) == 0 and pids(h3.pool) == before
     assert difference(with_fault(3600, 1)[0], clean) == 0 and not any(map(alive, before))
     assert re.search(
-        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*on_cpu.py", caplog.text
+        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*reference.py", caplog.text
     )
 
 
@@ -135,7 +135,7 @@ def test_cancel_returns_while_the_workers_are_still_busy_and_costs_no_worker(h3,
 
 def test_an_abandoned_step_that_never_ends_costs_only_a_restart(h3, spy, one_rank, cancel, monkeypatch):
     before = pids(h3.pool)
-    monkeypatch.setattr(supervisor, "DRAIN_SECONDS", 1.0)
+    monkeypatch.setattr("h3_core.pool.pool.DRAIN_SECONDS", 1.0)
     threading.Timer(1.0, cancel.set).start()
     with spy.fault("digest check", 0, 3600), pytest.raises(Cancelled):
         runs.sample(h3)

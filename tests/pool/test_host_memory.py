@@ -12,12 +12,12 @@ import pytest
 
 from h3_core import Lora
 from h3_core.architecture import PUBLISHED_DIT
-from h3_core.checkpoint import open_checkpoint
-from h3_core.memory import GIB
-from h3_core.model.inventory import needed_tensors
-from h3_core.pool.supervisor import Pool
-from h3_core.strategy import Job, Model
-from h3_core.weights.naming import Rows
+from h3_core.checkpoint.audit import needed_tensors
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.engine.execution import Job, Model
+from h3_core.pool.pool import Pool
+from h3_core.runtime.memory import GIB
+from h3_core.weights.key_maps import Rows
 from support import runs
 from support.holes import write_hollow
 from support.workers import pids

@@ -13,9 +13,8 @@ import psutil
 import pytest
 
 from h3_core import H3Error
-from h3_core.parallel.meeting import SHARED_MEMORY
-from h3_core.pool import supervisor
-from h3_core.pool.supervisor import Pool
+from h3_core.parallel.comm.shm_barrier import SHARED_MEMORY
+from h3_core.pool.pool import Pool
 from support import ROOT, difference, runs
 from support.workers import Cancelled, alive, eventually, pids
 
@@ -36,7 +35,7 @@ def test_a_library_that_does_not_start_falls_back_to_the_host_transport(
     spy, checkpoint, one_rank, monkeypatch, caplog, action
 ):
     """gloo plays NCCL's part: it is the CPU's library, and takes the same path."""
-    monkeypatch.setattr(supervisor, "TRANSPORT_SECONDS", 8.0)
+    monkeypatch.setattr("h3_core.pool.pool.TRANSPORT_SECONDS", 8.0)
     environment = dict(os.environ)
     with spy.fault("all_to_all_single", 1, action), Pool("cpu,cpu") as pool:
         latents, report = runs.sample(runs.on(pool, checkpoint))
@@ -130,9 +129,9 @@ UNFINISHED = """if True:
     from pathlib import Path
     from h3_core import H3
     from h3_core.media.mp4 import Mp4Writer
-    from h3_core.parallel import meeting
+    from h3_core.parallel.comm import shm_barrier
     h3 = H3.load("demo", devices="cpu")
-    threading.Thread(target=meeting.Meeting, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
+    threading.Thread(target=shm_barrier.Meeting, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
     with Mp4Writer(Path(sys.argv[1], "clip.mp4"), torch.zeros(2, 1), (99, 32, 32)) as writer:
         writer.add(torch.rand(98, 32, 32, 3))
         print(h3.pool.scratch, flush=True)

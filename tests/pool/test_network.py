@@ -16,11 +16,11 @@ import torch
 from safetensors.torch import load_file
 
 from h3_core import H3, H3Error, Latents, Lora
-from h3_core.checkpoint import open_checkpoint
+from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
-from h3_core.pool import mailbox
-from h3_core.pool.network import RefusedError, Rendezvous, admit, connect
-from h3_core.pool.supervisor import Pool
+from h3_core.pool.pool import Pool
+from h3_core.rpc import shm_buffer
+from h3_core.rpc.auth import RefusedError, Rendezvous, admit, connect
 from support import ROOT, difference, layouts, runs
 from support.workers import alive, eventually, free_port, mapped, pids
 
@@ -155,9 +155,9 @@ def channels():
 
 
 def test_large_tensors_go_through_the_mailbox_while_it_is_free_and_otherwise_through_the_socket(channels):
-    if (handle := mailbox.create()) is None:
+    if (handle := shm_buffer.create()) is None:
         pytest.skip("this system has no nameless shared memory")
-    channels[0].outbox, channels[1].inbox = (mailbox.open_pair(handle)[0] for _ in range(2))
+    channels[0].outbox, channels[1].inbox = (shm_buffer.open_pair(handle)[0] for _ in range(2))
     messages = [(torch.randn(20_000 + index), torch.zeros(0), torch.arange(3).byte()) for index in range(3)]
 
     def waiting():

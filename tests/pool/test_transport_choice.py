@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from h3_core import H3Error
-from h3_core.devices import DeviceFacts
-from h3_core.pool.supervisor import transport_for
+from h3_core.pool.pool import transport_for
+from h3_core.runtime.devices import DeviceFacts
 
 
 def cards(*names, **changes):

@@ -15,8 +15,9 @@ def relative_error(ours, exact):
 
 def check_operations(operations, dtype, tolerance, device="cpu"):
     """The work between a block's products against its formulas, at H3's widths and on strided views."""
-    from h3_core.fused.operands import Bands, Rotary, Run
-    from h3_core.weights.linear import Dense
+    from h3_core.ops.adaln_index import Bands, Run
+    from h3_core.ops.linear import Dense
+    from h3_core.ops.rope import Rotary
 
     generator = torch.Generator().manual_seed(0)
 

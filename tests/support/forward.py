@@ -5,17 +5,17 @@ import math
 import torch
 
 from h3_core.architecture import Part
-from h3_core.devices import LowBits
-from h3_core.loras import open_loras
+from h3_core.checkpoint.loras import open_loras
+from h3_core.model.adaln import ModulationTable
 from h3_core.model.dit import DiT, Slice, block_stack
-from h3_core.model.modulation import ModulationTable
+from h3_core.model.forward_context import plan_run
 from h3_core.model.packing import Packing
-from h3_core.model.plan import plan_run
+from h3_core.parallel.comm.communicator import Alone
 from h3_core.parallel.layout import Layout
-from h3_core.parallel.link import Alone
 from h3_core.parallel.mesh import Mesh
-from h3_core.weights.patches import Patches
-from h3_core.weights.reader import OnDisk, Weights
+from h3_core.runtime.devices import LowBits
+from h3_core.weights.loader import OnDisk, Weights
+from h3_core.weights.lora.sharding import Patches
 
 from . import runs
 

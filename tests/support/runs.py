@@ -3,12 +3,12 @@
 import torch
 
 from h3_core import H3
+from h3_core.engine.execution import Strategy
+from h3_core.engine.params import Request
 from h3_core.geometry import ClipShape
-from h3_core.memory import budgets
-from h3_core.model.packing import Anchor, Conditioning
-from h3_core.parallel.planner import Wishes
-from h3_core.request import Request
-from h3_core.strategy import Strategy
+from h3_core.model.conditioning import Anchor, Conditioning
+from h3_core.planner.search import Wishes
+from h3_core.runtime.memory import budgets
 
 SHAPE = ClipShape(96, 64, 22)
 

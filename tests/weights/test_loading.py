@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from h3_core import H3, H3Error
 from h3_core.architecture import Part
-from h3_core.checkpoint import open_checkpoint
-from h3_core.weights.files import Mapper, read_header
-from h3_core.weights.naming import Rows
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.weights.key_maps import Rows
+from h3_core.weights.safetensors_file import Mapper, read_header
 from support import layouts
 
 pytestmark = pytest.mark.usefixtures("no_workers")

@@ -11,7 +11,7 @@ from diffusers.loaders import MiniMaxH3LoraLoaderMixin
 from safetensors.torch import load_file
 
 from h3_core import H3, H3Error, Lora
-from h3_core.checkpoint import open_checkpoint
+from h3_core.checkpoint.checkpoint import open_checkpoint
 from support import difference, layouts, loras, quantise, runs
 from support.formula import relative_error
 from support.loras import ALPHA, DIALECTS, EVERY, LAYERS, MAIN, RANK

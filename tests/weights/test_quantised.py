@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from h3_core import H3Error, Keyframe
 from h3_core.architecture import Part
-from h3_core.checkpoint import open_checkpoint
-from h3_core.devices import LowBits
-from h3_core.weights.files import Mapper, read_header
-from h3_core.weights.naming import NAMINGS
-from h3_core.weights.reader import Weights
-from h3_core.weights.schemes import take_schemes
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.runtime.devices import LowBits
+from h3_core.weights.key_maps import NAMINGS
+from h3_core.weights.loader import Weights
+from h3_core.weights.quant.schemes import take_schemes
+from h3_core.weights.safetensors_file import Mapper, read_header
 from support import difference, layouts, quantise, runs
 from support.formula import relative_error
 
@@ -68,7 +68,7 @@ def test_a_result_goes_to_the_rows_that_it_is_given(tmp_path, kind, device_has):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_dequantising_in_slabs_or_through_comfy_kitchen_gives_the_same(monkeypatch, tmp_path, kind):
-    monkeypatch.setattr("h3_core.weights.quantised.SLAB_VALUES", 37 * INPUTS)
+    monkeypatch.setattr("h3_core.weights.quant.linear.SLAB_VALUES", 37 * INPUTS)
     tensors, plain = quantise.layer(WEIGHT, kind)
     source = OneLayer(tmp_path, tensors)
     for device_has, first in itertools.product((LowBits.NONE, LowBits.UNPACK), (0, 16, 128)):

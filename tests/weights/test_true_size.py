@@ -12,15 +12,15 @@ import transformers
 
 from h3_core import H3Error, Lora, cli
 from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE, Part
-from h3_core.checkpoint import open_checkpoint
-from h3_core.commands import plan
-from h3_core.loras import open_loras, recipe_of
+from h3_core.checkpoint.audit import audit
+from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.loras import open_loras, recipe_of
+from h3_core.cli import plan
 from h3_core.model.dit import Block, Slice
-from h3_core.model.inventory import audit
+from h3_core.weights.comfy_folders import DEFAULT_FILES
 from h3_core.weights.component import open_component
-from h3_core.weights.models_folder import DEFAULT_FILES
-from h3_core.weights.naming import Rows
-from h3_core.weights.reader import OnDisk, Weights
+from h3_core.weights.key_maps import Rows
+from h3_core.weights.loader import OnDisk, Weights
 from support import shared
 from support.forward import blocks_of, patches, resident
 from support.holes import fill_index, published, write_hollow, write_published

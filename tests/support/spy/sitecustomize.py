@@ -71,5 +71,4 @@ if "H3_TEST_SPY" in os.environ and sys.orig_argv[-1].endswith("boot.py"):
     # Calls outside any exchange: of the video decoder, the transformer and the text encoder.
     for name in ("layer_norm", "rms_norm", "scaled_dot_product_attention"):
         watch(torch.nn.functional, name, Path(os.environ["H3_TEST_SPY"]))
-    watch(torch.linalg, "vector_norm", Path(os.environ["H3_TEST_SPY"]))  # in each norm of a block
     watch(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", Path(os.environ["H3_TEST_SPY"]))

@@ -1,0 +1,1 @@
+"""Dense attention kernels, one file for each provider."""

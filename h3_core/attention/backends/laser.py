@@ -1,0 +1,67 @@
+"""Ascend's Laser attention: one operator that three packages provide."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime.devices import Vendor
+from ..kernel import Attend, Kernel, heads_first, rows_first
+from . import sdpa
+
+# The kernel holds unscaled q·k in float16, which H3's activations overflow. Inputs are divided by this before the
+# cast; the softmax scale and the output take it back.
+HEADROOM = 256.0
+ROW_MULTIPLE = 256
+HEAD_DIM = 128
+MIN_ROWS = 2048  # the kernel is unreliable below this
+NO_PADDING = 2**31 - 1
+
+
+def _prepared(x: Tensor) -> Tensor:
+    rows, _, head_dim = x.shape
+    return F.pad(heads_first(x / HEADROOM).half(), (0, HEAD_DIM - head_dim, 0, -rows % ROW_MULTIPLE)).contiguous()
+
+
+def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Kernel:
+    def load() -> Attend:
+        operator = operator_of(importlib.import_module(module))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+            rows, heads, head_dim = q.shape
+            if rows < MIN_ROWS or rows != len(k) or head_dim > HEAD_DIM:
+                return sdpa.plain(q, k, v, False)
+            _never_written, out = operator(
+                _prepared(q),
+                _prepared(k),
+                _prepared(v),
+                scale_value=HEADROOM**2 * head_dim**-0.5,
+                head_num=heads,
+                input_layout="BNSD",
+                pre_tokens=-rows % ROW_MULTIPLE or NO_PADDING,  # despite its name: how many keys are padding
+            )
+            return (rows_first(out)[:rows, :, :head_dim] * HEADROOM).to(q.dtype), None
+
+        return attend
+
+    return Kernel(
+        "laser",
+        f"Laser ({label})",
+        load,
+        vendors=(Vendor.ASCEND,),
+        package=module.partition(".")[0],
+        lse=False,
+        exact=False,
+        trial_offset=8.0,  # keeps scores clear of float16's subnormals, and lets a padding key win if it is seen
+        import_first=True,  # importing adds the operator's folder to CANN's search path, which is read once
+    )
+
+
+PROVIDERS = (
+    _provider("sgl-kernel-npu", "sgl_kernel_npu.operators.attention", lambda module: module.la),
+    _provider("attentions", "attentions", lambda module: torch.ops.attentions.la),
+    _provider("MindIE-SD", "mindiesd", lambda module: torch.ops.mindiesd.la),
+)

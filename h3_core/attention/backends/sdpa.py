@@ -1,0 +1,64 @@
+"""PyTorch's own kernels. The operators are called by name because the public function drops the log-sum-exp."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime.devices import Vendor
+from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, rows_first
+
+aten = torch.ops.aten
+MAX_SCORES = 2**27
+
+
+def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]) -> Callable[[], Attend]:
+    def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
+        out, lse, *_ = operator(heads_first(q), heads_first(k), heads_first(v), want_lse)
+        # cuDNN adds a trailing axis to the log-sum-exp, and the memory-efficient kernel pads its length.
+        return rows_first(out), rows_first(lse.flatten(2)[:, :, : len(q)]) if want_lse else None
+
+    return lambda: attend
+
+
+def plain(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+    return rows_first(F.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v))), None
+
+
+def _in_slices(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+    """A GPU without a fused kernel builds the whole score matrix, so it gets a few queries at a time."""
+    rows = max(1, MAX_SCORES // (len(k) * q.shape[1]))
+    return torch.cat([plain(queries, k, v, False)[0] for queries in q.split(rows)]), None
+
+
+CUDNN = Kernel(
+    "sdpa",
+    "PyTorch cuDNN",
+    _adapted(lambda q, k, v, lse: aten._scaled_dot_product_cudnn_attention(q, k, v, None, lse)),
+    vendors=(Vendor.NVIDIA,),
+    generations=range(9, 100),
+)
+FLASH = Kernel(
+    "sdpa",
+    "PyTorch flash",
+    _adapted(lambda q, k, v, lse: aten._scaled_dot_product_flash_attention(q, k, v)),
+    vendors=GPUS,
+)
+EFFICIENT = Kernel(
+    "sdpa",
+    "PyTorch memory-efficient",
+    _adapted(lambda q, k, v, lse: aten._scaled_dot_product_efficient_attention(q, k, v, None, lse)),
+    vendors=GPUS,
+    dtypes=ANY_PRECISION,
+    generations=range(100),
+)
+CPU_FLASH = Kernel(
+    "sdpa",
+    "PyTorch CPU flash",
+    _adapted(lambda q, k, v, lse: aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)),
+    vendors=(Vendor.CPU,),
+    dtypes=ANY_PRECISION,
+)
+PLAIN = Kernel("sdpa", "PyTorch", lambda: plain, (Vendor.ASCEND, Vendor.CPU), ANY_PRECISION, lse=False)
+UNFUSED = Kernel("sdpa", "PyTorch unfused", lambda: _in_slices, GPUS, ANY_PRECISION, generations=range(100), lse=False)

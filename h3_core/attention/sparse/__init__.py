@@ -1,0 +1,1 @@
+"""Sparse attention patterns and their kernels."""

@@ -1,0 +1,1 @@
+"""Skipping blocks in some steps. The caller holds the settings, and each worker the cached states."""

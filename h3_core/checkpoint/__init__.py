@@ -1,0 +1,1 @@
+"""A whole H3 on disk, checked from its headers. The caller opens it, and workers use the audit."""

@@ -1,1 +1,0 @@
-"""The longer commands of `h3-pool`."""

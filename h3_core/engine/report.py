@@ -1,0 +1,36 @@
+"""What a run did, as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ..cache.block_cache import Decision
+from ..cache.report import cache_report
+from ..pool.pool import Workers
+from .dit_run import Run
+from .params import Sampling
+
+
+def run_report(
+    sampling: Sampling, run: Run, decisions: Sequence[Decision], workers: Workers, attention: str
+) -> dict[str, Any]:
+    schedule, work = sampling.schedule, run.work
+    return {
+        **cache_report(sampling.cache, decisions, sampling.checkpoint.dit.blocks),
+        "worker_pids": [member.pid for member in workers.crew.members],
+        "variant": sampling.checkpoint.variant,
+        "steps": schedule.steps,
+        "sigmas": list(schedule.sigmas),
+        "video_shift": schedule.video_shift,
+        "audio_shift": schedule.audio_shift,
+        "loras": [
+            {"path": lora.address.path, "strength": lora.address.strength, "left_out": list(lora.left_out)}
+            for lora in sampling.loras
+        ],
+        "vsa": asdict(work.sparsity) if work.sparsity else None,
+        "streamed_blocks": run.streamed_blocks,
+        "layout": asdict(work.layout) | {"shares": list(work.layout.shares)},
+        "attention": attention,
+        "transport": workers.transport,
+        "dtype": str(work.dtype).removeprefix("torch."),
+    }

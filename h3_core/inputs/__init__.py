@@ -1,0 +1,1 @@
+"""Keyframes and references, fitted to the clip. It runs in the caller."""

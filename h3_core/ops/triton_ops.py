@@ -1,0 +1,129 @@
+"""All four operations for GPUs. Each reads its operands once, computes in float32 and rounds once.
+
+Offsets are 64-bit: a long clip has more than 2³¹ values in one tensor.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .adaln_index import Bands
+from .linear import Linear
+from .rope import Rotary
+
+SPAN = 2048  # values of a row for one program, where rows need not be seen whole
+HEADS = 8  # for one program
+
+
+@triton.jit
+def _modulated(
+    x: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    table: tl.tensor,
+    index: tl.tensor,
+    per_level: tl.tensor,
+    per_modality: tl.tensor,
+    per_kind: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < width
+    values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
+    own = table + tl.load(index + 2 * row).to(tl.int64) * per_level + tl.load(index + 2 * row + 1) * per_modality
+    values *= tl.load(weight + columns, inside).to(tl.float32)
+    values *= tl.load(own + per_kind + columns, inside).to(tl.float32)
+    tl.store(out + row * width + columns, values + tl.load(own + columns, inside).to(tl.float32), inside)
+
+
+@triton.jit
+def _add_gated(
+    x: tl.tensor,
+    h: tl.tensor,
+    gates: tl.tensor,
+    index: tl.tensor,
+    per_level: tl.tensor,
+    per_modality: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, here = columns < width, row * width + columns
+    own = gates + tl.load(index + 2 * row).to(tl.int64) * per_level + tl.load(index + 2 * row + 1) * per_modality
+    change = tl.load(h + here, inside).to(tl.float32) * tl.load(own + columns, inside).to(tl.float32)
+    tl.store(x + here, tl.load(x + here, inside).to(tl.float32) + change, inside)
+
+
+@triton.jit
+def _norm_rotate(
+    x: tl.tensor,
+    weight: tl.tensor,
+    turns: tl.tensor,
+    per_row: tl.tensor,
+    per_head: tl.tensor,
+    heads: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HALF: tl.constexpr,
+    REST: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """A head is read in three pieces, each padded to a power of two: both halves of the pairs, and the rest."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP + tl.arange(0, GROUP)[:, None]
+    pair, rest = tl.arange(0, HALF)[None, :], 2 * PAIRS + tl.arange(0, REST)[None, :]
+    start, turning, still = x + row * per_row + head * per_head, pair < PAIRS, rest < WIDTH
+    first = tl.load(start + pair, turning & (head < heads), 0.0).to(tl.float32)
+    second = tl.load(start + PAIRS + pair, turning & (head < heads), 0.0).to(tl.float32)
+    others = tl.load(start + rest, still & (head < heads), 0.0).to(tl.float32)
+    squares = tl.sum(first * first + second * second, 1) + tl.sum(others * others, 1)
+    scale = tl.rsqrt(squares / WIDTH + eps)[:, None]
+    first *= scale * tl.load(weight + pair, turning).to(tl.float32)
+    second *= scale * tl.load(weight + PAIRS + pair, turning).to(tl.float32)
+    cos = tl.load(turns + (row * PAIRS + pair) * 4, turning).to(tl.float32)
+    sin = tl.load(turns + (row * PAIRS + pair) * 4 + 2, turning).to(tl.float32)
+    tl.store(start + pair, first * cos - second * sin, turning & (head < heads))
+    tl.store(start + PAIRS + pair, first * sin + second * cos, turning & (head < heads))
+    tl.store(start + rest, others * scale * tl.load(weight + rest, still).to(tl.float32), still & (head < heads))
+
+
+@triton.jit
+def _swiglu(gate: tl.tensor, value: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    here = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    own = tl.load(gate + here, here < count).to(tl.float32)
+    tl.store(gate + here, own * tl.sigmoid(own) * tl.load(value + here, here < count).to(tl.float32), here < count)
+
+
+def modulated(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, bands: Bands) -> Tensor:
+    x, (rows, width) = x.contiguous(), x.shape
+    out, block = torch.empty_like(x), triton.next_power_of_2(width)
+    _modulated[(rows,)](
+        x, out, weight, modulation, bands.index, *modulation.stride()[:3], width, eps, BLOCK=block, num_warps=8
+    )
+    return out
+
+
+def add_gated_(x: Tensor, h: Tensor, modulation: Tensor, bands: Bands) -> Tensor:
+    assert x.is_contiguous()
+    grid, gates = (len(x), triton.cdiv(x.shape[1], SPAN)), modulation[:, :, 2]
+    _add_gated[grid](x, h.contiguous(), gates, bands.index, *gates.stride()[:2], x.shape[1], BLOCK=SPAN)
+    return x
+
+
+def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
+    (rows, heads, width), pairs = q.shape, rotary.turns.shape[2]
+    half, rest = triton.next_power_of_2(pairs), triton.next_power_of_2(max(1, width - 2 * pairs))
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        _norm_rotate[rows, triton.cdiv(heads, HEADS)](
+            x, weight, rotary.turns, *x.stride()[:2], heads, eps, width, pairs, half, rest, HEADS
+        )
+
+
+def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
+    h = gate(x).contiguous()
+    _swiglu[(triton.cdiv(h.numel(), SPAN),)](h, value(x).contiguous(), h.numel(), BLOCK=SPAN)
+    return h

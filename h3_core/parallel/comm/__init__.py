@@ -1,0 +1,1 @@
+"""How workers exchange tensors: through torch.distributed, or through shared memory."""

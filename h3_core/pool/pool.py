@@ -1,0 +1,289 @@
+"""The pool as its user sees it: started on first use, kept warm, restarted after a failure, gone with its owner."""
+
+import logging
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkersLostError, one_of
+from ..parallel.mesh import TRANSPORTS, Membership
+from ..planner.cost_model import Card, Hardware
+from ..rpc.auth import Rendezvous
+from ..runtime.devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
+from .progress import Activity
+from .scratch import Scratch
+from .startup import muster
+from .worker_group import Crew
+
+log = logging.getLogger("h3_pool")
+
+DEVICE_SECONDS = 300.0  # for a driver to start
+TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
+DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, reloading is the better bet
+UNLOAD_SECONDS = 10.0  # somebody is waiting for the memory, and ending the workers frees it too
+RESTARTS = 2  # in one run
+
+T = TypeVar("T")
+
+
+@dataclass
+class Setbacks:
+    """Each time that one run has lost its workers."""
+
+    errors: list[type[WorkersLostError]] = field(default_factory=list)
+
+    @property
+    def shortages(self) -> int:
+        return self.errors.count(OutOfMemoryError)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A pool that is up."""
+
+    crew: Crew
+    facts: tuple[DeviceFacts, ...]
+    machines: tuple[int, ...]
+    transport: str
+    link: float  # bytes a second, within a machine
+    network: float  # and over all of them
+    kernels: dict[object, Sequence[str | None]]  # that each rank has chosen for a kind of run. It outlasts restarts.
+
+    def hardware(self) -> Hardware:
+        """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
+        memory, ram = zip(*self.crew.wait(self.crew.ask_all("memory"), DEVICE_SECONDS), strict=True)
+        places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
+        cards = []
+        for rank, own in enumerate(self.facts):
+            sharing = [memory[other] for other, place in enumerate(places) if place == places[rank]]
+            free = memory[rank] and (memory[rank][0] + sum(held for _, held in sharing)) // len(sharing)
+            cards.append(Card(own.model, free, own.tflops, self.machines[rank], own.upload, ram[rank], int8=own.int8))
+        return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
+
+    @property
+    def on_cpu(self) -> bool:
+        return vendor_of(self.facts[0].device) is Vendor.CPU
+
+
+class _Belongings:
+    """What must go when the pool does. Kept apart so that the finaliser does not keep the pool alive."""
+
+    def __init__(self) -> None:
+        self.crew: Crew | None = None
+        self.scratch: Scratch | None = None
+        self.released, self._owner = False, os.getpid()
+        self.stopped = False  # since the workers were last asked for
+
+    def poll(self, users_poll: Callable[[], None]) -> None:
+        if self.released:  # perhaps by another thread, while this one starts workers
+            raise H3Error("This H3 has been closed. Load it again.")
+        if self.stopped:
+            raise H3Error("The pool was stopped during this run. Run it again.")
+        users_poll()
+
+    def release(self) -> None:
+        if os.getpid() != self._owner:  # a forked child is exiting, and these are its parent's
+            return
+        self.released = True
+        self.clear()
+
+    def clear(self) -> None:
+        crew, scratch, self.crew, self.scratch = self.crew, self.scratch, None, None
+        if crew is not None:
+            crew.stop()
+        if scratch is not None:
+            scratch.close()
+
+
+class Pool:
+    """Workers hold no model of their own: each request names its files, so one pool serves any model and layout."""
+
+    def __init__(
+        self,
+        devices: str | Sequence[str] = "auto",
+        transport: str = "auto",
+        listen: str | None = None,
+        secret: str | None = None,
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.devices = resolve_devices(devices)
+        self._transport, self._poll = one_of("transport", transport, TRANSPORTS), poll
+        library = library_of(self.devices[0])
+        if transport not in ("auto", "host", "gloo", library):
+            raise H3Error(f"transport={transport} cannot serve {self.devices[0]}. Use auto, {library} or host.")
+        if REMOTE not in self.devices and (listen or secret):
+            raise H3Error(
+                f"listen and secret are for several machines. Add one '{REMOTE}' to devices for each device that joins."
+            )
+        self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
+        self._workers: Workers | None = None
+        self.turn, self.activity = threading.RLock(), Activity()
+        self._belongings = _Belongings()
+        weakref.finalize(self, self._belongings.release)
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder that goes when the pool does, even if this process is killed."""
+        scratch = self._belongings.scratch = self._belongings.scratch or Scratch()
+        scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
+        return scratch.path
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._belongings.release()
+
+    def stop(self) -> None:
+        """From any thread: end the workers, a run in progress and the folder. The next use starts anew."""
+        self._belongings.stopped = True
+        self._belongings.clear()
+
+    @property
+    def workers(self) -> Workers | None:
+        """To look at. `use` gives them to work with."""
+        return self._workers if self._workers is not None and self._workers.crew.running else None
+
+    @property
+    def held(self) -> list[int]:
+        """The bytes of weights on each device, as last reported."""
+        crew = self._belongings.crew
+        return [member.pulse.held for member in crew.members] if crew and crew.running else [0] * len(self.devices)
+
+    def unload(self) -> None:
+        """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
+        with self.turn:
+            if (crew := self._belongings.crew) is not None and crew.running:
+                try:
+                    crew.wait(crew.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
+                except H3Error as error:
+                    log.warning("Stopped the pool to free its memory. %s", error)
+
+    @contextmanager
+    def use(self, patience: int = 1) -> Iterator[Workers]:
+        """The workers, idle and in step. Threads take turns."""
+        with self.turn:
+            if self.activity.progress is None:
+                self._belongings.stopped = False
+            if (workers := self.workers) is not None:
+                try:
+                    workers.crew.drain(DRAIN_SECONDS)
+                except H3Error as error:
+                    self._belongings.poll(self._poll)
+                    self.activity.problem = str(error)
+                    log.warning("Restarting the pool. %s", error)
+            if (workers := self.workers) is None:
+                with self.activity.stage("start"):
+                    workers = self._workers = self._start(patience)
+            yield workers
+
+    @contextmanager
+    def stage(self, name: str, total: int = 0) -> Iterator[None]:
+        """Have the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
+        with self.turn:
+            if self.activity.progress is None:
+                self._belongings.stopped = False
+            with self.activity.stage(name, total):
+                yield
+
+    def persist(self, work: Callable[[Workers], T], setbacks: Setbacks | None = None) -> T:
+        """Work that may be repeated, on new workers if it loses them. Each time they get longer to show life."""
+        errors = (setbacks or Setbacks()).errors
+        while True:
+            try:
+                with self.use(patience=2 ** len(errors)) as workers:
+                    return work(workers)
+            except WorkersLostError as error:
+                self.activity.problem = str(error)
+                if len(errors) == RESTARTS:
+                    raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
+                errors.append(type(error))
+                log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
+
+    def _start(self, patience: int) -> Workers:
+        belongings, wanted = self._belongings, self._transport
+        poll = partial(belongings.poll, self._poll)  # not our own method: the crew must not keep the pool alive
+        poll()
+        crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll, patience)
+        try:
+            facts, machines = _introduce(crew)
+            transport = transport_for(wanted, facts, machines)
+            try:
+                link, network = _join(crew, machines, transport)
+            except H3Error as error:
+                if wanted != "auto" or transport == "host" or belongings.released or belongings.stopped:
+                    raise
+                log.warning(
+                    "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
+                )
+                crew.stop()  # a library that failed or hung leaves its processes unusable
+                self._transport = "host"
+                return self._start(patience)
+        except BaseException:
+            crew.stop()
+            raise
+        log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
+        return Workers(crew, facts, machines, transport, link, network, self._workers.kernels if self._workers else {})
+
+
+def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
+    for rank, member in enumerate(crew.members):
+        member.label = f"Rank {rank}"
+    facts: tuple[DeviceFacts, ...] = tuple(crew.wait(crew.ask_all("describe"), DEVICE_SECONDS))
+    for member, own in zip(crew.members, facts, strict=True):
+        member.label += f" ({own.device} on {member.machine})" if member.machine else f" ({own.device})"
+        if library_of(own.device) != library_of(facts[0].device):
+            raise H3Error(
+                f"{member.label} is another kind of device than {facts[0].device}. A pool uses devices of one kind."
+            )
+    names = list(dict.fromkeys(member.machine for member in crew.members))
+    return facts, tuple(names.index(member.machine) for member in crew.members)
+
+
+def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
+    library = library_of(facts[0].device)
+    if library == "gloo" or len(facts) == 1 or wanted in ("gloo", "host"):
+        return library if wanted == "auto" else wanted
+    placed = list(zip(machines, facts, strict=True))
+    pairs = [
+        (a, b) for i, (here, a) in enumerate(placed) for j, (there, b) in enumerate(placed) if i != j and here == there
+    ]
+    if not all(own.has_library for own in facts):
+        obstacle = f"this torch has no {library}"
+    elif any(a.device == b.device for a, b in pairs):
+        obstacle = f"{library} cannot put two ranks on one device"
+    elif wanted == "auto" and len(set(machines)) == 1 and any(b.device not in a.peers for a, b in pairs):
+        obstacle = "the devices have no peer access"
+    else:
+        return library
+    if wanted != "auto":
+        raise UnavailableError(f"transport={wanted} cannot be used: {obstacle}. Use transport=host.")
+    log.info("Using the host-staged transport: %s.", obstacle)
+    return "host"
+
+
+def _join(crew: Crew, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
+    """Form the process group, and measure its speed within a machine and overall."""
+    ranks, name, key = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}", secrets.token_hex(16)
+    store = crew.wait(crew.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
+    orders = {rank: {"member": Membership(rank, machines, transport, name, key), "store": store} for rank in ranks}
+    crew.wait(crew.ask("join", orders, collective=True), TRANSPORT_SECONDS)
+
+    def speed(groups: Sequence[Sequence[int]]) -> float:
+        speeds = crew.wait(crew.ask_all("probe", groups=groups, collective=True), TRANSPORT_SECONDS)
+        return min((speed for speed in speeds if speed), default=float("inf"))
+
+    overall = speed([tuple(ranks)])
+    if store is None:
+        return overall, overall
+    return speed([[rank for rank in ranks if machines[rank] == machine] for machine in sorted(set(machines))]), overall

@@ -1,0 +1,35 @@
+"""What a worker process is started with, and how it reports an ending that no message can."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from .auth import Rendezvous
+
+LORAS = "loras"  # in a library: files, or folders of them
+REFUSED = 3  # a worker's exit code when the pool does not accept it
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a worker is told at birth. It arrives on standard input, where no other user can read the secret."""
+
+    rendezvous: Rendezvous
+    machine: str
+    index: int  # among that machine's workers
+    device: str
+    threads: int
+    parent: int
+    scratch: str
+    library: dict[str, list[str]]  # for each part, where else this machine may keep its files
+    mailbox: int | str | None
+
+    @staticmethod
+    def parse(text: bytes) -> "Orders":
+        fields = json.loads(text)
+        return Orders(Rendezvous(**fields.pop("rendezvous")), **fields)
+
+
+def last_words(scratch: str | Path, index: int) -> Path:
+    """Where a worker writes its stack if native code crashes it."""
+    return Path(scratch, f"crash-{index}.txt")

@@ -1,0 +1,1 @@
+"""Devices, memory, sockets and temporary files. Both the caller and the workers use it."""

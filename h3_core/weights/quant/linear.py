@@ -1,0 +1,175 @@
+"""Linear layers whose weights stay quantised in memory.
+
+They compute through comfy-kitchen where the device has its kernel. Elsewhere each call dequantises in plain torch,
+which every device has, and multiplies in the activations' precision.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from ...ops.linear import matmul
+from ...runtime.devices import LowBits
+from .schemes import INT8, NVFP4, STORAGE, Scheme
+
+NVFP4_BLOCK = 16  # inputs that share a scale
+NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
+TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
+SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
+
+Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
+
+
+@functools.cache
+def _kitchen() -> Any:
+    kitchen = importlib.import_module("comfy_kitchen")
+    kitchen.disable_backend("triton")  # as in ComfyUI: it hangs some cards
+    return kitchen
+
+
+@functools.cache
+def _rotation(group: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """ConvRot's Hadamard matrix: symmetric, its own inverse, and not in Sylvester's order."""
+    base = 1 - 2 * torch.eye(4).flip(0)
+    return (functools.reduce(torch.kron, [base] * round(math.log(group, 4))) / math.sqrt(group)).to(device, dtype)
+
+
+def rotated(x: Tensor, group: int) -> Tensor:
+    return x if group == 1 else (x.unflatten(-1, (-1, group)) @ _rotation(group, x.device, x.dtype)).flatten(-2)
+
+
+@functools.cache
+def _byte_values(format: str, device: torch.device) -> Tensor:
+    """What each of the 256 bytes stands for, [256, values in a byte]. A table needs no float8 on the device."""
+    codes = torch.arange(256)
+    if format != NVFP4:
+        return codes.to(torch.uint8).view(STORAGE[format]).float()[:, None].to(device)
+    nibbles = torch.tensor(NVFP4_VALUES + tuple(-value for value in NVFP4_VALUES))
+    return torch.stack((nibbles[codes // 16], nibbles[codes % 16]), dim=1).to(device)  # the high nibble comes first
+
+
+def _decoded(codes: Tensor, format: str) -> Tensor:
+    return F.embedding(codes.int(), _byte_values(format, codes.device)).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    scheme: Scheme
+    codes: Tensor  # int8, or bytes
+    scale: Tensor  # float32: one for the layer or for each row, [1 or outputs, 1]
+    tiles: Tensor | None  # NVFP4's block scales as float8 bytes, [outputs / 128, inputs / 64, 32, 4, 4]
+    skipped_rows: int  # of the first tile
+    input_scale: Tensor | None
+    smoothing: Tensor | None
+    margins: tuple[int, int]  # inputs before and after the slice that complete its first and last group
+    bias: Tensor | None = None
+    device_has: LowBits = LowBits.NONE
+
+    @staticmethod
+    def read(scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range) -> Quantised:
+        """A slice of a layer, still on the host.
+
+        Columns can be cut only between groups. So a slice takes the whole groups that it touches, and calls pad their
+        input with zeros. The layer is linear, so slices still add up to the whole, at any cut.
+        """
+        packed, unit = (2, TILE_COLUMNS) if scheme.format == NVFP4 else (1, scheme.group)
+        first, last = columns.start // unit * unit, min(-(-columns.stop // unit) * unit, inputs)
+        kept = slice(rows.start, rows.stop)
+        codes = read("weight", outputs, inputs // packed)[kept, first // packed : last // packed]
+        tiles = None
+        if scheme.format == NVFP4:
+            # The scales look row-major, but lie in tiles of 128 x 4, in the order that tensor cores read them.
+            down, across = -(-outputs // TILE_ROWS), -(-inputs // unit)
+            tiles = read("weight_scale", down * TILE_ROWS, across * 4).view(torch.uint8).view(down, across, 32, 4, 4)
+            tiles = tiles[rows.start // TILE_ROWS : -(-rows.stop // TILE_ROWS), first // unit : -(-last // unit)]
+            scale = read("weight_scale_2")
+        else:
+            scale = torch.ones(()) if scheme.scale is None else read("weight_scale", *scheme.scale)
+        scale = scale.view(-1, 1).float()
+        return Quantised(
+            scheme,
+            codes if scheme.format == INT8 else codes.view(torch.uint8),
+            scale if len(scale) == 1 else scale[kept],
+            tiles,
+            rows.start % TILE_ROWS,
+            None if scheme.input_scale is None else read("input_scale", *scheme.input_scale).view(()).float(),
+            read("pre_quant_scale", inputs)[columns.start : columns.stop].float() if scheme.smoothed else None,
+            (columns.start - first, last - columns.stop),
+        )
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Quantised:
+        tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **tensors)
+
+    def _swizzled(self) -> Tensor | None:
+        """NVFP4's block scales as comfy-kitchen takes them, unless the slice does not suit its kernels."""
+        if self.tiles is None or self.skipped_rows or len(self.codes) % 16 or self.codes.shape[1] % 32:
+            return None
+        return self.tiles.reshape(len(self.tiles) * TILE_ROWS, -1).view(torch.float8_e4m3fn)
+
+    def _scaled(self, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Still rotated and smoothed."""
+        codes, format = self.codes[rows], self.scheme.format
+        if LowBits.UNPACK in self.device_has and isinstance(rows, slice) and (tiles := self._swizzled()) is not None:
+            return _kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
+        scale = self.scale.expand(len(self.codes), 1)[rows]
+        weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if format == NVFP4 else 1), dtype=dtype)
+        blocks = None
+        if self.tiles is not None:
+            blocks = rearrange(self.tiles, "r c low high i -> (r high low) (c i)")[self.skipped_rows :]
+            blocks = blocks[: len(self.codes), : weight.shape[-1] // NVFP4_BLOCK][rows]
+        step = max(1, SLAB_VALUES // weight.shape[-1])
+        for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
+            values = codes[slab] if format == INT8 else _decoded(codes[slab], format)
+            if blocks is not None:
+                values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(_decoded(blocks[slab], "float8_e4m3fn")[..., None])
+            torch.mul(values, scale[slab], out=weight[slab])  # in float32, rounded once
+        return weight
+
+    def dense(self, rows: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
+        """Rows of the ordinary matrix that an unsliced layer stands for."""
+        if self.scheme.group == 1 and self.smoothing is None:
+            return self._scaled(dtype, rows)
+        weight = rotated(self._scaled(torch.float32, rows), self.scheme.group)
+        return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        scheme = self.scheme
+        has = LowBits.NONE if scheme.full_precision else self.device_has
+        x = x if self.smoothing is None else x * self.smoothing.to(x.dtype)
+        x = F.pad(x, self.margins) if any(self.margins) else x
+        if scheme.format == INT8 and LowBits.INT8 in has:
+            rotation = {"convrot": True, "convrot_groupsize": scheme.group} if scheme.group > 1 else {}
+            y = _kitchen().int8_linear(x.contiguous(), self.codes, self.scale, self.bias, x.dtype, **rotation)
+            return y if out is None else out.copy_(y)
+        aligned = all(side % 16 == 0 for side in self.codes.shape)
+        if scheme.format == "float8_e4m3fn" and LowBits.FLOAT8 in has and self.input_scale is not None and aligned:
+            codes = _kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
+            y = torch._scaled_mm(
+                codes, self.codes.view(codes.dtype).T, self.input_scale, self.scale.view(()), out_dtype=x.dtype
+            )
+        elif LowBits.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
+            y = self._in_four_bits(x, tiles)
+        else:
+            return matmul(rotated(x, scheme.group), self._scaled(x.dtype), self.bias, out)
+        y = y if self.bias is None else y.add_(self.bias)
+        return y if out is None else out.copy_(y)
+
+    def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:
+        scale = self.input_scale
+        if scale is None:
+            scale = (torch.linalg.vector_norm(x, math.inf).float() / NVFP4_RANGE).clamp_(min=1e-12)
+        codes, own_tiles = _kitchen().quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
+        y = _kitchen().scaled_mm_nvfp4(codes, self.codes, scale, self.scale.view(()), own_tiles, tiles, None, x.dtype)
+        return y[: len(x)]
