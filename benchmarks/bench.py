@@ -16,7 +16,7 @@ from h3_core.architecture import DiTConfig, Part
 from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli.table import table
-from h3_core.engine.execution import Strategy
+from h3_core.engine.execution import ExecutionConfig
 from h3_core.geometry import ClipShape, Latents
 from h3_core.model.conditioning import Conditioning, Modality
 from h3_core.pool.pool import Pool
@@ -86,13 +86,13 @@ class Bench:
     def vae_state(self) -> model.State:
         return model.random_state(self.vae, self.decoder_dtype)
 
-    def engine(self, pool: Pool, state: model.State | None = None, name: str = "dit", **strategy: Any) -> H3:
+    def engine(self, pool: Pool, state: model.State | None = None, name: str = "dit", **execution: Any) -> H3:
         files = {name: state or self.dit_state, "vae": self.vae_state}
         for own, tensors in files.items():
             if not (self.folder / own).exists():
                 model.write(self.folder / own, tensors)
         parts: Any = {Part.VIDEO_VAE: self.folder / "vae", Part.AUDIO_VAE: demo.build(self.folder) / "audio_vae"}
-        return H3(open_checkpoint(self.folder / name, parts), pool, Strategy(**strategy), progress=False)
+        return H3(open_checkpoint(self.folder / name, parts), pool, ExecutionConfig(**execution), progress=False)
 
     def race(self, runners: Mapping[str, Callable[[], T]]) -> tuple[dict[str, Timing], dict[str, T]]:
         """Times and results. They run in turn, so that a drift in the machine's speed reaches all alike."""

@@ -13,7 +13,7 @@ import torch
 
 from h3_core import H3, CacheConfig
 from h3_core.cli.table import table
-from h3_core.engine.params import Request
+from h3_core.engine.params import SamplingParams
 from h3_core.geometry import ClipShape
 from h3_core.runtime.devices import Vendor, resolve_devices, vendor_of
 
@@ -47,9 +47,12 @@ def main() -> int:
         )
         with H3.load(model, devices=devices, progress=False) as h3:
             given = conditioning(h3.checkpoint.dit)
-            h3.sample(given, shape, h3.sampling(Request(steps=1)))
+            h3.sample(given, shape, h3.sampling(SamplingParams(steps=1)))
             rounds = [  # in turn, so that a drift in the machine's speed reaches all alike
-                [h3.sample(given, shape, h3.sampling(Request(steps=steps, cache=cache)))[1] for cache in CASES.values()]
+                [
+                    h3.sample(given, shape, h3.sampling(SamplingParams(steps=steps, cache=cache)))[1]
+                    for cache in CASES.values()
+                ]
                 for _ in range(arguments.repeats)
             ]
     seconds = [statistics.median(report["seconds"]["sample"] for report in own) for own in zip(*rounds, strict=True)]

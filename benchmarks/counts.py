@@ -19,15 +19,15 @@ from h3_core.attention.backends import sdpa
 from h3_core.checkpoint.audit import needed_tensors
 from h3_core.geometry import ClipShape
 from h3_core.model.adaln import Modulation
-from h3_core.model.dit import DiT, Slice, block_stack
+from h3_core.model.dit import DiT, TPShard, offloaded_blocks
 from h3_core.model.forward_context import plan_run
 from h3_core.model.packing import Packing
-from h3_core.parallel.comm.communicator import Alone
+from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
 from h3_core.parallel.mesh import Mesh
-from h3_core.runtime.devices import LowBits
+from h3_core.runtime.devices import QuantKernels
 from h3_core.runtime.memory import GIB
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, Weights
 from h3_core.weights.quant.schemes import INT8, Scheme
 
@@ -55,16 +55,18 @@ class Peak(TorchDispatchMode):
         return result
 
 
-class Hollow:
+class MetaCommunicator:
     """A link that allocates what a real one would receive, and counts what it would send."""
 
     def __init__(self, size: int) -> None:
         self.rank, self.size, self.sent = 0, size, list[int]()
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
-        return self.start(send, send_sizes, receive_sizes)()
+        return self.all_to_all_async(send, send_sizes, receive_sizes)()
 
-    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+    def all_to_all_async(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> Callable[[], Tensor]:
         self.sent.append(sum(send_sizes[1:]) * send.itemsize)
         sending, received = [send], send.new_empty(sum(receive_sizes))
         return lambda: (sending.pop(), received)[1]
@@ -72,7 +74,7 @@ class Hollow:
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else x.add_(torch.empty_like(x))
 
-    def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         both = send, send.new_empty(receive_size)
         return lambda: both[1]
 
@@ -93,11 +95,11 @@ def _ours(shape: ClipShape, layout: Layout, int8: bool = False) -> tuple[int, li
     """The first rank's peak of activations in a forward, and the bytes of each collective."""
     scheme = Scheme(INT8, 256, False, (), None, False)
     schemes = {f"blocks.{index}.attn.qkv_proj": scheme for index in range(DIT.blocks * int8)}
-    weights = Weights(Inventory(Rows.STACKED, Rows.STACKED, schemes), META, BF16, LowBits.INT8)
-    (blocks := block_stack(DIT, weights, Slice.of(layout, 0, DIT))).fill()
-    dit, given, link = DiT(DIT, weights, blocks), conditioning(DIT), Hollow(layout.size)
+    weights = Weights(Inventory(FusedOrder.STACKED, FusedOrder.STACKED, schemes), META, BF16, QuantKernels.INT8)
+    (blocks := offloaded_blocks(DIT, weights, TPShard.of(layout, 0, DIT))).fill()
+    dit, given, link = DiT(DIT, weights, blocks), conditioning(DIT), MetaCommunicator(layout.size)
     with _as_on_a_gpu(), Peak() as peak:
-        mesh = Mesh(layout, 0, Alone(), link, Alone())
+        mesh = Mesh(layout, 0, SingleRank(), link, SingleRank())
         plan = plan_run(dit, weights, given.text, Packing(given, shape), mesh, sdpa.plain)
         peak.bytes = 0  # the refiner's weights came and went
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
@@ -114,13 +116,13 @@ def _ours(shape: ClipShape, layout: Layout, int8: bool = False) -> tuple[int, li
 def memory(bench: Bench) -> None:
     theirs = None
     if Diffusers.present():
-        shapes = needed_tensors(DIT, Rows.STACKED, Rows.STACKED, {})
+        shapes = needed_tensors(DIT, FusedOrder.STACKED, FusedOrder.STACKED, {})
         state = {name: torch.empty(shape, device=META) for name, shape in shapes.items()}
         theirs = Diffusers(META).transformer(DIT, state, BF16, conditioning(DIT))
     rows, each = [["Tokens", "H3 Pool, GiB", "KiB a token", "diffusers, GiB", "Ours against theirs"]], []
     for frames in (124, 362, 1263):
         shape = replace(STANDARD, frames=frames)
-        tokens, (ours, _) = conditioning(DIT).rows(shape), _ours(shape, Layout(1, 1, 1, (1.0,)))
+        tokens, (ours, _) = conditioning(DIT).tokens(shape), _ours(shape, Layout(1, 1, 1, (1.0,)))
         each.append(ours / tokens)
         rows.append([f"{tokens:,}", f"{ours / GIB:.2f}", f"{each[-1] / 1024:.1f}", "", ""])
         if theirs:

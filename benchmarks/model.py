@@ -15,7 +15,7 @@ from torch import Tensor
 
 from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_VIDEO_VAE, DiTConfig, VideoVAEConfig
 from h3_core.checkpoint.audit import needed_tensors
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.safetensors_file import DTYPES
 
 State = dict[str, Tensor]
@@ -38,7 +38,9 @@ def random_state(config: DiTConfig | VideoVAEConfig, dtype: torch.dtype) -> Stat
     """By ComfyUI's names. A pruned transformer's blocks differ in their modulation, which is small."""
     is_dit, generator = isinstance(config, DiTConfig), torch.Generator().manual_seed(0)
     shared, state = State(), State()
-    for name, shape in needed_tensors(config, Rows.STACKED if is_dit else Rows.INTERLEAVED, Rows.STACKED, {}).items():
+    for name, shape in needed_tensors(
+        config, FusedOrder.STACKED if is_dit else FusedOrder.INTERLEAVED, FusedOrder.STACKED, {}
+    ).items():
         home = name if "adaln" in name and shape[-1] == 8 else re.sub(r".*blocks\.\d+\.", "", name)
         if home not in shared:
             shared[home] = _values(name, shape, generator).to(dtype)

@@ -19,7 +19,7 @@ from torch import Tensor
 from h3_core.architecture import DiTConfig, Part, VideoVAEConfig
 from h3_core.geometry import ClipShape, Latents
 from h3_core.model.conditioning import Conditioning, Modality
-from h3_core.model.packing import Packing, audio_to_rows, rows_to_latents, video_to_rows
+from h3_core.model.packing import Packing, audio_to_tokens, tokens_to_latents, video_to_tokens
 from h3_core.model.video_vae import PIXEL_MEAN, PIXEL_STD
 from h3_core.weights.key_maps import NAMINGS
 
@@ -69,12 +69,12 @@ class Diffusers:
         def forward(x: Latents, sigma: float) -> Latents:
             if (shape := ClipShape.of(x)) not in layouts:
                 layouts[shape] = {name: own.to(self._device) for name, own in _layout(given, shape).items()}
-            streams = (rows[None].to(self._device) for rows in (video_to_rows(x.video), audio_to_rows(x.audio)))
+            streams = (rows[None].to(self._device) for rows in (video_to_tokens(x.video), audio_to_tokens(x.audio)))
             time = torch.tensor([1 - sigma], device=self._device)
             video, audio = network(*streams, timestep=time, **layouts[shape], return_dict=False)
             if video.is_meta:
                 return x
-            return rows_to_latents(video[0].float().cpu(), audio[0].float().cpu(), shape)
+            return tokens_to_latents(video[0].float().cpu(), audio[0].float().cpu(), shape)
 
         return forward
 

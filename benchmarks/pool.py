@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import torch
 
-from h3_core.engine.params import Request
+from h3_core.engine.params import SamplingParams
 from h3_core.pool.pool import Pool
 
 from . import model
@@ -43,7 +43,7 @@ def scaling(bench: Bench) -> None:
         for count in counts:
             torch.set_num_threads(count)  # the workers share out the caller's
             h3 = engines[str(count)] = bench.engine(stack.enter_context(Pool(devices[:count])), state, "few blocks")
-            sessions[str(count)] = stack.enter_context(h3.session(h3.sampling(Request(sigmas=[0.5, 0]))))
+            sessions[str(count)] = stack.enter_context(h3.session(h3.sampling(SamplingParams(sigmas=[0.5, 0]))))
             sessions[str(count)].predict(given, x, 0.5)
         runners: dict[str, Callable[[], object]] = {
             name: partial(own.predict, given, x, 0.5) for name, own in sessions.items()
@@ -80,7 +80,7 @@ def overhead(bench: Bench) -> None:
     for devices in (bench.devices[:1], [*bench.devices, *bench.devices][:2]):
         with Pool(devices) as pool:
             h3 = bench.engine(pool, state, "narrow")
-            run = conditioning(config), STANDARD, h3.sampling(Request(steps=12))
+            run = conditioning(config), STANDARD, h3.sampling(SamplingParams(steps=12))
             computed = h3.sample(*run, on_step=lambda _: ends.append(time.perf_counter()))[1]["forward_seconds"]
         steps = [after - before for before, after in pairwise(ends[-len(computed) :])]
         lost = statistics.median(step - own for step, own in zip(steps, computed[1:], strict=True))

@@ -26,8 +26,8 @@ from h3_core import H3, CacheConfig, Clip, Keyframe, Lora, Reference
 from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli.table import table
-from h3_core.engine.execution import Strategy
-from h3_core.planner.search import Wishes
+from h3_core.engine.execution import ExecutionConfig
+from h3_core.planner.search import ParallelConfig
 from h3_core.pool.pool import Pool
 
 GROWTH = 1.1  # of memory, from the first tenth of the jobs to the last
@@ -39,7 +39,7 @@ class Cancelled(BaseException):
 
 @dataclass(frozen=True)
 class Kind:
-    wishes: Wishes
+    parallel: ParallelConfig
     options: dict[str, Any]
 
 
@@ -55,7 +55,7 @@ def kinds(devices: int, folder: Path) -> list[Kind]:
         {"vsa_sparsity": 0.5},
         {"cache": CacheConfig(fn=1, mask="110101")},
     ]
-    layouts = [Wishes(ulysses=devices), Wishes(tensor=devices), Wishes(ring=devices)]
+    layouts = [ParallelConfig(ulysses=devices), ParallelConfig(tensor=devices), ParallelConfig(ring=devices)]
     usual = {"width": 128, "height": 96, "frames": 22, "steps": 6}
     return [
         Kind(own, usual | extra) for extra in extras for own in layouts if not (own.ring and "vsa_sparsity" in extra)
@@ -74,7 +74,7 @@ class Soak:
             raise Cancelled
 
     def generate(self, kind: Kind) -> Clip:
-        h3 = H3(self._checkpoint, self.pool, Strategy(kind.wishes), progress=False)
+        h3 = H3(self._checkpoint, self.pool, ExecutionConfig(kind.parallel), progress=False)
         return h3.generate("A brass band of cats", **kind.options)
 
     def _interrupt(self) -> None:
@@ -83,11 +83,11 @@ class Soak:
 
     def _kill(self, rank: int) -> None:
         if workers := self.pool.workers:
-            psutil.Process(workers.crew.members[rank].pid).kill()
+            psutil.Process(workers.group.members[rank].pid).kill()
             killed, self.outcomes["kills"] = time.monotonic(), self.outcomes["kills"] + 1
-            while workers.crew.running and self.pool.activity.progress:
+            while workers.group.running and self.pool.activity.progress:
                 time.sleep(0.005)
-            self.notice_seconds += [time.monotonic() - killed] * (not workers.crew.running)
+            self.notice_seconds += [time.monotonic() - killed] * (not workers.group.running)
 
     def job(self, kind: Kind, expected: Clip, seconds: float, chance: random.Random) -> None:
         """`seconds` is how long it takes undisturbed."""

@@ -46,10 +46,10 @@ def main() -> int:
     kernel, attend = registry.choose("auto", device, dtype, width, False)
     rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
     for shape in CLIPS:
-        tokens = PROMPT_TOKENS + shape.audio_rows + shape.video_rows
+        tokens = PROMPT_TOKENS + shape.audio_tokens + shape.video_tokens
         q, k, v = torch.randn(3, tokens, heads, width, dtype=dtype, device=device.torch)
         for tile in TILE_SHAPES:
-            tiling = Tiling([PROMPT_TOKENS, shape.audio_rows, shape.grid], Sparsity(tile, SPARSITY))
+            tiling = Tiling([PROMPT_TOKENS, shape.audio_tokens, shape.grid], Sparsity(tile, SPARSITY))
             label, attend_tiles = vsa.choose(device, dtype, width, tile)
             sparse = vsa.SparseAttention(tiling, attend, attend_tiles, device.torch)
             both = partial(attend, q, k, v, False), partial(sparse, q, k, v)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from h3_core import Clip
 from h3_core.attention import registry
-from h3_core.engine.params import Request
+from h3_core.engine.params import SamplingParams
 from h3_core.geometry import SAMPLE_RATE, ClipShape, Latents
 from h3_core.pool.pool import Pool
 from h3_core.runtime.memory import GIB
@@ -61,15 +61,18 @@ def _forward(bench: Bench, name: str, dtype: torch.dtype) -> None:
     peers = [peer for peer in bench.peers if (peer.name, name) != ("diffusers", "int8")]
     with Pool(bench.devices[:1]) as pool:
         h3 = bench.engine(pool, state, f"dit {name}", dtype=str(dtype).removeprefix("torch."))
-        with h3.session(h3.sampling(Request(sigmas=[SIGMA, 0], **EQUAL_SHIFTS))) as session:  # type: ignore[arg-type]
+        with h3.session(h3.sampling(SamplingParams(sigmas=[SIGMA, 0], **EQUAL_SHIFTS))) as session:  # type: ignore[arg-type]
             engines: dict[str, Forward] = {OURS: partial(session.predict, given)}
             engines |= {peer.name: peer.transformer(bench.dit, state, dtype, given) for peer in peers}
             agreement({own: run(noise(bench.dit, TINY), SIGMA) for own, run in engines.items()}, AGREEMENT[dtype])
-            x, rows = noise(bench.dit, shape), PROMPT_TOKENS + shape.video_rows + shape.audio_rows
+            x, rows = noise(bench.dit, shape), PROMPT_TOKENS + shape.video_tokens + shape.audio_tokens
             engines[OURS](x, SIGMA)  # which plans this size, once a run
             runners: dict[str, Callable[[], object]] = {own: partial(run, x, SIGMA) for own, run in engines.items()}
             seconds, results = bench.race(runners | {FLOOR: floor(bench, rows, dtype)})
-            used, kernel = pool.workers.crew.members[0].pulse.used if pool.workers else 0, session.report()["attention"]
+            used, kernel = (
+                pool.workers.group.members[0].heartbeat.used if pool.workers else 0,
+                session.report()["attention"],
+            )
     title = f"Forward in {name}: {bench.dit.blocks} block(s), {rows:,} tokens, {kernel}"
     title += f"; our worker holds {used / GIB:.1f} GiB"
     show_race(title, seconds, agreement(results, AGREEMENT[dtype]))
@@ -111,7 +114,7 @@ def request(bench: Bench) -> None:
         h3 = bench.engine(pool)
 
         def ours(shape: ClipShape) -> torch.Tensor:
-            latents, _ = h3.sample(given, shape, h3.sampling(Request(steps=steps, **EQUAL_SHIFTS)))  # type: ignore[arg-type]
+            latents, _ = h3.sample(given, shape, h3.sampling(SamplingParams(steps=steps, **EQUAL_SHIFTS)))  # type: ignore[arg-type]
             return h3.finish(latents, {}, bench.folder / "clip.mp4").video
 
         engines: dict[str, Callable[[ClipShape], torch.Tensor]] = {OURS: ours}

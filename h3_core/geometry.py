@@ -31,7 +31,7 @@ AREA_PER_SQUARE = 1344 / 768  # the official area cap, in squares of the short e
 
 MAX_SIDE = 8192
 MAX_FRAMES = 3609
-MAX_ROWS = 2_000_000
+MAX_TOKENS = 2_000_000
 
 
 class Latents(NamedTuple):
@@ -60,11 +60,11 @@ class ClipShape:
         return round(self.frames / FPS * SAMPLE_RATE / AUDIO_HOP)
 
     @property
-    def video_rows(self) -> int:
+    def video_tokens(self) -> int:
         return math.prod(self.grid)
 
     @property
-    def audio_rows(self) -> int:
+    def audio_tokens(self) -> int:
         return 2 * self.audio_frames
 
     def __str__(self) -> str:
@@ -114,10 +114,10 @@ def resolve_shape(
 
 
 def _within_limits(shape: ClipShape) -> ClipShape:
-    if max(shape.width, shape.height) > MAX_SIDE or shape.frames > MAX_FRAMES or shape.video_rows > MAX_ROWS:
+    if max(shape.width, shape.height) > MAX_SIDE or shape.frames > MAX_FRAMES or shape.video_tokens > MAX_TOKENS:
         raise H3Error(
             f"A clip of {shape} is too large: the limits are {MAX_SIDE} pixels a side, {MAX_FRAMES} frames and "
-            f"{MAX_ROWS:,} tokens, and it has {shape.video_rows:,} tokens. Make it smaller or shorter."
+            f"{MAX_TOKENS:,} tokens, and it has {shape.video_tokens:,} tokens. Make it smaller or shorter."
         )
     return shape
 

@@ -22,23 +22,23 @@ from .checkpoint.loras import Lora
 from .clip import Clip
 from .engine import vae_calls
 from .engine.encode import Encoder
-from .engine.execution import Job, Model, Strategy
-from .engine.params import Request, Sampling, settle
+from .engine.execution import ExecutionConfig, Job, Model
+from .engine.params import ResolvedParams, SamplingParams, resolve_params
 from .engine.session import Session
 from .errors import H3Error
 from .geometry import ClipShape, Latents
-from .inputs.conditions import Condition, set_scene
+from .inputs.conditions import Condition, prepare_inputs
 from .media.mp4 import Mp4Writer, SaveError, output_path
 from .model.conditioning import Conditioning
-from .model.packing import latents_to_rows
+from .model.packing import latents_to_tokens
 from .model.text_encoder.tokenizer import check_prompt
-from .planner.search import Wishes
+from .planner.search import ParallelConfig
 from .pool.pool import Pool, Workers
 from .runtime.memory import Budget, budgets
 from .sampling import samplers
 from .sampling.inpaint import Source, inpainting, masked
 from .sampling.noise import initial_noise, latent_shapes
-from .sampling.step_output import Glimpse
+from .sampling.step_output import StepOutput
 
 log = logging.getLogger("h3_pool")
 
@@ -46,12 +46,12 @@ log = logging.getLogger("h3_pool")
 class H3:
     """A model on a pool. `load` and `generate` are the whole job; the nodes call the stages between them."""
 
-    def __init__(self, checkpoint: Checkpoint, pool: Pool, strategy: Strategy, progress: bool = True) -> None:
-        strategy.check(pool.devices, checkpoint.dit)
+    def __init__(self, checkpoint: Checkpoint, pool: Pool, execution: ExecutionConfig, progress: bool = True) -> None:
+        execution.check(pool.devices, checkpoint.dit)
         if checkpoint.recipe.sparse:
-            strategy.check_sparse(len(pool.devices), checkpoint.dit, checkpoint.recipe.source)
-        self.checkpoint, self.pool, self.strategy, self._progress = checkpoint, pool, strategy, progress
-        self.encode = Encoder(checkpoint, pool, strategy)
+            execution.check_sparse(len(pool.devices), checkpoint.dit, checkpoint.recipe.source)
+        self.checkpoint, self.pool, self.execution, self._progress = checkpoint, pool, execution, progress
+        self.encode = Encoder(checkpoint, pool, execution)
 
     @classmethod
     def load(
@@ -79,12 +79,14 @@ class H3:
         progress: bool = True,
     ) -> H3:
         """Check the files and settings. No process starts and no weight is read until the first use."""
-        strategy = Strategy(Wishes.checked(tensor, ulysses, ring, shares), attention, dtype, budgets(memory))
+        execution = ExecutionConfig(
+            ParallelConfig.checked(tensor, ulysses, ring, shares), attention, dtype, budgets(memory)
+        )
         pool = Pool(devices, transport, listen, secret)
         given = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         try:
             found = open_checkpoint(locate(model, pool), given, tokenizer, variant, qkv_layout, head_layout=head_layout)
-            return cls(found, pool, strategy, progress)
+            return cls(found, pool, execution, progress)
         except BaseException:
             pool.close()
             raise
@@ -136,15 +138,15 @@ class H3:
         check_prompt(prompt)
         target = None if output is None else output_path(as_path("output", output))
         size: dict[str, Any] = {"width": width, "height": height, "frames": frames, "seconds": seconds}
-        scene = set_scene(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
+        scene = prepare_inputs(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
         sparse = vsa_sparsity, vsa_ref_keep_rate, vsa_tile_size
-        request = Request(seed, steps, sampler, video_shift, audio_shift, sigmas, *sparse, loras, cache)
+        request = SamplingParams(seed, steps, sampler, video_shift, audio_shift, sigmas, *sparse, loras, cache)
         shape, sampling = scene.shape, self.sampling(request, bool(scene.references))
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
             self.checkpoint.need(part)
 
-        def tell(step: Glimpse) -> None:
+        def tell(step: StepOutput) -> None:
             if on_step is not None:
                 on_step(step.index, step.latents())
 
@@ -172,33 +174,33 @@ class H3:
 
     def prepare(self, shape: ClipShape) -> None:
         """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
-        model, job = Model.of(self.checkpoint), Job(shape.video_rows + shape.audio_rows)
+        model, job = Model.of(self.checkpoint), Job(shape.video_tokens + shape.audio_tokens)
         with self.pool.stage("start"):
-            self.pool.persist(lambda workers: self.strategy.plan(workers, model, job))
+            self.pool.run_with_restarts(lambda workers: self.execution.plan(workers, model, job))
 
-    def sampling(self, request: Request, references: bool = False) -> Sampling:
+    def sampling(self, request: SamplingParams, references: bool = False) -> ResolvedParams:
         """A run with `references` takes the folder's other transformer, if it has one."""
         other = self.checkpoint.for_references
-        return settle(
-            request, other() if references and other else self.checkpoint, self.strategy, len(self.pool.devices)
+        return resolve_params(
+            request, other() if references and other else self.checkpoint, self.execution, len(self.pool.devices)
         )
 
-    def session(self, sampling: Sampling) -> Session:
+    def session(self, sampling: ResolvedParams) -> Session:
         """For a sampler that is not ours."""
-        return Session(self.pool, self.strategy, sampling)
+        return Session(self.pool, self.execution, sampling)
 
     def sample(
         self,
         conditioning: Conditioning,
         shape: ClipShape,
-        sampling: Sampling,
+        sampling: ResolvedParams,
         noise: Latents | None = None,
-        on_step: Callable[[Glimpse], None] = lambda step: None,
+        on_step: Callable[[StepOutput], None] = lambda step: None,
         source: Source | None = None,
     ) -> tuple[Latents, dict[str, Any]]:
         """The latents at the schedule's last sigma, and the run's report."""
         schedule, dit = sampling.schedule, sampling.checkpoint.dit
-        rows = latents_to_rows(initial_noise(dit, shape, sampling.seed, noise))
+        tokens = latents_to_tokens(initial_noise(dit, shape, sampling.seed, noise))
         if source is not None:
             self._check_channels(source.latents, shape)
             conditioning = masked(conditioning, *(source.masks or (None, None)))
@@ -206,14 +208,14 @@ class H3:
             self.session(sampling) as session,
             tqdm(total=schedule.steps, desc="H3", unit="step", disable=not self._progress) as bar,
         ):
-            predict: samplers.Predict = partial(session.predict_rows, conditioning, shape)
+            predict: samplers.Predict = partial(session.predict_tokens, conditioning, shape)
             if source is not None and source.masks is not None:
-                predict = inpainting(predict, conditioning, source, rows)
-            clean = latents_to_rows(source.latents) if source else None
-            for step in samplers.sample(predict, rows, schedule, sampling.sampler, clean):
+                predict = inpainting(predict, conditioning, source, tokens)
+            clean = latents_to_tokens(source.latents) if source else None
+            for step in samplers.sample(predict, tokens, schedule, sampling.sampler, clean):
                 bar.update()
-                on_step(Glimpse(step, shape))
-            return Glimpse(step, shape).latents(), session.report()
+                on_step(StepOutput(step, shape))
+            return StepOutput(step, shape).latents(), session.report()
 
     def _check_channels(self, latents: Latents, shape: ClipShape) -> None:
         if (latents.video.shape, latents.audio.shape) != latent_shapes(self.checkpoint.dit, shape):
@@ -234,10 +236,10 @@ class H3:
         video, audio = (x.detach().to("cpu", torch.float32) for x in latents)
 
         def attempt(workers: Workers) -> tuple[Tensor, Tensor, Mp4Writer | None]:
-            self.strategy.allot(workers)
+            self.execution.allot(workers)
             dtype, sound = (
-                self.strategy.decoder_precision(workers),
-                vae_calls.decode_audio(workers.crew, audio_vae, audio),
+                self.execution.decoder_precision(workers),
+                vae_calls.decode_audio(workers.group, audio_vae, audio),
             )
             writer = Mp4Writer(target, sound, (shape.frames, shape.height, shape.width)) if target else None
 
@@ -248,10 +250,10 @@ class H3:
                 on_frames(done, shape.frames)
 
             with writer or nullcontext():
-                return vae_calls.decode_video(workers.crew, video_vae, dtype, video, shape, tell), sound, writer
+                return vae_calls.decode_video(workers.group, video_vae, dtype, video, shape, tell), sound, writer
 
         with self.pool.stage("decode", shape.frames):
-            return self.pool.persist(attempt)
+            return self.pool.run_with_restarts(attempt)
 
 
 def locate(model: PathLike, pool: Pool) -> PathLike:

@@ -8,7 +8,7 @@ from comfy_api.latest import InputImpl, Types, io
 
 from ..h3_core.geometry import FPS, SAMPLE_RATE
 from .host import convert
-from .host.handle import Handle, at_work
+from .host.handle import Handle, acquire_engine
 from .host.schema import CATEGORY, h3_input
 
 
@@ -33,7 +33,9 @@ class Decode(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle, latent: dict[str, Any]) -> io.NodeOutput:
-        frames, sound = at_work(h3).decode(convert.from_latent(latent), comfy.utils.ProgressBar(1).update_absolute)
+        frames, sound = acquire_engine(h3).decode(
+            convert.from_latent(latent), comfy.utils.ProgressBar(1).update_absolute
+        )
         audio = {"waveform": sound[None], "sample_rate": SAMPLE_RATE}
         video = InputImpl.VideoFromComponents(
             Types.VideoComponents(images=frames, audio=audio, frame_rate=Fraction(FPS))

@@ -6,10 +6,10 @@ from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
 from ..h3_core.checkpoint.fasth3 import HEAD_LAYOUTS
-from ..h3_core.engine.execution import ATTENTIONS, DTYPES, Strategy
+from ..h3_core.engine.execution import ATTENTIONS, DTYPES, ExecutionConfig
 from ..h3_core.errors import H3Error
 from ..h3_core.parallel.mesh import TRANSPORTS
-from ..h3_core.planner.search import Wishes
+from ..h3_core.planner.search import ParallelConfig
 from ..h3_core.runtime.devices import EXAMPLES, MAX_DEVICES
 from ..h3_core.runtime.memory import budgets
 from ..h3_core.weights.component import QKV_LAYOUTS
@@ -141,7 +141,7 @@ class Load(io.ComfyNode):
         transformer = str(path_of(Part.DIT, model))
         names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         parts = {part: path_of(part, name) for part, name in names.items()}
-        wishes = Wishes.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None)
+        parallel = ParallelConfig.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None)
         handle = Handle(
             transformer,
             tuple(parts.items()),
@@ -151,7 +151,7 @@ class Load(io.ComfyNode):
             head_layout,
             devices,
             transport,
-            Strategy(wishes, attention, dtype, budgets(memory)),
+            ExecutionConfig(parallel, attention, dtype, budgets(memory)),
         )
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
         return io.NodeOutput(handle)

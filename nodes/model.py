@@ -2,7 +2,7 @@
 
 from comfy_api.latest import io
 
-from ..h3_core.engine.params import Request
+from ..h3_core.engine.params import SamplingParams
 from ..h3_core.errors import H3Error
 from .host.handle import Handle, engine
 from .host.schema import CATEGORY, h3_input
@@ -23,7 +23,7 @@ class UseAsModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle) -> io.NodeOutput:
-        sampling = engine(h3).sampling(Request(loras=h3.loras, foreign=True))
+        sampling = engine(h3).sampling(SamplingParams(loras=h3.loras, external_sampler=True))
         shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
         try:
             from .proxies.model_patcher import build

@@ -8,15 +8,15 @@ import latent_preview
 import torch
 from comfy_api.latest import io
 
-from ..h3_core.engine.params import Request
+from ..h3_core.engine.params import SamplingParams
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
-from ..h3_core.sampling.step_output import Glimpse
+from ..h3_core.sampling.step_output import StepOutput
 from .host import convert
-from .host.handle import Handle, at_work
+from .host.handle import Handle, acquire_engine
 from .host.schema import CATEGORY, h3_input, tell
 
 AS_TRAINED = -1.0  # since a sparsity of 0 means something
@@ -125,9 +125,9 @@ class ParallelSampler(io.ComfyNode):
         given = convert.from_latent(latent)
         if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # no step, as ComfyUI's samplers take it
             return io.NodeOutput(latent)
-        model, shape = at_work(h3), ClipShape.of(given)
+        model, shape = acquire_engine(h3), ClipShape.of(given)
         conditions = convert.from_conditioning(conditioning)
-        request = Request(
+        request = SamplingParams(
             seed,
             steps or None,
             None if sampler == "auto" else sampler,
@@ -148,7 +148,7 @@ class ParallelSampler(io.ComfyNode):
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
-        def show(step: Glimpse) -> None:
+        def show(step: StepOutput) -> None:
             preview = previewer.decode_latent_to_preview_image("JPEG", step.preview()) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 

@@ -6,12 +6,12 @@ from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
 from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents
-from ..h3_core.inputs.conditions import Condition, set_scene
+from ..h3_core.inputs.conditions import Condition, prepare_inputs
 from ..h3_core.inputs.references import labels_of
 from ..h3_core.model.text_encoder.tokenizer import check_prompt
 from ..h3_core.sampling.noise import latent_shapes
 from .host import convert
-from .host.handle import Handle, at_work
+from .host.handle import Handle, acquire_engine
 from .host.schema import CATEGORY, ConditionsSocket, h3_input, tell
 
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
@@ -84,7 +84,7 @@ class TextEncode(io.ComfyNode):
         seconds: float = 0.0,
         conditions: tuple[Condition, ...] = (),
     ) -> io.NodeOutput:
-        scene = set_scene(
+        scene = prepare_inputs(
             conditions,
             comfy.model_management.throw_exception_if_processing_interrupted,
             width=width or None,
@@ -95,7 +95,7 @@ class TextEncode(io.ComfyNode):
             seconds=seconds or None,
         )
         check_prompt(prompt)
-        model, shape = at_work(h3), scene.shape
+        model, shape = acquire_engine(h3), scene.shape
         model.checkpoint.need(Part.TEXT_ENCODER)
         tell(cls.hidden.unique_id, "\n".join([str(shape), " ".join(labels_of(scene.references))]).strip())
         model.prepare(shape)

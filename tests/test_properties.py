@@ -17,9 +17,9 @@ from h3_core.architecture import Part
 from h3_core.checkpoint.fasth3 import METADATA_KEY, read_recipe
 from h3_core.checkpoint.loras import open_loras, recipe_of
 from h3_core.geometry import ClipShape, resolve_shape
-from h3_core.model.conditioning import Anchor, Cited, Conditioning
+from h3_core.model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
 from h3_core.model.packing import Packing
-from h3_core.planner.search import Wishes, layouts
+from h3_core.planner.search import ParallelConfig, layouts
 from h3_core.rpc.channel import RECORDS, Channel
 from h3_core.sampling.distillation import schedule_for
 from h3_core.weights.lora.key_formats import Role, parse_key
@@ -90,7 +90,7 @@ def test_any_shard_plan_gives_every_row_head_and_channel_one_owner(chance):
             chance.choice([1, 0.1, 3.7, 1e-9, 1e9, *chance.sample(ODD, chance.random() < 0.1)]) for _ in range(devices)
         ]
         degrees = (chance.choice([None] * 6 + [1, 2, 3, chance.choice(ODD)]) for _ in range(3))
-        return chance.choice(layouts(devices, heads, Wishes.checked(*degrees, shares))), heads
+        return chance.choice(layouts(devices, heads, ParallelConfig.checked(*degrees, shares))), heads
 
     for layout, heads in answers(attempt, 600):
         rows, ffn = chance.randint(layout.size, 50_000), chance.choice([14336, 192, 100])
@@ -98,11 +98,11 @@ def test_any_shard_plan_gives_every_row_head_and_channel_one_owner(chance):
             assert [head for rank in group for head in layout.heads(rank, heads)] == list(range(heads))
             edges = [layout.ffn(rank, ffn) for rank in group]
             assert [own.start for own in edges] == [0] + [own.stop for own in edges[:-1]] and edges[-1].stop == ffn
-        shards = [layout.rows(group[0], rows) for group in layout.groups("tensor")]
+        shards = [layout.tokens(group[0], rows) for group in layout.groups("tensor")]
         assert [own.start for own in shards] == [0] + [own.stop for own in shards[:-1]] and shards[-1].stop == rows
         for rank in range(layout.size):
             attended = layout.ulysses_heads(rank, heads)
-            assert min(attended) > 0 and sum(attended) == len(layout.heads(rank, heads)) and layout.rows(rank, rows)
+            assert min(attended) > 0 and sum(attended) == len(layout.heads(rank, heads)) and layout.tokens(rank, rows)
 
 
 def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(chance, checkpoint):
@@ -112,7 +112,7 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
     for _ in range(150):
         shape, text = ClipShape(32 * chance.randint(1, 3), 64, chance.choice([5, 22, 39])), chance.randint(1, 9)
         anchors = [
-            Anchor(
+            KeyframeLatent(
                 chance.randrange(shape.frames),
                 maybe(1, 24, chance.choice([1, 2]), 4, shape.width // 16),
                 maybe(1, 32, 2, 3),
@@ -120,9 +120,10 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
             for _ in range(chance.randrange(4))
         ]
         cited = [
-            Cited(maybe(1, 24, chance.choice([1, 7]), 2, 6), maybe(1, 32, 2, 5)) for _ in range(chance.randrange(4))
+            ReferenceLatent(maybe(1, 24, chance.choice([1, 7]), 2, 6), maybe(1, 32, 2, 5))
+            for _ in range(chance.randrange(4))
         ]
-        masks = (maybe(rows) for rows in (shape.video_rows, shape.audio_rows))
+        masks = (maybe(rows) for rows in (shape.video_tokens, shape.audio_tokens))
         masks = (mask if mask is None else mask.uniform_().round(decimals=1) for mask in masks)
         given = Conditioning(
             torch.zeros(text, 48), torch.ones(text).long(), tuple(anchors), 0.9, 0.8, tuple(cited), *masks
@@ -135,17 +136,17 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
             expected += [
                 torch.full((x.numel() // width,), time) for x, width, time in map(rows.get, order) if x is not None
             ]
-        expected.append(1 - 0.25 * (torch.ones(shape.audio_rows) if given.audio_mask is None else given.audio_mask))
+        expected.append(1 - 0.25 * (torch.ones(shape.audio_tokens) if given.audio_mask is None else given.audio_mask))
         expected.append(
-            (1 - 0.5 * (torch.ones(shape.video_rows) if given.video_mask is None else given.video_mask)).clamp(
+            (1 - 0.5 * (torch.ones(shape.video_tokens) if given.video_mask is None else given.video_mask)).clamp(
                 max=0.999
             )
         )
         expected, cut = torch.cat(expected), chance.randrange(len(packing))
-        found = torch.full((given.rows(shape),), math.nan)
+        found = torch.full((given.tokens(shape),), math.nan)
         for rows in (range(cut), range(cut, len(packing))):
             for run in packing.runs(rows):
-                found[rows.start : rows.stop][run.rows] = times[run.level]
+                found[rows.start : rows.stop][run.tokens] = times[run.level]
         assert torch.allclose(found, expected) and len(packing.positions) == len(found)
 
 

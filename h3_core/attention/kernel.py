@@ -38,7 +38,7 @@ def heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1)[None]
 
 
-def rows_first(x: Tensor) -> Tensor:
+def tokens_first(x: Tensor) -> Tensor:
     """[1, H, S, ...] -> [S, H, ...], as a view."""
     return x[0].transpose(0, 1)
 

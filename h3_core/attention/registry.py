@@ -30,8 +30,8 @@ KERNELS = [  # as a rule fastest first, among those that one device can run
     sage.VERSION_1,
 ]
 BACKENDS = ("auto", "sdpa", "fa", "laser", "sage")
-TRIAL_ROWS = 2053  # long enough for Laser, and no multiple of any kernel's tile
-RACE, CPU_RACE = (16_384, 14), (2048, 2)  # rows and heads: enough to fill the largest card, in 200 MB
+TRIAL_TOKENS = 2053  # long enough for Laser, and no multiple of any kernel's tile
+RACE, CPU_RACE = (16_384, 14), (2048, 2)  # tokens and heads: enough to fill the largest card, in 200 MB
 MARGIN = 1.03  # by which a kernel must win to displace an earlier one, so that noise does not decide
 
 
@@ -133,7 +133,7 @@ def _working(
 
 def _trial(kernel: Kernel, attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
     """Compare with the formula, on strided views like those that Ulysses hands over."""
-    packed = torch.randn(TRIAL_ROWS, 3, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
+    packed = torch.randn(TRIAL_TOKENS, 3, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
     packed[:, 0, :, 0] += kernel.trial_offset
     packed[:, 1, :, 0] -= kernel.trial_offset
     q, k, v = packed.float().unbind(1)

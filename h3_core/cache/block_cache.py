@@ -1,4 +1,4 @@
-"""Cache-DiT on one rank's rows, for one run.
+"""Cache-DiT on one rank's tokens, for one run.
 
 The first blocks always run. If their effect has hardly changed since the last computed step, the middle blocks' effect
 is taken to have changed as little, and is added from memory.
@@ -20,11 +20,11 @@ FIRST_DERIVATIVE_STEP = 3  # as in cache-dit, whose published settings were tune
 @dataclass(frozen=True)
 class Decision:
     reused: bool
-    change: dict[str, float] | None = None  # of "all", "audio" and "video" rows, where the step was judged
+    change: dict[str, float] | None = None  # of "all", "audio" and "video" tokens, where the step was judged
 
 
 class StepCache:
-    """`streams` counts this rank's fixed, audio and video rows. `sum_ranks` must give all ranks the same bits.
+    """`streams` counts this rank's fixed, audio and video tokens. `sum_ranks` must give all ranks the same bits.
 
     A run that resumes after a crash has a `first` step above 0, and nothing to reuse there.
     """
@@ -62,7 +62,7 @@ class StepCache:
         if (forced := self._config.verdict(self._step, self._step - self._last_computed - 1)) is not None:
             return Decision(forced)
         assert probe is not None and self._reference is not None
-        # Tensor-parallel neighbours count their rows twice in both sums, which cancels.
+        # Tensor-parallel neighbours count their tokens twice in both sums, which cancels.
         own = map(_sums, self._reference.split(self._streams), probe.split(self._streams))
         sums = self._sum_ranks(torch.stack(list(own))).cpu()
         change = {"all": _ratio(sums.sum(0)), "audio": _ratio(sums[1]), "video": _ratio(sums[2])}
@@ -79,11 +79,11 @@ class StepCache:
 
     def _extrapolate_(self, x: Tensor) -> None:
         elapsed = self._step - self._last_computed
-        for rows in chunks(len(x)):
-            effect = self._derivatives[0][rows]
+        for tokens in chunks(len(x)):
+            effect = self._derivatives[0][tokens]
             for order, derivative in enumerate(self._derivatives[1:], 1):
-                effect = effect.add(derivative[rows], alpha=elapsed**order / math.factorial(order))
-            x[rows] += effect
+                effect = effect.add(derivative[tokens], alpha=elapsed**order / math.factorial(order))
+            x[tokens] += effect
 
 
 def _effect(x: Tensor, run: Callable[[range], None], blocks: range) -> Tensor:
@@ -95,9 +95,9 @@ def _effect(x: Tensor, run: Callable[[range], None], blocks: range) -> Tensor:
 def _sums(reference: Tensor, probe: Tensor) -> Tensor:
     """Of the absolute change, and of the reference's absolute values."""
     total = reference.new_zeros(2, dtype=torch.float32)
-    for rows in chunks(len(probe)):
-        total[0] += (reference[rows] - probe[rows]).abs_().sum(dtype=torch.float32)
-        total[1] += reference[rows].abs().sum(dtype=torch.float32)
+    for tokens in chunks(len(probe)):
+        total[0] += (reference[tokens] - probe[tokens]).abs_().sum(dtype=torch.float32)
+        total[1] += reference[tokens].abs().sum(dtype=torch.float32)
     return total
 
 

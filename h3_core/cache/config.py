@@ -89,7 +89,7 @@ class CacheConfig:
 
     @property
     def kept_states(self) -> int:
-        """Copies of a rank's rows: the derivatives, the reference, and one in the making."""
+        """Copies of a rank's tokens: the derivatives, the reference, and one in the making."""
         return self.taylor_order + 2 + (self.mask is None)
 
     def notices(self, steps: int, blocks: int) -> list[str]:

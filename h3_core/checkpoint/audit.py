@@ -8,31 +8,33 @@ import torch
 
 from ..architecture import AudioVAEConfig, Config, DiTConfig, TextEncoderConfig, VideoVAEConfig
 from ..errors import H3Error
-from ..model.adaln import ModulationTable
+from ..model.adaln import AdaLNTable
 from ..model.audio_vae import AudioDecoder, AudioEncoder
-from ..model.dit import DiT, Slice, TextRefiner, block_stack
+from ..model.dit import DiT, TextRefiner, TPShard, offloaded_blocks
 from ..model.text_encoder import qwen3_vl
-from ..model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
+from ..model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
 from ..weights.component import Component
-from ..weights.key_maps import Rows
+from ..weights.key_maps import FusedOrder
 from ..weights.loader import Inventory, Weights
 from ..weights.quant.schemes import Scheme
 
 
-def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str, Scheme]) -> dict[str, tuple[int, ...]]:
+def needed_tensors(
+    config: Config, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]
+) -> dict[str, tuple[int, ...]]:
     inventory = Inventory(qkv, gated, schemes)
     weights = Weights(inventory, torch.device("meta"), torch.float32)
     match config:
         case DiTConfig():
-            DiT(config, weights, block_stack(config, weights, Slice.whole(config))).blocks.measure()
+            DiT(config, weights, offloaded_blocks(config, weights, TPShard.whole(config))).blocks.measure()
             list(map(TextRefiner(config, weights).block, range(config.refiner_blocks)))
-            table = ModulationTable(config, weights)
+            table = AdaLNTable(config, weights)
             table.time_curve()
             table.unpruned(config.time_basis)
             list(table.projections())
         case VideoVAEConfig():
             VideoEncoder(config, weights)
-            VideoDecoder(config, weights, decoder_stack(config, weights)).blocks.measure()
+            VideoDecoder(config, weights, offloaded_decoder_blocks(config, weights)).blocks.measure()
         case AudioVAEConfig():
             AudioEncoder(config, weights)
             AudioDecoder(config, weights)
@@ -45,7 +47,9 @@ def needed_tensors(config: Config, qkv: Rows, gated: Rows, schemes: Mapping[str,
 def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
     """What a LoRA may change, whichever way the transformer's own file is laid out or quantised."""
     config = replace(config, output_heads=1, gated=True)  # a LoRA changes all heads alike, and may bring gates
-    fused, apart = (needed_tensors(config, order, Rows.STACKED, {}) for order in (Rows.STACKED, Rows.SEPARATE))
+    fused, apart = (
+        needed_tensors(config, order, FusedOrder.STACKED, {}) for order in (FusedOrder.STACKED, FusedOrder.SEPARATE)
+    )
     return fused | apart
 
 

@@ -10,7 +10,7 @@ from typing import cast
 
 from ..architecture import AudioVAEConfig, DiTConfig, Part, TextEncoderConfig, VideoVAEConfig
 from ..errors import H3Error, one_of
-from ..sampling.distillation import REFERENCES, Recipe
+from ..sampling.distillation import REFERENCES, DistillSpec
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS, Component, open_component
 from .audit import audit
@@ -26,7 +26,7 @@ class Checkpoint:
     components: dict[Part, Component]
     tokenizer: Path | None
     variant: str
-    recipe: Recipe
+    recipe: DistillSpec
     for_references: Callable[[], "Checkpoint"] | None = None  # opens the folder's other transformer
 
     @property
@@ -101,7 +101,7 @@ def open_checkpoint(
     return Checkpoint(components, words, kind, recipe, other)
 
 
-def _variant(override: str, dit: Component, recipe: Recipe, by_folder: str | None) -> tuple[str, str]:
+def _variant(override: str, dit: Component, recipe: DistillSpec, by_folder: str | None) -> tuple[str, str]:
     by_name = next((kind for kind in ("ref2va", "fl2va") if kind in dit.path.name.lower()), None)
     if recipe.task == REFERENCES and override == "fl2va":
         raise H3Error(f"variant is fl2va, but {recipe.source} is a Ref2VA model. Use auto or ref2va.")

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..architecture import PUBLISHED_DIT, AudioVAEConfig, Config, TextEncoderConfig, VideoVAEConfig
 from ..model.text_encoder.tokenizer import ADDED_TOKENS, MARKS
-from ..weights.key_maps import Rows
+from ..weights.key_maps import FusedOrder
 from .audit import needed_tensors
 
 NAME = "demo"
@@ -90,7 +90,7 @@ def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
 
     random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
     tensors = {}
-    for name, shape in needed_tensors(config, Rows.INTERLEAVED, Rows.STACKED, {}).items():
+    for name, shape in needed_tensors(config, FusedOrder.INTERLEAVED, FusedOrder.STACKED, {}).items():
         spread, centre = _range_of(name, shape)
         tensors[prefix + name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)

@@ -11,10 +11,10 @@ from typing import Any, cast
 from ..architecture import DiTConfig
 from ..attention.sparse.vsa_tiles import TILE_SHAPES
 from ..errors import H3Error
-from ..sampling.distillation import REFERENCES, TEXT, Heads, Recipe
+from ..sampling.distillation import REFERENCES, TEXT, DistillSpec, PDDHeads
 from ..sampling.schedule import MAX_STEPS
 from ..weights.component import Component
-from ..weights.key_maps import Rows
+from ..weights.key_maps import FusedOrder
 from ..weights.safetensors_file import parse_json, read_json
 
 log = logging.getLogger("h3_pool")
@@ -38,21 +38,25 @@ _PDD_FIXED = {
 Shifts = tuple[float | None, float | None]  # as the schedulers' configs state them
 
 
-def dmd(source: str, rungs: list[int], video_shift: float = VIDEO_SHIFT, audio_shift: float = AUDIO_SHIFT) -> Recipe:
-    return Recipe(source, (*(rung / 1000 for rung in rungs), 0.0), video_shift, audio_shift, binding=True, task=TEXT)
+def dmd(
+    source: str, rungs: list[int], video_shift: float = VIDEO_SHIFT, audio_shift: float = AUDIO_SHIFT
+) -> DistillSpec:
+    return DistillSpec(source, (*(rung / 1000 for rung in rungs), 0.0), video_shift, audio_shift, fixed=True, task=TEXT)
 
 
-def pdd(source: str, heads: Heads, video_shift: float = VIDEO_SHIFT, audio_shift: float = AUDIO_SHIFT) -> Recipe:
-    return Recipe(source, heads.ladder, video_shift, audio_shift, binding=True, heads=heads)
+def pdd(
+    source: str, heads: PDDHeads, video_shift: float = VIDEO_SHIFT, audio_shift: float = AUDIO_SHIFT
+) -> DistillSpec:
+    return DistillSpec(source, heads.base_sigmas, video_shift, audio_shift, fixed=True, heads=heads)
 
 
-def preview(source: str, sparse: bool) -> Recipe:
+def preview(source: str, sparse: bool) -> DistillSpec:
     """FastH3's 4-step Preview, which has a dense form and one with gates."""
     recipe = dmd(source, [999, 749, 500, 250])
     return replace(recipe, sparse=True, tile=64, sparsity=0.9) if sparse else recipe
 
 
-def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> Recipe:
+def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> DistillSpec:
     config, name = cast(DiTConfig, dit.config), dit.path.name if dit.path.is_file() else str(dit.path.parent)
     if found := _find(dit):
         fields = _Fields(*found)
@@ -68,7 +72,7 @@ def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> Recipe:
         layout, why = _head_layout(dit, head_layout)
         recipe = replace(recipe, heads=replace(recipe.heads, offsets=layout == "offset"))
         reason += f"; {layout} heads, {why}"
-    if recipe.binding:
+    if recipe.fixed:
         log.info("%s is distilled (%s). %s", name, reason, recipe)
     return recipe
 
@@ -126,13 +130,13 @@ class _Fields:
                 self.equal(name, own, ", as in its scheduler's config")
         return found
 
-    def sparse(self, recipe: Recipe, tile: Any = ..., sparsity: Any = ...) -> Recipe:
+    def sparse(self, recipe: DistillSpec, tile: Any = ..., sparsity: Any = ...) -> DistillSpec:
         tile = self.get("vsa_tile_size", "64, 128 or 256", lambda x: type(x) is int and x in TILE_SHAPES, tile)
         sparsity = self.number("vsa_sparsity", "at least 0 and below 1", lambda x: 0 <= x < 1, sparsity)
         return replace(recipe, sparse=True, tile=tile, sparsity=sparsity)
 
 
-def _pdd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> Recipe:
+def _pdd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> DistillSpec:
     for field, value in _PDD_FIXED.items():
         fields.equal(field, value)
     fields.get(
@@ -149,7 +153,7 @@ def _pdd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> Recip
     )
     for field in ("num_inference_steps", "transformer_forwards"):
         fields.equal(field, len(edges) - 1, ", the number of blocks")
-    recipe = fields.sparse(pdd(name, Heads(tuple(edges), 0.999), *fields.shifts(shifts, required=True)))
+    recipe = fields.sparse(pdd(name, PDDHeads(tuple(edges), 0.999), *fields.shifts(shifts, required=True)))
     keep = fields.number("vsa_ref_keep_rate", "between 0 and 1", lambda x: 0 < x < 1)
     if unknown := sorted(fields.values.keys() - fields.read):
         raise H3Error(
@@ -158,7 +162,7 @@ def _pdd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> Recip
     return replace(recipe, ref_keep_rate=keep, task=REFERENCES)
 
 
-def _dmd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> Recipe:
+def _dmd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> DistillSpec:
     fields.equal("schema_version", SCHEMA)
     rungs = fields.integers(
         "dmd_denoising_steps",
@@ -172,19 +176,19 @@ def _dmd(fields: _Fields, name: str, config: DiTConfig, shifts: Shifts) -> Recip
     if config.gated and "attention_backend" in fields.values:
         fields.equal("attention_backend", VSA, ", since the transformer has its gates")
     if config.gated or fields.values.get("attention_backend") == VSA:
-        return fields.sparse(recipe, 64, 0.9 if recipe.ladder == preview(name, True).ladder else None)
+        return fields.sparse(recipe, 64, 0.9 if recipe.base_sigmas == preview(name, True).base_sigmas else None)
     return recipe
 
 
-def _without_contract(dit: Component, name: str, config: DiTConfig, shifts: Shifts) -> tuple[Recipe, str]:
+def _without_contract(dit: Component, name: str, config: DiTConfig, shifts: Shifts) -> tuple[DistillSpec, str]:
     """Some published single files record nothing, so their shapes and names must tell."""
     if config.output_heads > 1:
         if dit.path.is_dir() or config.output_heads != 32:
             raise H3Error(f"{dit.path} has pdd_steps={config.output_heads}, but no {FILE}. Download that with it.")
         edges = tuple(range(0, 33, 4))
         if not config.gated:
-            return pdd(name, Heads(edges)), "32 heads and no gates, as when a PDD-Acc LoRA is merged"
-        omni = replace(pdd(name, Heads(edges, 0.999)), sparse=True, tile=128, sparsity=0.9, ref_keep_rate=0.1)
+            return pdd(name, PDDHeads(edges)), "32 heads and no gates, as when a PDD-Acc LoRA is merged"
+        omni = replace(pdd(name, PDDHeads(edges, 0.999)), sparse=True, tile=128, sparsity=0.9, ref_keep_rate=0.1)
         return replace(omni, task=REFERENCES), "32 heads and gates, as FastH3 OmniRef has"
     plain = re.sub(r"[^a-z0-9]", "", Path(name).name.lower())
     if "fasth3" in plain and "8stepv2" in plain and config.gated:
@@ -192,7 +196,7 @@ def _without_contract(dit: Component, name: str, config: DiTConfig, shifts: Shif
         return replace(v2, sparse=True, tile=64, sparsity=0.8), "from its name, which is FastH3 8-Step V2's"
     if "fasth3" in plain and "4step" in plain:
         return preview(name, config.gated), "from its name, which is FastH3 4-step's"
-    return Recipe(name, None, shifts[0] or VIDEO_SHIFT, shifts[1] or AUDIO_SHIFT, sparse=config.gated), ""
+    return DistillSpec(name, None, shifts[0] or VIDEO_SHIFT, shifts[1] or AUDIO_SHIFT, sparse=config.gated), ""
 
 
 def _head_layout(dit: Component, override: str) -> tuple[str, str]:
@@ -205,6 +209,6 @@ def _head_layout(dit: Component, override: str) -> tuple[str, str]:
         raise H3Error(
             f"{dit.path} declares an unknown pdd_head_storage, {declared!r:.60}. Set head_layout to absolute or offset."
         )
-    if dit.path.is_dir() or dit.qkv is Rows.SEPARATE:
+    if dit.path.is_dir() or dit.qkv is FusedOrder.SEPARATE:
         return "absolute", "as in FastVideo's exports"
     return "offset", "as in ComfyUI's files"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import H3Error, finite_number, positive_number
-from ..sampling.distillation import Heads, Recipe
+from ..sampling.distillation import DistillSpec, PDDHeads
 from ..sampling.schedule import falls
 from ..weights.json_config import Settings, size
 from ..weights.lora.adapter import TURBO_NAME, Adapter, LoraAddress, listed, open_adapter
@@ -51,24 +51,24 @@ def notices(adapter: Adapter, variant: str) -> list[str]:
     return found
 
 
-def recipe_of(adapter: Adapter) -> Recipe:
+def recipe_of(adapter: Adapter) -> DistillSpec:
     metadata = adapter.metadata
     if heads := adapter.heads:
         stated = Settings([(f"The metadata of {adapter.address.path}", metadata)])
         stated.require(str(heads.count), "pdd_num_steps")
         block = stated.get(lambda text: size(int(text)), 4, "pdd_block_size")
-        return pdd(adapter.name, Heads((*range(0, heads.count, block), heads.count), offsets=heads.offsets))
+        return pdd(adapter.name, PDDHeads((*range(0, heads.count, block), heads.count), offsets=heads.offsets))
     if metadata.get("format") == "fastvideo-lora-v2" and "fasth3" in metadata.get("finetuned_model", "").lower():
         return preview(adapter.name, adapter.gates)
     if (text := metadata.get("base_schedule")) is not None:
         try:
-            ladder = tuple(float(rung) for rung in text.strip("[] ").split(","))
+            base_sigmas = tuple(float(rung) for rung in text.strip("[] ").split(","))
         except ValueError:
-            ladder = ()
-        if len(ladder) < 2 or ladder[-1] or not falls(ladder):
+            base_sigmas = ()
+        if len(base_sigmas) < 2 or base_sigmas[-1] or not falls(base_sigmas):
             raise H3Error(f"{adapter.address.path} has an unusable base_schedule: {text!r:.80}. Download it again.")
-        return Recipe(adapter.name, ladder=ladder)
+        return DistillSpec(adapter.name, base_sigmas=base_sigmas)
     if turbo := TURBO_NAME.search(adapter.name):
         steps, video_shift = int(turbo["steps"]), 6.0 if "768p" in turbo["rest"].lower() else 12.0
-        return Recipe(adapter.name, tuple(1 - index / steps for index in range(steps + 1)), video_shift, 3.0)
-    return Recipe(adapter.name)
+        return DistillSpec(adapter.name, tuple(1 - index / steps for index in range(steps + 1)), video_shift, 3.0)
+    return DistillSpec(adapter.name)

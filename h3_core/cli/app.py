@@ -23,7 +23,7 @@ from ..inputs.references import OFFICIAL_SHORT_EDGE, Reference
 from ..media.mp4 import output_path
 from ..parallel.mesh import TRANSPORTS
 from ..pipeline import H3
-from ..pool.remote_agent import lend
+from ..pool.remote_agent import serve
 from ..pool.scratch import Scratch
 from ..rpc.auth import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
 from ..rpc.worker_args import LORAS
@@ -204,7 +204,7 @@ def _worker(arguments: argparse.Namespace) -> int:
                 library.setdefault(part.value, []).append(str(path))
         library[Part.VIDEO_VAE.value] += [str(as_path("--video-vae", path)) for path in arguments.video_vae]
         library[LORAS] = [str(as_path("--loras", path)) for path in arguments.loras]
-        lend(rendezvous, devices, scratch, library)
+        serve(rendezvous, devices, scratch, library)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,12 +12,12 @@ from ..attention.registry import BACKENDS
 from ..checkpoint import demo
 from ..checkpoint.checkpoint import Checkpoint, open_checkpoint
 from ..clip import Clip
-from ..engine.execution import Strategy
+from ..engine.execution import ExecutionConfig
 from ..errors import H3Error, UnavailableError
 from ..inputs.conditions import Keyframe
 from ..parallel.layout import INPUT, Layout
 from ..pipeline import H3
-from ..planner.search import Wishes, layouts
+from ..planner.search import ParallelConfig, layouts
 from ..pool.pool import Pool
 from ..pool.scratch import Scratch
 from ..runtime.devices import Vendor, library_of, resolve_devices, vendor_of
@@ -64,9 +64,11 @@ class _Examination:
             return
         for backend in BACKENDS[1:]:
             for layout in self._layouts(len(pool.devices)):
-                wishes = Wishes(**vars(layout))
+                parallel = ParallelConfig(**vars(layout))
                 try:
-                    clip = self.clip(H3(self.checkpoint, pool, Strategy(wishes, backend, dtype), progress=False))
+                    clip = self.clip(
+                        H3(self.checkpoint, pool, ExecutionConfig(parallel, backend, dtype), progress=False)
+                    )
                 except H3Error as error:
                     yield _failure((str(layout), transport, backend), error)
                 else:
@@ -75,9 +77,9 @@ class _Examination:
                     )
 
     def _layouts(self, devices: int) -> list[Layout]:
-        """The one with unequal shares also takes Ulysses' other exchange, in waves."""
-        found = layouts(devices, self.checkpoint.dit.heads, Wishes())
-        uneven = replace(found[0], shares=(2.0, *found[0].shares[1:]), exchange=INPUT, waves=2)
+        """The one with unequal shares also takes Ulysses' other exchange, in head chunks."""
+        found = layouts(devices, self.checkpoint.dit.heads, ParallelConfig())
+        uneven = replace(found[0], shares=(2.0, *found[0].shares[1:]), exchange=INPUT, head_chunks=2)
         return found + [uneven] * (devices > 1)
 
 
@@ -113,7 +115,7 @@ def examine(
                     f"Reference on {device}: {own.model}" + (f", {own.memory / GIB:.0f} GiB free" if own.memory else "")
                 )
                 return exam.clip(
-                    H3(exam.checkpoint, alone, Strategy(attention="sdpa", dtype=precision), progress=False)
+                    H3(exam.checkpoint, alone, ExecutionConfig(attention="sdpa", dtype=precision), progress=False)
                 )
 
         reference = on_one_rank(names[0], dtype)

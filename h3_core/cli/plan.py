@@ -22,18 +22,18 @@ from ..cache.config import CacheConfig
 from ..checkpoint import demo
 from ..checkpoint.checkpoint import open_checkpoint
 from ..checkpoint.loras import Lora, open_loras, recipe_of
-from ..engine.execution import SPARSE, Job, Model, Strategy
+from ..engine.execution import SPARSE, ExecutionConfig, Job, Model
 from ..engine.params import UNTRAINED
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import ClipShape, resolve_shape
 from ..planner import footprints, search
 from ..planner.cost_model import Card, Estimate, Hardware, Workload
-from ..planner.search import Wishes
+from ..planner.search import ParallelConfig
 from ..pool.pool import Pool
 from ..pool.scratch import Scratch
 from ..runtime.devices import MAX_DEVICES
 from ..runtime.memory import GIB, budgets, size_text
-from ..sampling.distillation import Recipe, governing
+from ..sampling.distillation import DistillSpec, governing
 from ..sampling.schedule import STEPS
 from ..weights.lora.adapter import Adapter
 from .table import table
@@ -54,7 +54,7 @@ class Files:
     video_vae: VideoVAEConfig | None
     decoder_bytes: int
     loras: Sequence[Adapter] = ()
-    recipe: Recipe = field(default_factory=lambda: Recipe("H3"))
+    recipe: DistillSpec = field(default_factory=lambda: DistillSpec("H3"))
 
 
 _OTHERS = PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE
@@ -96,10 +96,10 @@ def advise(
     cache: CacheConfig | None,
 ) -> str:
     shape, model = resolve_shape(**size), files.model
-    rows = PROMPT_TOKENS + shape.audio_rows + shape.video_rows
-    wishes = Wishes.checked(*(layout.get(name) for name in ("tensor", "ulysses", "ring", "shares")))
-    strategy = Strategy(
-        wishes, layout.get("attention", "auto"), layout.get("dtype", "auto"), budgets(layout.get("memory"))
+    rows = PROMPT_TOKENS + shape.audio_tokens + shape.video_tokens
+    parallel = ParallelConfig.checked(*(layout.get(name) for name in ("tensor", "ulysses", "ring", "shares")))
+    execution = ExecutionConfig(
+        parallel, layout.get("attention", "auto"), layout.get("dtype", "auto"), budgets(layout.get("memory"))
     )
     if described:
         if devices or "transport" in layout or "cards" not in described:
@@ -107,27 +107,27 @@ def advise(
                 "Describe hardware with --cards and its --link, or measure real --devices and their --transport; not "
                 "both."
             )
-        hardware, value_bytes = describe(**described), 4 if strategy.dtype == "float32" else 2
-        strategy.check_memory(len(hardware.cards))
-        ring_allowed = any(kernel.lse for kernel in KERNELS if strategy.dense_backend in ("auto", kernel.backend))
+        hardware, value_bytes = describe(**described), 4 if execution.dtype == "float32" else 2
+        execution.check_memory(len(hardware.cards))
+        ring_allowed = any(kernel.lse for kernel in KERNELS if execution.dense_backend in ("auto", kernel.backend))
     else:
         with Pool(transport=layout.get("transport", "auto"), **devices) as pool:
-            strategy.check(pool.devices, model.dit)
+            execution.check(pool.devices, model.dit)
             with pool.use() as workers:
-                ring_allowed = strategy.choose_kernels(workers, model).lse
-                hardware, value_bytes = workers.hardware(), strategy.precision(workers, model.stored).itemsize
+                ring_allowed = execution.choose_kernels(workers, model).lse
+                hardware, value_bytes = workers.hardware(), execution.precision(workers, model.stored).itemsize
 
     recipe, tiling = files.recipe, None
-    if recipe.sparse or strategy.attention == SPARSE:
-        strategy.check_sparse(len(hardware.cards), model.dit, recipe.source if recipe.sparse else "attention=vsa")
+    if recipe.sparse or execution.attention == SPARSE:
+        execution.check_sparse(len(hardware.cards), model.dit, recipe.source if recipe.sparse else "attention=vsa")
         share = UNTRAINED.sparsity if recipe.sparsity is None else recipe.sparsity
         sparsity = Sparsity(recipe.tile or UNTRAINED.tile, share)
-        tiling, ring_allowed = Tiling([PROMPT_TOKENS, shape.audio_rows, shape.grid], sparsity), False
+        tiling, ring_allowed = Tiling([PROMPT_TOKENS, shape.audio_tokens, shape.grid], sparsity), False
     hardware, work = (
-        hardware.within(strategy.memory),
+        hardware.within(execution.memory),
         model.workload(value_bytes, Job(rows, files.loras, cache, tiling)),
     )
-    chosen = search.plan(work, hardware, wishes, ring_allowed)
+    chosen = search.plan(work, hardware, parallel, ring_allowed)
     link = (
         ""
         if len(hardware.cards) == 1
@@ -141,7 +141,7 @@ def advise(
             _ranks(chosen, hardware),
             _stages(files, shape, chosen, hardware, value_bytes),
             _host(files, shape, chosen, hardware, work),
-            _rivals(search.survey(work, hardware, wishes, ring_allowed)),
+            _rivals(search.survey(work, hardware, parallel, ring_allowed)),
             *chosen.warnings,
         ]
     )

@@ -13,7 +13,7 @@ from ..attention.kernel import Attend, Kernel
 from ..runtime.devices import Vendor
 from ..runtime.memory import chunks
 
-LEAST_ROWS = 512  # of queries and of keys; with fewer, the calls cost more than they save
+MIN_TOKENS = 512  # of queries and of keys; with fewer, the calls cost more than they save
 SCORES, LEAST_QUERIES = 2**22, 256  # at once
 SAMPLED_KEYS = 64
 SAMPLED_SCORE = -55.0  # where the highest score among the sampled keys is shifted to
@@ -22,19 +22,19 @@ LOWEST, HIGHEST = -62.0, -10.0
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
-    flash, (rows, heads, width) = CPU_FLASH.load(), q.shape
-    if min(rows, len(k)) < LEAST_ROWS:
+    flash, (tokens, heads, width) = CPU_FLASH.load(), q.shape
+    if min(tokens, len(k)) < MIN_TOKENS:
         return flash(q, k, v, want_lse)
-    out, lse = q.new_empty(q.shape), q.new_empty(rows, heads, dtype=torch.float32)
+    out, lse = q.new_empty(q.shape), q.new_empty(tokens, heads, dtype=torch.float32)
     # One more channel carries the shift, and a second one keeps them in the pairs that the instructions take.
-    queries, keys = q.new_zeros(rows, width + 2), k.new_zeros(len(k), width + 2)
+    queries, keys = q.new_zeros(tokens, width + 2), k.new_zeros(len(k), width + 2)
     scaled, shift = queries[:, :width], queries[:, width]
     keys[:, width] = 1
     for head in range(heads):
         torch.mul(q[:, head], width**-0.5, out=scaled)
         keys[:, :width], values = k[:, head], v[:, head].contiguous()
         shift.copy_(SAMPLED_SCORE - (scaled @ k[:: len(k) // SAMPLED_KEYS, head].T).amax(1))
-        for own in chunks(rows, max(LEAST_QUERIES, SCORES // len(k))):
+        for own in chunks(tokens, max(LEAST_QUERIES, SCORES // len(k))):
             weights = torch.ops.mkldnn._linear_pointwise(queries[own], keys, None, "sigmoid", [], "")
             lse[own, head] = total = weights.sum(1)
             torch.div(weights @ values, total[:, None], out=out[own, head])

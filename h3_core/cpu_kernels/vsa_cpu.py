@@ -26,7 +26,7 @@ def attend_tiles(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, live: Live) ->
 def _among_chosen(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, live: Live, filled: Tensor) -> tuple[Tensor, Tensor]:
     """One head's result and log-sum-exp, as `Attend` shapes them, in float32.
 
-    Only slots that hold a row are copied, and query tiles with about as many keys go together.
+    Only slots that hold a token are copied, and query tiles with about as many keys go together.
     """
     (tiles, size, width), lengths = k.shape, live.counts[chosen].sum(1)
     out, lse = torch.zeros(q.shape), torch.zeros(q.shape[:2])

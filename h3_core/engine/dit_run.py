@@ -1,4 +1,4 @@
-"""The caller's side of one run: conditioning goes out once, then each rank gets and returns only its own rows."""
+"""The caller's side of one run: conditioning goes out once, then each rank gets and returns only its own tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ..errors import H3Error
 from ..geometry import ClipShape, Latents
 from ..model.conditioning import Conditioning
 from ..parallel.layout import Layout
-from ..pool.worker_group import Crew
+from ..pool.worker_group import WorkerGroup
 from ..weights.component import Address
 from ..weights.lora.adapter import LoraAddress
 
@@ -34,11 +34,11 @@ class Work:
         return {name: vars(self)[name] for name in names}
 
 
-class Run:
+class DiTRun:
     """On one generation of workers. Each slot holds a sequence of its own, such as a prompt and its negative."""
 
-    def __init__(self, crew: Crew, work: Work) -> None:
-        self.crew, self.work = crew, work
+    def __init__(self, group: WorkerGroup, work: Work) -> None:
+        self.group, self.work = group, work
         self.shards: dict[int, list[tuple[int, int, int, int]]] = {}  # by slot
         self.streamed_blocks: list[int] = []  # by rank
         self._velocity: Latents | None = None  # fresh memory for each step would cost more than the transfer
@@ -49,34 +49,34 @@ class Run:
         if not self.streamed_blocks:
             job, loading = "load", self.work.fields("model", "loras", "dtype", "layout", "times", "mix")
         orders = {rank: loading | {"activations": own} for rank, own in enumerate(activations)}
-        self.streamed_blocks = self.crew.wait(self.crew.ask(job, orders))
+        self.streamed_blocks = self.group.wait(self.group.ask(job, orders))
 
     def begin(self, slot: int, conditioning: Conditioning, shape: ClipShape, step: int) -> None:
         own = {"slot": slot, "conditioning": conditioning, "shape": shape, "step": step}
-        request = self.crew.ask_all("begin", collective=True, **own, **self.work.fields("layout", "cache", "sparsity"))
-        self.shards[slot] = self.crew.wait(request)
+        request = self.group.ask_all("begin", collective=True, **own, **self.work.fields("layout", "cache", "sparsity"))
+        self.shards[slot] = self.group.wait(request)
 
     def predict(
         self, slot: int, x: Latents, times: Sequence[float], head: int, expected_seconds: float
     ) -> tuple[Latents, Decision, float]:
-        """Rows -> their velocities, until the next call, and the seconds that the slowest rank computed."""
+        """Tokens -> their velocities, until the next call, and the seconds that the slowest rank computed."""
         video, audio = x
         common = {"slot": slot, "times": times, "head": head}
         arguments = {
             rank: {"video": video[video_start:video_stop], "audio": audio[audio_start:audio_stop]} | common
             for rank, (video_start, video_stop, audio_start, audio_stop) in enumerate(self.shards[slot])
         }
-        results = self.crew.wait(self.crew.ask("predict", arguments, collective=True), expected=expected_seconds)
+        results = self.group.wait(self.group.ask("predict", arguments, collective=True), expected=expected_seconds)
         videos, audios, decisions, seconds = zip(*results, strict=True)
         if self._velocity is None or any(a.shape != b.shape for a, b in zip(self._velocity, x, strict=True)):
             self._velocity = Latents(video.new_empty(video.shape), audio.new_empty(audio.shape))
-        for rows, joined in zip((videos, audios), self._velocity, strict=True):
-            finite(torch.cat(rows, out=joined), "transformer")
+        for tokens, joined in zip((videos, audios), self._velocity, strict=True):
+            finite(torch.cat(tokens, out=joined), "transformer")
         return self._velocity, decisions[0], max(seconds)
 
     def end(self) -> None:
         """Does not wait: after a cancel the workers may still be inside a step."""
-        self.crew.ask_all("end")
+        self.group.ask_all("end")
 
 
 def finite(x: torch.Tensor, network: str) -> torch.Tensor:

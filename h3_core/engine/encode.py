@@ -8,14 +8,14 @@ from torch import Tensor
 from ..architecture import Part
 from ..checkpoint.checkpoint import Checkpoint
 from ..geometry import CHUNK_FRAMES, FPS, TAIL_FRAMES
-from ..inputs.references import Fitted
-from ..model.conditioning import Anchor, Cited, Conditioning
+from ..inputs.references import PreparedReference
+from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
 from ..model.text_encoder.tokenizer import check_prompt
 from ..model.text_encoder.vision_inputs import SHOWN_FPS
 from ..pool.pool import Pool, Workers
 from . import vae_calls
 from .dit_run import finite
-from .execution import Strategy
+from .execution import ExecutionConfig
 
 REMEMBERED_PROMPTS = 8
 REMEMBERED_LATENTS = 16  # so that a new prompt does not encode its references again
@@ -24,16 +24,20 @@ REMEMBERED_LATENTS = 16  # so that a new prompt does not encode its references a
 class Encoder:
     """Recent results are remembered, so none may be modified."""
 
-    def __init__(self, checkpoint: Checkpoint, pool: Pool, strategy: Strategy) -> None:
-        self._checkpoint, self._pool, self._strategy = checkpoint, pool, strategy
+    def __init__(self, checkpoint: Checkpoint, pool: Pool, execution: ExecutionConfig) -> None:
+        self._checkpoint, self._pool, self._execution = checkpoint, pool, execution
         self._prompts: dict[tuple[object, ...], Conditioning] = {}
         self._latents: dict[object, Tensor] = {}
 
-    def __call__(self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[Fitted] = ()) -> Conditioning:
+    def __call__(
+        self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[PreparedReference] = ()
+    ) -> Conditioning:
         with self._pool.stage("encode"):
             return self._conditioning(prompt, keyframes, references)
 
-    def _conditioning(self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[Fitted]) -> Conditioning:
+    def _conditioning(
+        self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[PreparedReference]
+    ) -> Conditioning:
         media = [*keyframes.values(), *(x for own in references for x in (own.pixels, own.sound))]
         digests = {id(x): _digest(x) for x in media}
         key = check_prompt(prompt), *keyframes, *(digests[id(x)] for x in media)
@@ -43,8 +47,10 @@ class Encoder:
             # Ref2VA knows only references by label, so beside them keyframes are pinned but not shown.
             text, tags = self._text(prompt, _shown(references) if references else [*keyframes.values()])
             latents = {id(x): self._encoded(x, digests[id(x)]) for x in media if x is not None}
-            anchors = tuple(Anchor(frame, latents[id(pixels)]) for frame, pixels in keyframes.items())
-            cited = tuple(Cited(latents.get(id(own.pixels)), latents.get(id(own.sound))) for own in references)
+            anchors = tuple(KeyframeLatent(frame, latents[id(pixels)]) for frame, pixels in keyframes.items())
+            cited = tuple(
+                ReferenceLatent(latents.get(id(own.pixels)), latents.get(id(own.sound))) for own in references
+            )
             conditioning = Conditioning(text, tags, anchors, references=cited)
         self._prompts = dict([*self._prompts.items(), (key, conditioning)][-REMEMBERED_PROMPTS:])
         return conditioning
@@ -53,12 +59,12 @@ class Encoder:
         encoder = self._checkpoint.need(Part.TEXT_ENCODER)
 
         def encode(workers: Workers) -> list[tuple[Tensor, Tensor]]:
-            self._strategy.allot(workers)
+            self._execution.allot(workers)
             order = {"model": encoder.address, "tokenizer": str(self._checkpoint.tokenizer), "prompt": prompt}
-            order |= {"dtype": self._strategy.precision(workers, encoder.dtype), "shown": shown}
-            return workers.crew.wait(workers.crew.ask("encode_text", {0: order}))
+            order |= {"dtype": self._execution.precision(workers, encoder.dtype), "shown": shown}
+            return workers.group.wait(workers.group.ask("encode_text", {0: order}))
 
-        [(text, tags)] = self._pool.persist(encode)
+        [(text, tags)] = self._pool.run_with_restarts(encode)
         return finite(text, "text encoder"), tags
 
     def _encoded(self, x: Tensor, digest: object) -> Tensor:
@@ -66,12 +72,12 @@ class Encoder:
             vae = self._checkpoint.need(_vae_of(x))
 
             def encode(workers: Workers) -> Tensor:
-                self._strategy.allot(workers)
+                self._execution.allot(workers)
                 if vae.part is Part.AUDIO_VAE:
-                    return vae_calls.encode_audio(workers.crew, vae.address, x)
-                return vae_calls.encode_video(workers.crew, vae, x[None] if x.ndim == 3 else _whole_chunks(x))
+                    return vae_calls.encode_audio(workers.group, vae.address, x)
+                return vae_calls.encode_video(workers.group, vae, x[None] if x.ndim == 3 else _whole_chunks(x))
 
-            latents = self._pool.persist(encode)
+            latents = self._pool.run_with_restarts(encode)
         self._latents = dict([*self._latents.items(), (digest, latents)][-REMEMBERED_LATENTS:])
         return latents
 
@@ -84,7 +90,7 @@ def _digest(x: Tensor | None) -> object:
     return None if x is None else (x.shape, hashlib.sha256(x.contiguous().numpy().data).digest())
 
 
-def _shown(references: Sequence[Fitted]) -> list[Tensor | None]:
+def _shown(references: Sequence[PreparedReference]) -> list[Tensor | None]:
     shown: list[Tensor | None] = []
     for own in references:
         shown += [None] * (own.sound is not None)

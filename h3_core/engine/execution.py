@@ -49,14 +49,14 @@ class Model:
         lora_bytes = sum(lora.bytes_in(BLOCK_LAYERS) for lora in job.loras)
         kept = job.cache.kept_states * job.sequences if job.cache else 0
         int8 = self.int8 and not any(lora.bytes_in(QKV_LAYERS) for lora in job.loras)
-        return Workload(self.dit, job.rows, value_bytes, narrower, lora_bytes, kept, job.tiling, int8)
+        return Workload(self.dit, job.tokens, value_bytes, narrower, lora_bytes, kept, job.tiling, int8)
 
 
 @dataclass(frozen=True)
 class Job:
     """As much of a run as planning needs."""
 
-    rows: int
+    tokens: int
     loras: Sequence[Adapter] = ()
     cache: CacheConfig | None = None
     tiling: Tiling | None = None
@@ -70,8 +70,8 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Strategy:
-    wishes: search.Wishes = field(default_factory=search.Wishes)
+class ExecutionConfig:
+    parallel: search.ParallelConfig = field(default_factory=search.ParallelConfig)
     attention: str = "auto"
     dtype: str = "auto"
     memory: tuple[int, ...] = ()  # bytes: for all ranks, for each, or unset
@@ -91,7 +91,7 @@ class Strategy:
 
     @property
     def dense_backend(self) -> str:
-        """Sparse attention has dense rows too."""
+        """Sparse attention has dense tokens too."""
         return "auto" if self.attention == SPARSE else self.attention
 
     def check_sparse(self, devices: int, dit: DiTConfig, asker: str) -> None:
@@ -104,7 +104,7 @@ class Strategy:
             )
 
     def _needs_ring(self, devices: int, dit: DiTConfig) -> bool:
-        return all(layout.ring > 1 for layout in search.layouts(devices, dit.heads, self.wishes))
+        return all(layout.ring > 1 for layout in search.layouts(devices, dit.heads, self.parallel))
 
     def precision(self, workers: Workers, stored: torch.dtype) -> torch.dtype:
         """Of the transformer or the text encoder, whose file has the precision `stored`."""
@@ -130,10 +130,10 @@ class Strategy:
         key = tuple(order.values())
         order["need_lse"] = self._needs_ring(len(workers.facts), model.dit)
         earlier = workers.kernels.get(key, [None] * len(workers.facts))
-        request = workers.crew.ask(
+        request = workers.group.ask(
             "choose_kernel", {rank: order | {"earlier": own} for rank, own in enumerate(earlier)}
         )
-        labels, lse = zip(*workers.crew.wait(request, KERNEL_SECONDS), strict=True)
+        labels, lse = zip(*workers.group.wait(request, KERNEL_SECONDS), strict=True)
         workers.kernels[key] = labels
         return Kernels(", ".join(dict.fromkeys(labels)), all(lse))
 
@@ -141,14 +141,16 @@ class Strategy:
         """Tell each rank how much memory it may use for the stage that follows."""
         hardware = workers.hardware().within(self.memory)
         rooms = {rank: {"room": None if card.memory is None else card.room} for rank, card in enumerate(hardware.cards)}
-        workers.crew.wait(workers.crew.ask("allow", rooms))
+        workers.group.wait(workers.group.ask("allow", rooms))
         return hardware
 
     def plan(self, workers: Workers, model: Model, job: Job) -> tuple[Kernels, Estimate]:
         kernels, dtype = self.choose_kernels(workers, model), self.precision(workers, model.stored)
         if job.tiling:
             tile, head_dim = job.tiling.slots.shape[1], model.dit.head_dim
-            request = workers.crew.ask_all("choose_sparse_kernel", dtype=dtype, head_dim=head_dim, tile=tile)
-            labels = ", ".join(dict.fromkeys(workers.crew.wait(request, KERNEL_SECONDS)))
+            request = workers.group.ask_all("choose_sparse_kernel", dtype=dtype, head_dim=head_dim, tile=tile)
+            labels = ", ".join(dict.fromkeys(workers.group.wait(request, KERNEL_SECONDS)))
             kernels = Kernels(f"VSA ({labels}) and {kernels.label}", lse=False)
-        return kernels, search.plan(model.workload(dtype.itemsize, job), self.allot(workers), self.wishes, kernels.lse)
+        return kernels, search.plan(
+            model.workload(dtype.itemsize, job), self.allot(workers), self.parallel, kernels.lse
+        )

@@ -10,17 +10,17 @@ from ..checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..errors import H3Error, finite_number, one_of, whole_number
 from ..model.conditioning import Conditioning
 from ..sampling import samplers
-from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, Recipe, governing, schedule_for
+from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for
 from ..sampling.noise import MAX_SEED
 from ..sampling.schedule import Schedule
 from ..weights.lora.adapter import Adapter
-from .execution import SPARSE, Strategy
+from .execution import SPARSE, ExecutionConfig
 
 UNTRAINED = Sparsity(64, 0.9)  # for a model that was trained dense
 
 
 @dataclass(frozen=True)
-class Request:
+class SamplingParams:
     """As the user gave it."""
 
     seed: int = 0
@@ -35,15 +35,17 @@ class Request:
     loras: Iterable[Lora] | None = None
     cache: CacheConfig | None = None
     denoise: float | None = None
-    foreign: bool = False  # another program steps, on `sigmas` that need not fall, by the sampler that it names
+    external_sampler: bool = (
+        False  # another program steps, on `sigmas` that need not fall, by the sampler that it names
+    )
 
 
 @dataclass(frozen=True)
-class Sampling:
+class ResolvedParams:
     """Checked, and with every default filled in."""
 
     checkpoint: Checkpoint
-    recipe: Recipe
+    recipe: DistillSpec
     schedule: Schedule
     sampler: str
     seed: int
@@ -69,11 +71,13 @@ class Sampling:
         return found
 
 
-def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices: int) -> Sampling:
+def resolve_params(
+    request: SamplingParams, checkpoint: Checkpoint, execution: ExecutionConfig, devices: int
+) -> ResolvedParams:
     adapters, blocks, cache = open_loras(request.loras, checkpoint), checkpoint.dit.blocks, request.cache
     brought = [recipe_of(adapter) for adapter in adapters]
     recipe = governing(checkpoint.recipe, brought)
-    if request.foreign:
+    if request.external_sampler:
         schedule = _external_schedule(request, recipe, brought)
     else:
         shifts = request.video_shift, request.audio_shift
@@ -82,11 +86,11 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     found += [
         f"{own.source} does not get its own steps, because {recipe.source} has a fixed schedule."
         for own in brought
-        if recipe.binding and own.ladder and own is not recipe
+        if recipe.fixed and own.base_sigmas and own is not recipe
     ]
 
     sampler = samplers.DEFAULT_SAMPLER if request.sampler is None else request.sampler
-    if not request.foreign:
+    if not request.external_sampler:
         one_of("sampler", sampler, samplers.SAMPLERS)
     if sampler != "euler" and recipe.heads:
         raise H3Error(
@@ -98,27 +102,27 @@ def settle(request: Request, checkpoint: Checkpoint, strategy: Strategy, devices
     if cache:
         cache = cache.fitted(schedule.steps, blocks)
         found += cache.notices(schedule.steps, blocks)
-    if sparsity := _sparsity(request, recipe, strategy.attention == SPARSE, found):
-        strategy.check_sparse(devices, checkpoint.dit, recipe.source if recipe.sparse else "vsa_sparsity")
+    if sparsity := _sparsity(request, recipe, execution.attention == SPARSE, found):
+        execution.check_sparse(devices, checkpoint.dit, recipe.source if recipe.sparse else "vsa_sparsity")
     seed = whole_number("seed", request.seed, 0, MAX_SEED)
-    return Sampling(checkpoint, recipe, schedule, sampler, seed, adapters, cache, sparsity, tuple(found))
+    return ResolvedParams(checkpoint, recipe, schedule, sampler, seed, adapters, cache, sparsity, tuple(found))
 
 
-def _external_schedule(request: Request, recipe: Recipe, brought: Sequence[Recipe]) -> Schedule:
+def _external_schedule(request: SamplingParams, recipe: DistillSpec, brought: Sequence[DistillSpec]) -> Schedule:
     """The schedule of another program's sampler. Before it has given its sigmas, only the shifts mean anything."""
     sigmas = None if request.sigmas is None else tuple(request.sigmas)
     shifts = request.video_shift, request.audio_shift
     by_shifts = {(lora.video_shift, lora.audio_shift): lora.source for lora in brought if lora.video_shift}
-    if len(by_shifts) > 1 and None in shifts and not recipe.binding:
+    if len(by_shifts) > 1 and None in shifts and not recipe.fixed:
         raise H3Error(
             f"{' and '.join(by_shifts.values())} were trained for different shifts. Use only one of them, or load them "
             "with ComfyUI's own LoRA loader, which leaves the shifts to you."
         )
-    schedule = schedule_for(recipe, brought, None, sigmas if recipe.binding else (1, 0), *shifts)
+    schedule = schedule_for(recipe, brought, None, sigmas if recipe.fixed else (1, 0), *shifts)
     return schedule if sigmas is None else replace(schedule, sigmas=sigmas, top=1.0)
 
 
-def _sparsity(request: Request, recipe: Recipe, by_name: bool, found: list[str]) -> Sparsity | None:
+def _sparsity(request: SamplingParams, recipe: DistillSpec, by_name: bool, found: list[str]) -> Sparsity | None:
     """Adds to the notices `found`."""
     sparsity, keep, tile = request.vsa_sparsity, request.vsa_ref_keep_rate, request.vsa_tile_size
     if sparsity is not None and not 0 <= finite_number("vsa_sparsity", sparsity) < 1:
@@ -136,7 +140,9 @@ def _sparsity(request: Request, recipe: Recipe, by_name: bool, found: list[str])
             return None
         found.append(f"{recipe.source} was trained with dense attention, so sparse attention will cost quality.")
     elif sparsity is None and recipe.sparsity is None:
-        instead = "use Parallel Sampler" if request.foreign else "set vsa_sparsity, steps and the shifts yourself"
+        instead = (
+            "use Parallel Sampler" if request.external_sampler else "set vsa_sparsity, steps and the shifts yourself"
+        )
         raise H3Error(
             f"{recipe.source} was trained with sparse attention, but does not record how. Restore its published name "
             f"or its fastvideo_inference.json, or {instead}."

@@ -6,18 +6,19 @@ from typing import Any
 
 from ..cache.block_cache import Decision
 from ..cache.report import cache_report
+from ..parallel.layout import Layout
 from ..pool.pool import Workers
-from .dit_run import Run
-from .params import Sampling
+from .dit_run import DiTRun
+from .params import ResolvedParams
 
 
 def run_report(
-    sampling: Sampling, run: Run, decisions: Sequence[Decision], workers: Workers, attention: str
+    sampling: ResolvedParams, run: DiTRun, decisions: Sequence[Decision], workers: Workers, attention: str
 ) -> dict[str, Any]:
     schedule, work = sampling.schedule, run.work
     return {
         **cache_report(sampling.cache, decisions, sampling.checkpoint.dit.blocks),
-        "worker_pids": [member.pid for member in workers.crew.members],
+        "worker_pids": [member.pid for member in workers.group.members],
         "variant": sampling.checkpoint.variant,
         "steps": schedule.steps,
         "sigmas": list(schedule.sigmas),
@@ -29,8 +30,14 @@ def run_report(
         ],
         "vsa": asdict(work.sparsity) if work.sparsity else None,
         "streamed_blocks": run.streamed_blocks,
-        "layout": asdict(work.layout) | {"shares": list(work.layout.shares)},
+        "layout": _layout_report(work.layout),
         "attention": attention,
         "transport": workers.transport,
         "dtype": str(work.dtype).removeprefix("torch."),
     }
+
+
+def _layout_report(layout: Layout) -> dict[str, Any]:
+    fields = asdict(layout)
+    fields["waves"] = fields.pop("head_chunks")  # the released name
+    return fields | {"shares": list(layout.shares)}

@@ -18,14 +18,14 @@ from ..cache.block_cache import Decision
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
 from ..model.conditioning import Conditioning
-from ..model.packing import latents_to_rows, rows_to_latents
+from ..model.packing import latents_to_tokens, tokens_to_latents
 from ..planner.cost_model import Estimate
-from ..planner.search import Wishes
-from ..pool.pool import Pool, Setbacks, Workers
+from ..planner.search import ParallelConfig
+from ..pool.pool import Pool, RestartHistory, Workers
 from ..sampling.noise import with_noised_anchors
-from .dit_run import Run, Work
-from .execution import Job, Model, Strategy
-from .params import Sampling
+from .dit_run import DiTRun, Work
+from .execution import ExecutionConfig, Job, Model
+from .params import ResolvedParams
 from .report import run_report
 
 log = logging.getLogger("h3_pool")
@@ -46,14 +46,14 @@ class _Sequence:
 class Session:
     """Has the pool to itself from entry to exit. Nothing is loaded until the first prediction."""
 
-    def __init__(self, pool: Pool, strategy: Strategy, sampling: Sampling) -> None:
-        self._pool, self._strategy, self.sampling = pool, strategy, sampling
+    def __init__(self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams) -> None:
+        self._pool, self._execution, self.sampling = pool, execution, sampling
         self._sequences: list[_Sequence] = []  # the latest used is last
-        self._running: tuple[Run, Workers, str] | None = None  # with the name of the attention kernels
+        self._running: tuple[DiTRun, Workers, str] | None = None  # with the name of the attention kernels
         self._decisions: list[Decision] = []  # of the first sequence, which under guidance is the positive prompt
         self._forward_seconds: list[float] = []
         self._restarts = 0
-        self._setbacks, self._held = Setbacks(), ExitStack()
+        self._restart_history, self._held = RestartHistory(), ExitStack()
         self._expected = self._loading = self._started = 0.0  # seconds
 
     def __enter__(self) -> Session:
@@ -78,10 +78,10 @@ class Session:
         `batch_item` tells apart the clips of a batch, which share their conditioning.
         """
         shape = ClipShape.of(x)
-        velocity = self.predict_rows(conditioning, shape, latents_to_rows(x), sigma, batch_item=batch_item)
-        return rows_to_latents(*velocity, shape)
+        velocity = self.predict_tokens(conditioning, shape, latents_to_tokens(x), sigma, batch_item=batch_item)
+        return tokens_to_latents(*velocity, shape)
 
-    def predict_rows(
+    def predict_tokens(
         self,
         conditioning: Conditioning,
         shape: ClipShape,
@@ -90,7 +90,7 @@ class Session:
         audio_sigma: float | None = None,
         batch_item: int = 0,
     ) -> Latents:
-        """The same for latents as the transformer's rows. The next call overwrites the result."""
+        """The same for latents as the transformer's tokens. The next call overwrites the result."""
         sampling, schedule = self.sampling, self.sampling.schedule
         sequence, step = self._sequence(conditioning, shape, batch_item), schedule.step_at(video_sigma)
         in_order = step is not None and (sequence.step < 0 or step == sequence.step + 1)
@@ -104,16 +104,16 @@ class Session:
             self._pool.activity.advance(step)
         times = conditioning.times(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
         attempt = partial(self._predict, sequence, x, times, step or 0)
-        velocity, decision = self._pool.persist(attempt, self._setbacks)
+        velocity, decision = self._pool.run_with_restarts(attempt, self._restart_history)
         self._decisions += [decision] * (sequence.slot == 0)
         sequence.step = step or 0
         return velocity
 
     def report(self) -> dict[str, Any]:
         assert self._running is not None
-        (run, workers, attention), rows = self._running, max(map(_rows, self._sequences))
+        (run, workers, attention), tokens = self._running, max(map(_tokens, self._sequences))
         seconds = {"load": self._loading, "sample": time.perf_counter() - self._started - self._loading}
-        extra = {"forwards": self.forwards, "tokens": rows, "restarts": self._restarts, "seconds": seconds}
+        extra = {"forwards": self.forwards, "tokens": tokens, "restarts": self._restarts, "seconds": seconds}
         extra["forward_seconds"] = list(self._forward_seconds)
         return run_report(self.sampling, run, self._decisions, workers, attention) | extra
 
@@ -147,20 +147,20 @@ class Session:
 
     def _begin(self, sequence: _Sequence, step: int, workers: Workers) -> None:
         sampling, model = self.sampling, Model.of(self.sampling.checkpoint)
-        longest = max(self._sequences, key=_rows)
+        longest = max(self._sequences, key=_tokens)
         sparsity = sampling.sparsity
         tiling = Tiling(longest.conditioning.segments(longest.shape), sparsity) if sparsity else None
-        job = Job(_rows(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences))
-        kernels, chosen = self._strategy.plan(workers, model, job)
+        job = Job(_tokens(longest), sampling.loras, sampling.working_cache, tiling, len(self._sequences))
+        kernels, chosen = self._execution.plan(workers, model, job)
         if self._running is None:
             self._announce(longest, chosen, kernels.label, workers)
             # Another layout would round differently, and could not share the blocks that are loaded.
-            self._strategy = replace(self._strategy, wishes=Wishes(**vars(chosen.layout)))
+            self._execution = replace(self._execution, parallel=ParallelConfig(**vars(chosen.layout)))
         if self._running is None or self._running[1] is not workers:
             self._restarts += self._running is not None
-            self._running = Run(workers.crew, self._work(sequence, chosen, workers)), workers, kernels.label
+            self._running = DiTRun(workers.group, self._work(sequence, chosen, workers)), workers, kernels.label
         run, self._expected = self._running[0], max(self._expected, chosen.seconds)
-        run.make_room([cost.activations * (1 + self._setbacks.shortages) for cost in chosen.ranks])
+        run.make_room([cost.activations * (1 + self._restart_history.shortages) for cost in chosen.ranks])
         if any(run.streamed_blocks):
             log.info("%d blocks stream from host memory.", max(run.streamed_blocks))
         run.begin(sequence.slot, with_noised_anchors(sequence.conditioning, sampling.seed), sequence.shape, step)
@@ -169,15 +169,15 @@ class Session:
         schedule, dtype = self.sampling.schedule, self._dtype(workers)
         for warning in (*self.sampling.warnings(sequence.conditioning), *chosen.warnings):
             log.warning("%s", warning)
-        what = sequence.shape, _rows(sequence), chosen.layout, attention, dtype
+        what = sequence.shape, _tokens(sequence), chosen.layout, attention, dtype
         log.info("Sampling %s, %d tokens: %s, %s attention, %s.", *what)
         if chosen.layout.ulysses > 1:
-            log.info("Ulysses exchanges the %s, in %d wave(s).", chosen.layout.exchange, chosen.layout.waves)
+            log.info("Ulysses exchanges the %s, in %d wave(s).", chosen.layout.exchange, chosen.layout.head_chunks)
         log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
         self._pool.activity.plan = {"layout": str(chosen.layout), "attention": attention}
 
     def _dtype(self, workers: Workers) -> torch.dtype:
-        return self._strategy.precision(workers, self.sampling.checkpoint.components[Part.DIT].dtype)
+        return self._execution.precision(workers, self.sampling.checkpoint.components[Part.DIT].dtype)
 
     def _work(self, sequence: _Sequence, chosen: Estimate, workers: Workers) -> Work:
         sampling, schedule, heads = self.sampling, self.sampling.schedule, self.sampling.recipe.heads
@@ -202,8 +202,8 @@ class Session:
         )
 
 
-def _rows(sequence: _Sequence) -> int:
-    return sequence.conditioning.rows(sequence.shape)
+def _tokens(sequence: _Sequence) -> int:
+    return sequence.conditioning.tokens(sequence.shape)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -11,30 +11,30 @@ from ..architecture import VideoVAEConfig
 from ..geometry import ClipShape
 from ..model import vae_tiling
 from ..model.video_vae import sample_posterior
-from ..pool.worker_group import Crew, Request
+from ..pool.worker_group import PendingCall, WorkerGroup
 from ..weights.component import Address, Component
 from .dit_run import finite
 
 
-def _in_turns(crew: Crew, job: str, turns: Sequence[dict[str, Any]]) -> Iterator[Tensor]:
+def _in_turns(group: WorkerGroup, job: str, turns: Sequence[dict[str, Any]]) -> Iterator[Tensor]:
     """Each turn's one result. The next is always already asked for, so workers do not idle while we use this one."""
-    asked: deque[Request] = deque()
+    asked: deque[PendingCall] = deque()
     for turn in range(len(turns) + 1):
         if turn < len(turns):
-            asked.append(crew.ask_all(job, turn=turn, collective=True, **turns[turn]))
+            asked.append(group.ask_all(job, turn=turn, collective=True, **turns[turn]))
         if turn:
-            yield finite(next(result for result in crew.wait(asked.popleft()) if result is not None), "video VAE")
+            yield finite(next(result for result in group.wait(asked.popleft()) if result is not None), "video VAE")
 
 
-def encode_video(crew: Crew, vae: Component, frames: Tensor) -> Tensor:
+def encode_video(group: WorkerGroup, vae: Component, frames: Tensor) -> Tensor:
     """uint8 [T, H, W, 3], one frame or 17k+5 -> normalised latents."""
     assert isinstance(vae.config, VideoVAEConfig)
     turns = [{"model": vae.address, "pixels": chunk} for chunk in vae_tiling.pixel_chunks(frames.permute(3, 0, 1, 2))]
-    return sample_posterior(vae.config, vae_tiling.join_moments(list(_in_turns(crew, "encode_video", turns))))
+    return sample_posterior(vae.config, vae_tiling.join_moments(list(_in_turns(group, "encode_video", turns))))
 
 
 def decode_video(
-    crew: Crew,
+    group: WorkerGroup,
     vae: Address,
     dtype: torch.dtype,
     latents: Tensor,
@@ -44,16 +44,16 @@ def decode_video(
     """Normalised latents -> [T, H, W, 3] in 0..1. `on_frames` gets each new run of them, and how many are done."""
     turns = [{"model": vae, "dtype": dtype, "latents": window} for window in vae_tiling.latent_windows(latents[0])]
     video, done = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32), 0
-    for frames in vae_tiling.join_frames(_in_turns(crew, "decode_video", turns)):
+    for frames in vae_tiling.join_frames(_in_turns(group, "decode_video", turns)):
         frames = frames[: shape.frames - done]  # the shortest clip is padded to a whole window
         frames, done = video[done : done + len(frames)].copy_(frames).clamp_(0, 1), done + len(frames)
         on_frames(frames, done)
     return video
 
 
-def encode_audio(crew: Crew, vae: Address, waveform: Tensor) -> Tensor:
-    return finite(crew.wait(crew.ask("encode_audio", {0: {"model": vae, "waveform": waveform}}))[0], "audio VAE")
+def encode_audio(group: WorkerGroup, vae: Address, waveform: Tensor) -> Tensor:
+    return finite(group.wait(group.ask("encode_audio", {0: {"model": vae, "waveform": waveform}}))[0], "audio VAE")
 
 
-def decode_audio(crew: Crew, vae: Address, latents: Tensor) -> Tensor:
-    return finite(crew.wait(crew.ask("decode_audio", {0: {"model": vae, "latents": latents}}))[0], "audio VAE")
+def decode_audio(group: WorkerGroup, vae: Address, latents: Tensor) -> Tensor:
+    return finite(group.wait(group.ask("decode_audio", {0: {"model": vae, "latents": latents}}))[0], "audio VAE")

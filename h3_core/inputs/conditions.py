@@ -13,7 +13,7 @@ from ..errors import H3Error, whole_number
 from ..geometry import MAX_FRAMES, ClipShape, resolve_shape
 from ..media.images import Picture, rgb
 from ..media.video import Poll
-from .references import Fitted, Reference, fit_references
+from .references import PreparedReference, Reference, fit_references
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +31,15 @@ Condition = Keyframe | Reference
 
 
 @dataclass(frozen=True)
-class Scene:
+class PreparedInputs:
     """A clip's shape, and its conditions fitted to it."""
 
     shape: ClipShape
     keyframes: dict[int, Tensor]
-    references: tuple[Fitted, ...]
+    references: tuple[PreparedReference, ...]
 
 
-def set_scene(conditions: Iterable[Condition] | None, poll: Poll = lambda: None, **size: Any) -> Scene:
+def prepare_inputs(conditions: Iterable[Condition] | None, poll: Poll = lambda: None, **size: Any) -> PreparedInputs:
     """`size` is what `resolve_shape` takes."""
     given = list(conditions) if isinstance(conditions, Iterable) else [] if conditions is None else [conditions]
     if not all(isinstance(condition, Condition) for condition in given):
@@ -47,7 +47,7 @@ def set_scene(conditions: Iterable[Condition] | None, poll: Poll = lambda: None,
     keyframes = load_keyframes([own for own in given if isinstance(own, Keyframe)])
     shape = resolve_shape(**size, keyframe_size=leading_size(keyframes))
     references = [own for own in given if isinstance(own, Reference)]
-    return Scene(shape, fit_keyframes(keyframes, shape), fit_references(references, shape, poll))
+    return PreparedInputs(shape, fit_keyframes(keyframes, shape), fit_references(references, shape, poll))
 
 
 def load_keyframes(keyframes: Iterable[Keyframe]) -> list[tuple[int, Image.Image]]:

@@ -91,7 +91,7 @@ def _edge(short_edge: int | None) -> int | None:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class PreparedReference:
     """A reference as the networks take it."""
 
     pixels: Tensor | None = None  # uint8: [H, W, 3], or [T, H, W, 3] at 24 frames a second
@@ -104,7 +104,7 @@ class Fitted:
         return ["Audio"] * (self.sound is not None) + seen
 
 
-def labels_of(references: Sequence[Fitted]) -> list[str]:
+def labels_of(references: Sequence[PreparedReference]) -> list[str]:
     return labels([kind for reference in references for kind in reference.kinds])
 
 
@@ -117,7 +117,9 @@ def check_counts(references: Sequence[Reference]) -> None:
         raise H3Error(f"There are {len(references)} references, and H3 takes {MOST_IN_ALL} in all. Remove some.")
 
 
-def fit_references(references: Sequence[Reference], shape: ClipShape, poll: video.Poll) -> tuple[Fitted, ...]:
+def fit_references(
+    references: Sequence[Reference], shape: ClipShape, poll: video.Poll
+) -> tuple[PreparedReference, ...]:
     """None is longer than the clip. What goes beyond is cut from the end."""
     check_counts(references)
     if {reference.kind for reference in references} == {AUDIO}:
@@ -125,14 +127,14 @@ def fit_references(references: Sequence[Reference], shape: ClipShape, poll: vide
     return tuple(_fit(reference, shape, f"Reference {number}", poll) for number, reference in enumerate(references, 1))
 
 
-def _fit(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> Fitted:
+def _fit(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> PreparedReference:
     poll()
     size, source = partial(_size, reference, shape, name), reference.source
     if reference.kind == AUDIO:
-        return Fitted(sound=_sound(reference, shape, name))
+        return PreparedReference(sound=_sound(reference, shape, name))
     if reference.kind == IMAGE:
         image = rgb(source)
-        return Fitted(resized(image, size(image.size)))
+        return PreparedReference(resized(image, size(image.size)))
     if _is_file(source):
         frames, cut = video.from_file(source, reference.rate, shape.frames, size, poll)
     else:
@@ -145,10 +147,10 @@ def _fit(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) ->
     if cut:
         log.warning("%s is longer than the clip, so only its first %.2f s are used.", name, shape.frames / FPS)
     if isinstance(reference.soundtrack, Reference):
-        return Fitted(frames, _sound(reference.soundtrack, shape, f"The sound of {name.lower()}"))
+        return PreparedReference(frames, _sound(reference.soundtrack, shape, f"The sound of {name.lower()}"))
     if reference.soundtrack and _is_file(source):
-        return Fitted(frames, audio_io.from_file(source, shape.frames / FPS, video.first_frame(source)[1]))
-    return Fitted(frames)
+        return PreparedReference(frames, audio_io.from_file(source, shape.frames / FPS, video.first_frame(source)[1]))
+    return PreparedReference(frames)
 
 
 def _sound(reference: Reference, shape: ClipShape, name: str) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..ops.linear import Dense, Linear
+from ..ops.linear import DenseLinear, Linear
 from ..weights.loader import Weights
 from .conditioning import Modality
 
@@ -32,7 +32,7 @@ class Modulation(NamedTuple):
         return self.blocks[index].to(self.final.device)
 
 
-class ModulationTable:
+class AdaLNTable:
     """Rows by time, on the host. Only a step's own rows go to the device."""
 
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
@@ -59,7 +59,7 @@ class ModulationTable:
         config, weights = self._config, self._weights
         if not width or width != config.time_basis:
             return None
-        return Dense(weights.tensor("adaln_basis", config.time_dim, width).T, weights.tensor("adaln_mean", width))
+        return DenseLinear(weights.tensor("adaln_basis", config.time_dim, width).T, weights.tensor("adaln_mean", width))
 
     def projections(self) -> Iterator[Linear]:
         """Each is on the device only until the next is asked for."""

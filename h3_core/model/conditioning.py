@@ -10,7 +10,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention.sparse.vsa_tiles import Grid, Segment
 from ..errors import H3Error
-from ..geometry import MAX_ROWS, PATCH, ClipShape
+from ..geometry import MAX_TOKENS, PATCH, ClipShape
 
 
 class Modality(IntEnum):
@@ -21,8 +21,8 @@ class Modality(IntEnum):
     AUDIO = 2
 
 
-class Level(IntEnum):
-    """Picks a row's time among those given for a step. Each distinct value of a mask adds one after these."""
+class TimestepIndex(IntEnum):
+    """Picks a token's time among those given for a step. Each distinct value of a mask adds one after these."""
 
     VIDEO = 0  # text follows it
     AUDIO = 1
@@ -31,7 +31,7 @@ class Level(IntEnum):
 
 
 @dataclass(frozen=True)
-class Anchor:
+class KeyframeLatent:
     """Clean latents pinned to the clip from a frame on: a keyframe, a short clip, sound, or both."""
 
     frame: int
@@ -40,7 +40,7 @@ class Anchor:
 
 
 @dataclass(frozen=True)
-class Cited:
+class ReferenceLatent:
     """A reference's clean latents, at a size of their own: a picture, a video with or without its sound, or sound."""
 
     video: Tensor | None = None
@@ -55,18 +55,18 @@ class Cited:
 class Conditioning:
     text: Tensor  # [L, 5120]
     tags: Tensor  # [L] of Modality: the tokens of a picture count as video
-    anchors: tuple[Anchor, ...] = ()
+    anchors: tuple[KeyframeLatent, ...] = ()
     video_anchor_time: float = 0.999  # 1 is clean; H3 was trained with a trace of noise on its keyframes
     audio_anchor_time: float = 1.0
-    references: tuple[Cited, ...] = ()  # as clean as the anchors
-    video_mask: Tensor | None = None  # for each of the clip's rows, its share of the stream's sigma
+    references: tuple[ReferenceLatent, ...] = ()  # as clean as the anchors
+    video_mask: Tensor | None = None  # for each of the clip's tokens, its share of the stream's sigma
     audio_mask: Tensor | None = None
 
     def unmasked(self) -> "Conditioning":
         return replace(self, video_mask=None, audio_mask=None)
 
     def times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
-        """By level. An anchor is never noisier than its stream, and a masked row is no cleaner than an anchor."""
+        """By level. An anchor is never noisier than its stream, and a masked token is no cleaner than an anchor."""
         video, audio = 1 - video_sigma, 1 - audio_sigma
         times = [video, audio, max(video, self.video_anchor_time), max(audio, self.audio_anchor_time)]
         for mask, sigma, cleanest in (
@@ -77,10 +77,10 @@ class Conditioning:
         return tuple(times)
 
     def levels(self) -> list[Tensor | int]:
-        """Of the clip's video rows and its audio rows."""
+        """Of the clip's video tokens and its audio tokens."""
         found: list[Tensor | int] = []
-        first = len(Level)
-        for mask, level in ((self.video_mask, Level.VIDEO), (self.audio_mask, Level.AUDIO)):
+        first = len(TimestepIndex)
+        for mask, level in ((self.video_mask, TimestepIndex.VIDEO), (self.audio_mask, TimestepIndex.AUDIO)):
             shares, which = ((), None) if mask is None else mask.unique(return_inverse=True)
             found.append(int(level) if which is None else first + which)
             first += len(shares)
@@ -106,30 +106,30 @@ class Conditioning:
                 raise H3Error(
                     f"The keyframe at frame {anchor.frame} was not encoded for {shape}. Use the latent made with it."
                 )
-        for mask, rows in ((self.video_mask, shape.video_rows), (self.audio_mask, shape.audio_rows)):
-            if mask is not None and mask.shape != (rows,):
+        for mask, tokens in ((self.video_mask, shape.video_tokens), (self.audio_mask, shape.audio_tokens)):
+            if mask is not None and mask.shape != (tokens,):
                 raise H3Error(f"The mask was not made for {shape}. Set it on the latent that is sampled.")
         for number, reference in enumerate(self.references, 1):
             if not _sound(reference, dit):
                 raise H3Error(f"Reference {number} is not shaped like H3's latents. Encode it with H3's own VAEs.")
-        if (rows := self.rows(shape)) > MAX_ROWS:
+        if (tokens := self.tokens(shape)) > MAX_TOKENS:
             raise H3Error(
-                f"With its conditions, this clip has {rows:,} tokens, and the limit is {MAX_ROWS:,}. Use fewer or "
+                f"With its conditions, this clip has {tokens:,} tokens, and the limit is {MAX_TOKENS:,}. Use fewer or "
                 "smaller references."
             )
 
     def segments(self, shape: ClipShape) -> list[Segment]:
         """The packed sequence in the pieces that sparse attention keeps apart. Videos are given by their grids."""
-        anchored = sum(_rows(x) for anchor in self.anchors for x in (anchor.video, anchor.audio))
+        anchored = sum(_tokens(x) for anchor in self.anchors for x in (anchor.video, anchor.audio))
         found: list[Segment] = [len(self.text), anchored]
         for own in self.references:
             found += [
-                _rows(own.audio),
-                _grid(own.video.shape[2:]) if own.video is not None and own.is_video else _rows(own.video),
+                _tokens(own.audio),
+                _grid(own.video.shape[2:]) if own.video is not None and own.is_video else _tokens(own.video),
             ]
-        return [*filter(None, found), shape.audio_rows, shape.grid]
+        return [*filter(None, found), shape.audio_tokens, shape.grid]
 
-    def rows(self, shape: ClipShape) -> int:
+    def tokens(self, shape: ClipShape) -> int:
         """The length of the packed sequence."""
         return sum(own if isinstance(own, int) else math.prod(own) for own in self.segments(shape))
 
@@ -138,11 +138,11 @@ def _grid(size: Sequence[int]) -> Grid:
     return size[0], size[1] // PATCH, size[2] // PATCH
 
 
-def _rows(latents: Tensor | None) -> int:
+def _tokens(latents: Tensor | None) -> int:
     return 0 if latents is None else math.prod(_grid(latents.shape[2:]) if latents.ndim == 5 else latents.shape[2:])
 
 
-def _sound(latents: Anchor | Cited, dit: DiTConfig) -> bool:
+def _sound(latents: KeyframeLatent | ReferenceLatent, dit: DiTConfig) -> bool:
     video, audio = latents.video, latents.audio
     if video is not None and (video.ndim != 5 or video.shape[:2] != (1, dit.video_channels) or not video.numel()):
         return False

@@ -1,4 +1,4 @@
-"""H3's diffusion transformer, written over this rank's rows and this rank's slice of the weights."""
+"""H3's diffusion transformer, written over this rank's tokens and this rank's slice of the weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,21 +10,21 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention.backends import sdpa
 from ..geometry import PATCH
-from ..ops.adaln_index import Bands
-from ..ops.reference import PLAIN, Operations
-from ..ops.rope import Rotary
+from ..ops.adaln_index import AdaLNIndex
+from ..ops.reference import REFERENCE_OPS, Ops
+from ..ops.rope import RoPE
 from ..parallel.attention import ShardedAttention
 from ..parallel.layout import INT8_INPUT, Layout
 from ..runtime.memory import chunks
 from ..weights.loader import Weights
-from ..weights.offload import Stack
-from ..weights.quant.int8_input import RoundedInput
+from ..weights.offload import OffloadedBlocks
+from ..weights.quant.int8_input import Int8Activations
 from .adaln import Modulation
 from .conditioning import Modality
 from .norm import RMSNorm
 from .pdd_heads import output_layers
 
-# (rows, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
+# (tokens, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
 Traversal = Callable[[Tensor, Callable[[range], None], int], None]
 
 
@@ -33,7 +33,7 @@ def every_block(x: Tensor, run: Callable[[range], None], blocks: int) -> None:
 
 
 @dataclass(frozen=True)
-class Slice:
+class TPShard:
     """The part of each block's weights that a rank holds. Without tensor parallelism it is all of them."""
 
     heads: range
@@ -42,32 +42,32 @@ class Slice:
     rounded: bool = False  # their input arrives in int8, wherever they round it
 
     @staticmethod
-    def whole(config: DiTConfig) -> "Slice":
-        return Slice(range(config.heads), range(config.ffn), range(config.heads))
+    def whole(config: DiTConfig) -> "TPShard":
+        return TPShard(range(config.heads), range(config.ffn), range(config.heads))
 
     @staticmethod
-    def of(layout: Layout, rank: int, config: DiTConfig) -> "Slice":
+    def of(layout: Layout, rank: int, config: DiTConfig) -> "TPShard":
         heads, projected = layout.heads(rank, config.heads), layout.projected_heads(rank, config.heads)
-        return Slice(heads, layout.ffn(rank, config.ffn), projected, layout.exchange == INT8_INPUT)
+        return TPShard(heads, layout.ffn(rank, config.ffn), projected, layout.exchange == INT8_INPUT)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What stays the same for every step of a run, for this rank's rows."""
+    """What stays the same for every step of a run, for this rank's tokens."""
 
-    fixed: Tensor  # [text and anchor rows, hidden], already embedded
-    audio: range  # which of the clip's audio rows follow them
-    video: range  # and which of its video rows
-    bands: Bands
-    rotary: Rotary  # of the rows that this rank projects
+    fixed: Tensor  # [text and anchor tokens, hidden], already embedded
+    audio: range  # which of the clip's audio tokens follow them
+    video: range  # and which of its video tokens
+    adaln_index: AdaLNIndex
+    rope: RoPE  # of the tokens that this rank projects
     attention: ShardedAttention
-    sum_slices: Callable[[Tensor], Tensor]
-    operations: Operations = PLAIN
-    tiles: Tensor | None = None  # of each row, under sparse attention
+    tp_all_reduce: Callable[[Tensor], Tensor]
+    ops: Ops = REFERENCE_OPS
+    tiles: Tensor | None = None  # of each token, under sparse attention
 
 
 class Block:
-    def __init__(self, config: DiTConfig, weights: Weights, held: Slice) -> None:
+    def __init__(self, config: DiTConfig, weights: Weights, held: TPShard) -> None:
         inner = config.heads * config.head_dim
         hidden, head_dim = config.hidden, config.head_dim
         attention, mlp = weights.at("attn"), weights.at("mlp")
@@ -88,65 +88,69 @@ class Block:
         self.width = len(held.ffn)
         self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
 
-    def feed_forward_(self, h: Tensor, operations: Operations = PLAIN) -> Tensor:
-        for rows in chunks(len(h)):
-            h[rows] = self.down(operations.swiglu(h[rows], self.gate, self.value, self.width))
+    def feed_forward_(self, h: Tensor, ops: Ops = REFERENCE_OPS) -> Tensor:
+        for tokens in chunks(len(h)):
+            h[tokens] = self.down(ops.swiglu(h[tokens], self.gate, self.value, self.width))
         return h
 
     def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
-        """`x` [rows, hidden], in place."""
-        (first, second), fused, bands = modulation, plan.operations, plan.bands
+        """`x` [tokens, hidden], in place."""
+        (first, second), fused, adaln_index = modulation, plan.ops, plan.adaln_index
         projection = _Projection(self, x, first, plan)
         h, coarse = plan.attention(projection)
         if coarse is not None:
             projection.add_coarse_(h, coarse)
         h = self.out(h)
-        fused.add_gated_(x, plan.sum_slices(h), first, bands)
+        fused.gated_add_(x, plan.tp_all_reduce(h), first, adaln_index)
         del h
-        h = self.feed_forward_(fused.modulated(x, self.norm2.weight, self.norm2.eps, second, bands), fused)
-        fused.add_gated_(x, plan.sum_slices(h), second, bands)
+        h = self.feed_forward_(fused.rms_modulate(x, self.norm2.weight, self.norm2.eps, second, adaln_index), fused)
+        fused.gated_add_(x, plan.tp_all_reduce(h), second, adaln_index)
 
 
 class _Projection:
-    """From a block's rows to q, k and v, in the two parts between which Ulysses may exchange."""
+    """From a block's tokens to q, k and v, in the two parts between which Ulysses may exchange."""
 
     def __init__(self, block: Block, x: Tensor, modulation: Tensor, plan: Plan) -> None:
         self._block, self._plan, self._dtype = block, plan, x.dtype
-        self._modulated = partial(plan.operations.modulated, x, block.norm1.weight, block.norm1.eps, modulation)
-        self._rounded = RoundedInput.of(block.qkv) if block.rounds_input else None
+        self._rms_modulate = partial(plan.ops.rms_modulate, x, block.norm1.weight, block.norm1.eps, modulation)
+        self._rounded = Int8Activations.of(block.qkv) if block.rounds_input else None
 
     def input(self) -> Tensor:
-        h = self._modulated(self._plan.bands)
+        h = self._rms_modulate(self._plan.adaln_index)
         return h if self._rounded is None else self._rounded.pack(h)
 
     def qkv(self, h: Tensor, start: int, room: Tensor | None = None) -> Sequence[Tensor]:
-        block, rows = self._block, slice(start, start + len(h))
-        own = None if room is None else room[:, rows]
+        block, tokens = self._block, slice(start, start + len(h))
+        own = None if room is None else room[:, tokens]
         q, k, v = block.qkv(h, own) if self._rounded is None else self._rounded(h, self._dtype, own)
         weights = block.q_norm.weight, block.k_norm.weight
-        self._plan.operations.norm_rotate_(q, k, *weights, block.q_norm.eps, self._plan.rotary[rows])
+        self._plan.ops.rms_rope_(q, k, *weights, block.q_norm.eps, self._plan.rope[tokens])
         return (q, k, v) if room is None else block.qkv.split(room)
 
-    def room(self, rows: int) -> Tensor:
-        return self._block.qkv.room(rows, self._dtype, self._plan.fixed.device)
+    def room(self, tokens: int) -> Tensor:
+        return self._block.qkv.room(tokens, self._dtype, self._plan.fixed.device)
 
     def add_coarse_(self, out: Tensor, coarse: Tensor) -> None:
         """Modulating again is cheaper than holding the gate through attention or exchanging it."""
         if (gate := self._block.coarse_gate) is not None and (tiles := self._plan.tiles) is not None:
-            h = self._modulated(self._plan.bands)
-            for rows in chunks(len(h)):
-                out[rows].addcmul_(gate(h[rows]), coarse[tiles[rows]])
+            h = self._rms_modulate(self._plan.adaln_index)
+            for tokens in chunks(len(h)):
+                out[tokens].addcmul_(gate(h[tokens]), coarse[tiles[tokens]])
 
 
-def block_stack(config: DiTConfig, weights: Weights, held: Slice) -> Stack[Block]:
-    return Stack(weights.at("blocks"), config.blocks, partial(Block, config, held=held))
+def offloaded_blocks(config: DiTConfig, weights: Weights, held: TPShard) -> OffloadedBlocks[Block]:
+    return OffloadedBlocks(weights.at("blocks"), config.blocks, partial(Block, config, held=held))
 
 
 class DiT:
     """The blocks outlast a run. The few other layers are small, and are read for each."""
 
     def __init__(
-        self, config: DiTConfig, weights: Weights, blocks: Stack[Block], mix: tuple[Tensor, Tensor] | None = None
+        self,
+        config: DiTConfig,
+        weights: Weights,
+        blocks: OffloadedBlocks[Block],
+        mix: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         """`mix` weighs a PDD model's video heads and audio heads for each step."""
         self.config, self.device, self.dtype = config, weights.device, weights.dtype
@@ -168,14 +172,14 @@ class DiT:
         through: Traversal = every_block,
         head: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """This rank's noisy rows, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
+        """This rank's noisy tokens, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
         lengths = [len(plan.fixed), len(audio), len(video)]
         x = plan.fixed.new_empty(sum(lengths), self.config.hidden)
-        fixed, audio_rows, video_rows = x.split(lengths)
+        fixed, audio_tokens, video_tokens = x.split(lengths)
         fixed.copy_(plan.fixed)
-        for own, latents, embed in ((audio_rows, audio, self.audio_in), (video_rows, video, self.video_in)):
-            for rows in chunks(len(own)):
-                own[rows] = embed(latents[rows])
+        for own, latents, embed in ((audio_tokens, audio, self.audio_in), (video_tokens, video, self.video_in)):
+            for tokens in chunks(len(own)):
+                own[tokens] = embed(latents[tokens])
 
         def update(index: int, block: Block) -> None:
             block.update_(x, modulation.of_block(index), plan)
@@ -184,10 +188,10 @@ class DiT:
 
         outputs = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
         velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}
-        for rows, level, modality in plan.bands.runs:
-            if rows.start >= len(fixed):
+        for tokens, level, modality in plan.adaln_index.runs:
+            if tokens.start >= len(fixed):
                 shift, scale = modulation.final[level].unbind(-2)
-                h = torch.addcmul(shift, self.final_norm(x[rows]), scale).float()
+                h = torch.addcmul(shift, self.final_norm(x[tokens]), scale).float()
                 velocities[Modality(modality)].append(outputs[Modality(modality)](h))
         return torch.cat(velocities[Modality.VIDEO]), torch.cat(velocities[Modality.AUDIO])
 
@@ -201,7 +205,7 @@ class TextRefiner:
         self.norm = RMSNorm(self._refiner.at("final_norm"), config.hidden, config.final_norm_eps)
 
     def block(self, index: int) -> Block:
-        return Block(self._config, self._refiner.at(f"blocks.{index}"), Slice.whole(self._config))
+        return Block(self._config, self._refiner.at(f"blocks.{index}"), TPShard.whole(self._config))
 
     def __call__(self, text: Tensor) -> Tensor:
         x = self.project(text)

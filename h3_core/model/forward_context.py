@@ -1,4 +1,4 @@
-"""Planning a run once: everything about this rank's rows that no step changes."""
+"""Planning a run once: everything about this rank's tokens that no step changes."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,9 @@ from torch import Tensor
 from ..attention.kernel import Attend
 from ..attention.sparse.vsa import AttendTiles, SparseAttention
 from ..attention.sparse.vsa_tiles import Sparsity, Tiling
-from ..ops.adaln_index import Bands
-from ..ops.reference import PLAIN, Operations
-from ..ops.rope import Rotary
+from ..ops.adaln_index import AdaLNIndex
+from ..ops.reference import REFERENCE_OPS, Ops
+from ..ops.rope import RoPE
 from ..parallel.attention import ShardedAttention
 from ..parallel.mesh import Mesh
 from ..weights.loader import Weights
@@ -25,32 +25,32 @@ def plan_run(
     mesh: Mesh,
     attend: Attend,
     sparse: tuple[Sparsity, AttendTiles] | None = None,
-    operations: Operations = PLAIN,
+    ops: Ops = REFERENCE_OPS,
 ) -> Plan:
     """`text` is [L, text_dim] on the host. Nothing here talks to another rank."""
-    config, rows = dit.config, mesh.layout.rows(mesh.rank, len(packing))
+    config, tokens = dit.config, mesh.layout.tokens(mesh.rank, len(packing))
     fixed = [torch.empty(0, config.hidden, dtype=dit.dtype, device=dit.device)]
-    if own := overlap(packing.text, rows):
+    if own := overlap(packing.text, tokens):
         fixed.append(TextRefiner(config, weights)(weights.place(text))[own.start : own.stop])
     for segment, modality, values in packing.anchors:
-        own, embed = overlap(segment, rows), dit.video_in if modality is Modality.VIDEO else dit.audio_in
+        own, embed = overlap(segment, tokens), dit.video_in if modality is Modality.VIDEO else dit.audio_in
         fixed.append(embed(values[own.start : own.stop].to(dit.device)).to(dit.dtype))
     attention = tiles = None
     if sparse:
         tiling = Tiling(packing.segments, sparse[0])
         attention = SparseAttention(tiling, attend, sparse[1], dit.device)
-        tiles = (tiling.slot_of_row[rows.start : rows.stop] // sparse[0].tile).to(dit.device)
+        tiles = (tiling.slot_of_token[tokens.start : tokens.stop] // sparse[0].tile).to(dit.device)
     sharded = ShardedAttention(mesh, attend, len(packing), config.heads, attention)
-    projected = mesh.layout.projected_rows(mesh.rank, len(packing))
+    projected = mesh.layout.projected_tokens(mesh.rank, len(packing))
     positions = packing.positions[projected.start : projected.stop]
     return Plan(
         fixed=torch.cat(fixed),
-        audio=overlap(packing.audio, rows),
-        video=overlap(packing.video, rows),
-        bands=Bands.of(packing.runs(rows), dit.device),
-        rotary=Rotary.of(positions, torch.tensor(config.rope_frequencies), dit.device, dit.dtype),
+        audio=overlap(packing.audio, tokens),
+        video=overlap(packing.video, tokens),
+        adaln_index=AdaLNIndex.of(packing.runs(tokens), dit.device),
+        rope=RoPE.of(positions, torch.tensor(config.rope_frequencies), dit.device, dit.dtype),
         attention=sharded,
-        sum_slices=mesh.tensor.all_reduce,
-        operations=operations,
+        tp_all_reduce=mesh.tensor.all_reduce,
+        ops=ops,
         tiles=tiles,
     )

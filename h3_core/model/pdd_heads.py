@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..ops.linear import Dense, Linear
-from ..runtime.devices import LowBits
+from ..ops.linear import DenseLinear, Linear
+from ..runtime.devices import QuantKernels
 from ..weights.loader import Weights
 from ..weights.lora.sharding import Patches
 
@@ -17,7 +17,7 @@ def output_layers(config: DiTConfig, weights: Weights, name: str, width: int, mi
     weights, layer = weights.in_float32(), f"final_layer.{name}"
     if mix is None:
         return [weights.linear(layer, config.hidden, config.output_heads * width, bias=True)]
-    plain = replace(weights, device=torch.device("cpu"), device_has=LowBits.NONE, patches=Patches())
+    plain = replace(weights, device=torch.device("cpu"), quant_kernels=QuantKernels.NONE, patches=Patches())
 
     def fused(tensor: str, *shape: int) -> Tensor:
         """[steps, width, ...], mixed on the host."""
@@ -27,4 +27,4 @@ def output_layers(config: DiTConfig, weights: Weights, name: str, width: int, mi
 
     matrices = weights.place(fused(f"{layer}.weight", config.hidden))
     biases = weights.place(weights.patches.applied(f"{layer}.bias", fused(f"{layer}.bias")))
-    return [weights.around(layer, Dense(*pair), range(width)) for pair in zip(matrices, biases, strict=True)]
+    return [weights.around(layer, DenseLinear(*pair), range(width)) for pair in zip(matrices, biases, strict=True)]

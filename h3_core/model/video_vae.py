@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..architecture import VideoVAEConfig, rope_frequencies
 from ..geometry import PIXELS_PER_LATENT
-from ..ops.linear import Dense
+from ..ops.linear import DenseLinear
 from ..ops.reference import swiglu
-from ..ops.rope import Rotary
+from ..ops.rope import RoPE
 from ..weights.loader import Weights
-from ..weights.offload import Stack
+from ..weights.offload import OffloadedBlocks
 from .norm import RMSNorm
 
 FRAMES_PER_LATENT = 4
@@ -121,11 +121,11 @@ class DecoderBlock:
         self.gate, self.value = weights.gated("ff.w1", width, config.decoder_ffn, bias=True)
         self.down = weights.linear("ff.w2", config.decoder_ffn, width, bias=True)
 
-    def update_(self, x: Tensor, rotary: Rotary) -> None:
+    def update_(self, x: Tensor, rope: RoPE) -> None:
         """`x` [tiles, tokens, width], in place."""
         rows = x.flatten(0, 1)
         q, k, v = (h.unflatten(0, x.shape[:2]) for h in self.qkv(self.norm1(rows).to(self.dtype)))
-        q, k = (rotary.rotate_(F.rms_norm(h.float(), h.shape[-1:], eps=self.eps).to(self.dtype)) for h in (q, k))
+        q, k = (rope.rotate_(F.rms_norm(h.float(), h.shape[-1:], eps=self.eps).to(self.dtype)) for h in (q, k))
         h = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
         rows.addcmul_(self.out(h.reshape(len(rows), -1)), self.scale1)
         del q, k, v
@@ -133,15 +133,17 @@ class DecoderBlock:
         rows.addcmul_(self.down(swiglu(h, self.gate, self.value, self.ffn)), self.scale2)
 
 
-def decoder_stack(config: VideoVAEConfig, weights: Weights) -> Stack[DecoderBlock]:
-    return Stack(weights.at("decoder.transformer_blocks"), config.decoder_blocks, partial(DecoderBlock, config))
+def offloaded_decoder_blocks(config: VideoVAEConfig, weights: Weights) -> OffloadedBlocks[DecoderBlock]:
+    return OffloadedBlocks(
+        weights.at("decoder.transformer_blocks"), config.decoder_blocks, partial(DecoderBlock, config)
+    )
 
 
 class VideoDecoder:
-    def __init__(self, config: VideoVAEConfig, weights: Weights, blocks: Stack[DecoderBlock]) -> None:
+    def __init__(self, config: VideoVAEConfig, weights: Weights, blocks: OffloadedBlocks[DecoderBlock]) -> None:
         self.config, self.dtype = config, weights.dtype
         channels, width, exact = len(config.mean), config.decoder_width, weights.in_float32()
-        self.mix = Dense(
+        self.mix = DenseLinear(
             exact.tensor("post_quant_conv.weight", channels, channels, 1, 1, 1).view(channels, channels),
             exact.tensor("post_quant_conv.bias", channels),
         )
@@ -164,8 +166,8 @@ class VideoDecoder:
         centres = torch.cartesian_prod(*((2 * torch.arange(side) + 1) / side - 1 for side in (frames, height, width)))
         frequencies = torch.tensor(rope_frequencies(int(config.head_dim * config.rope_share) // 6, config.rope_theta))
         positions = 2 * math.pi * F.pad(centres, (0, 0, 0, x.shape[1] - patches))
-        rotary = Rotary.of(positions, frequencies, x.device, self.dtype)
-        self.blocks.run(lambda _, block: block.update_(x, rotary))
+        rope = RoPE.of(positions, frequencies, x.device, self.dtype)
+        self.blocks.run(lambda _, block: block.update_(x, rope))
 
         x = F.layer_norm(x[:, :patches].flatten(0, 1), x.shape[-1:], *self.norm, config.decoder_eps)
         pixels = rearrange(

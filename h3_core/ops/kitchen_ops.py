@@ -8,15 +8,15 @@ import importlib
 from torch import Tensor
 
 from ..runtime.memory import chunks
-from .rope import Rotary
+from .rope import RoPE
 
 kitchen = importlib.import_module("comfy_kitchen")
 kitchen.disable_backend("triton")  # as in ComfyUI: it hangs some cards
 
 
-def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
-    turning = 2 * rotary.turns.shape[2]
-    for rows in chunks(len(q)):  # a long clip has more values than 32-bit offsets reach
+def rms_rope_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rope: RoPE) -> None:
+    turning = 2 * rope.freqs_cis.shape[2]
+    for tokens in chunks(len(q)):  # a long clip has more values than 32-bit offsets reach
         kitchen.rms_rope_split_half_(
-            q[None, rows], k[None, rows], rotary.turns[None, rows], q_weight, k_weight, eps, turning
+            q[None, tokens], k[None, tokens], rope.freqs_cis[None, tokens], q_weight, k_weight, eps, turning
         )

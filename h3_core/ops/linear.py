@@ -32,7 +32,7 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseLinear:
     weight: Tensor  # may still have the file's precision, where that saves memory
     bias: Tensor | None = None
 
@@ -44,7 +44,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraUpdate:
     """`scale · up · down`, to be added to a layer's weight. Without `down`, `up` is the whole difference."""
 
     up: Tensor  # [units, unit, rank]: a view of the file in any row order
@@ -65,11 +65,11 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Patched:
+class LoraLinear:
     """LoRAs are never merged: that would round most of a small one away, and could not be undone."""
 
     base: Linear
-    updates: Sequence[Sequence[Update]]  # for each of the parts that the layer interleaves, usually one
+    updates: Sequence[Sequence[LoraUpdate]]  # for each of the parts that the layer interleaves, usually one
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         y = self.base(x, out)
@@ -81,7 +81,7 @@ class Patched:
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedLinear:
     """Several projections of one input, in the file's own row order: activations are reordered, never weights."""
 
     pieces: Sequence[Linear]  # one for each part, or a single interleaved one

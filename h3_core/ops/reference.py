@@ -11,32 +11,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.memory import chunks
-from .adaln_index import Bands
+from .adaln_index import AdaLNIndex
 from .linear import Linear
-from .rope import Rotary
+from .rope import RoPE
 
 
-def modulated(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, bands: Bands) -> Tensor:
-    return modulate_(F.rms_norm(x, weight.shape, weight, eps), modulation, bands)
+def rms_modulate(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
+    return modulate_(F.rms_norm(x, weight.shape, weight, eps), modulation, adaln_index)
 
 
-def modulate_(h: Tensor, modulation: Tensor, bands: Bands) -> Tensor:
-    for rows, level, modality in bands.runs:
-        torch.addcmul(modulation[level, modality, 0], h[rows], modulation[level, modality, 1], out=h[rows])
+def modulate_(h: Tensor, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
+    for tokens, level, modality in adaln_index.runs:
+        torch.addcmul(modulation[level, modality, 0], h[tokens], modulation[level, modality, 1], out=h[tokens])
     return h
 
 
-def add_gated_(x: Tensor, h: Tensor, modulation: Tensor, bands: Bands) -> Tensor:
-    for rows, level, modality in bands.runs:
-        x[rows].addcmul_(h[rows], modulation[level, modality, 2])
+def gated_add_(x: Tensor, h: Tensor, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
+    for tokens, level, modality in adaln_index.runs:
+        x[tokens].addcmul_(h[tokens], modulation[level, modality, 2])
     return x
 
 
-def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
-    """[rows, heads, D] each, with any strides but a dense last axis."""
+def rms_rope_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rope: RoPE) -> None:
+    """[tokens, heads, D] each, with any strides but a dense last axis."""
     for x, weight in ((q, q_weight), (k, k_weight)):
-        for rows in chunks(len(x)):
-            x[rows] = rotary[rows].rotate_(F.rms_norm(x[rows], weight.shape, weight, eps))
+        for tokens in chunks(len(x)):
+            x[tokens] = rope[tokens].rotate_(F.rms_norm(x[tokens], weight.shape, weight, eps))
 
 
 def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
@@ -45,11 +45,11 @@ def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Operations:
-    modulated: Callable[[Tensor, Tensor, float, Tensor, Bands], Tensor] = modulated
-    add_gated_: Callable[[Tensor, Tensor, Tensor, Bands], Tensor] = add_gated_
-    norm_rotate_: Callable[[Tensor, Tensor, Tensor, Tensor, float, Rotary], None] = norm_rotate_
+class Ops:
+    rms_modulate: Callable[[Tensor, Tensor, float, Tensor, AdaLNIndex], Tensor] = rms_modulate
+    gated_add_: Callable[[Tensor, Tensor, Tensor, AdaLNIndex], Tensor] = gated_add_
+    rms_rope_: Callable[[Tensor, Tensor, Tensor, Tensor, float, RoPE], None] = rms_rope_
     swiglu: Callable[[Tensor, Linear, Linear, int], Tensor] = swiglu
 
 
-PLAIN = Operations()
+REFERENCE_OPS = Ops()

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..runtime.devices import Device, LowBits, Vendor
+from ..runtime.devices import Device, QuantKernels, Vendor
 from ..runtime.kernel_probe import trying
-from .adaln_index import Bands, Run
-from .linear import Dense
-from .reference import PLAIN, Operations
-from .rope import Rotary
+from .adaln_index import AdaLNIndex, AdaLNRun
+from .linear import DenseLinear
+from .reference import REFERENCE_OPS, Ops
+from .rope import RoPE
 
 log = logging.getLogger("h3_pool")
 
@@ -34,14 +34,16 @@ class Provider:
 
 
 PROVIDERS = [  # the first that passes its trial supplies an operation
-    Provider("comfy-kitchen", lambda device: LowBits.INT8 in device.low_bits, "comfy_kitchen", ".kitchen_ops"),
+    Provider(
+        "comfy-kitchen", lambda device: QuantKernels.INT8 in device.quant_kernels, "comfy_kitchen", ".kitchen_ops"
+    ),
     Provider("Triton", lambda device: device.vendor in (Vendor.NVIDIA, Vendor.AMD), "triton", ".triton_ops"),
     Provider("torch_npu", lambda device: device.vendor is Vendor.ASCEND, "torch_npu", ".ascend_ops"),
 ]
 
 
 @functools.cache
-def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> Operations:
+def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> Ops:
     chosen: dict[str, Any] = {}
     for provider in PROVIDERS:
         if not provider.serves(device):
@@ -52,7 +54,7 @@ def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> Operations:
             log.info("%s has no %s kernels: %s", device.name, provider.label, error)
             continue
         offered = vars(importlib.import_module(provider.module, __package__))
-        for name in [name for name in vars(PLAIN) if name in offered and name not in chosen]:
+        for name in [name for name in vars(REFERENCE_OPS) if name in offered and name not in chosen]:
             try:
                 with trying(f"{provider.label}'s {name}", device):
                     trial(name, offered[name], device.torch, dtype, config)
@@ -60,30 +62,32 @@ def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> Operations:
                 log.info("Passing over %s's %s on %s: %s", provider.label, name, device.name, error)
             else:
                 chosen[name] = offered[name]
-    return Operations(**chosen)
+    return Ops(**chosen)
 
 
 def trial(name: str, kernel: Callable[..., Any], device: torch.device, dtype: torch.dtype, config: DiTConfig) -> None:
     """At the model's widths and on strided views like those of a run, so this also compiles what the run needs."""
 
     def result(operation: Callable[..., Any], device: torch.device, precision: torch.dtype) -> Tensor:
-        generator, rows, hidden, heads = torch.Generator().manual_seed(0), 5, config.hidden, min(config.heads, 9)
+        generator, tokens, hidden, heads = torch.Generator().manual_seed(0), 5, config.hidden, min(config.heads, 9)
 
         def random(*size: int) -> Tensor:
             return torch.randn(size, generator=generator).to(dtype).to(device, precision)
 
-        bands = Bands.of([Run(slice(0, 2), 1, 2), Run(slice(2, rows), torch.tensor([2, 0, 1]), 0)], device)
-        modulation, x = random(3, 3, 2, 3, hidden)[:, :, 1], random(rows, hidden)
+        adaln_index = AdaLNIndex.of(
+            [AdaLNRun(slice(0, 2), 1, 2), AdaLNRun(slice(2, tokens), torch.tensor([2, 0, 1]), 0)], device
+        )
+        modulation, x = random(3, 3, 2, 3, hidden)[:, :, 1], random(tokens, hidden)
         if name == "swiglu":
-            return operation(random(rows, 8), *map(Dense, random(2, hidden, 8)), hidden).float().cpu()
-        if name != "norm_rotate_":
-            operands = (random(hidden), 0.1) if name == "modulated" else (random(rows, hidden),)
-            return operation(x, *operands, modulation, bands).float().cpu()
-        positions, packed = torch.randn(rows, 3, generator=generator), random(rows, heads, 3, config.head_dim)
-        rotary = Rotary.of(positions, torch.tensor(config.rope_frequencies) + 1, device, precision)
-        operation(packed[:, :, 0], packed[:, :, 1], random(config.head_dim), random(config.head_dim), 0.1, rotary)
+            return operation(random(tokens, 8), *map(DenseLinear, random(2, hidden, 8)), hidden).float().cpu()
+        if name != "rms_rope_":
+            operands = (random(hidden), 0.1) if name == "rms_modulate" else (random(tokens, hidden),)
+            return operation(x, *operands, modulation, adaln_index).float().cpu()
+        positions, packed = torch.randn(tokens, 3, generator=generator), random(tokens, heads, 3, config.head_dim)
+        rope = RoPE.of(positions, torch.tensor(config.rope_frequencies) + 1, device, precision)
+        operation(packed[:, :, 0], packed[:, :, 1], random(config.head_dim), random(config.head_dim), 0.1, rope)
         return packed.float().cpu()
 
-    expected = result(vars(PLAIN)[name], torch.device("cpu"), torch.float32)
+    expected = result(vars(REFERENCE_OPS)[name], torch.device("cpu"), torch.float32)
     if not (error := float((result(kernel, device, dtype) - expected).norm() / expected.norm())) <= TOLERANCE:
         raise ValueError(f"a trial run was off by {error:.1%}")

@@ -7,28 +7,28 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rotary:
+class RoPE:
     """Rotary positions over three axes. Channel i pairs with channel i + n, and channels from 2n on do not turn."""
 
-    turns: Tensor  # [rows, 1, n, 2, 2]: each pair's rotation matrix, as comfy-kitchen takes it
+    freqs_cis: Tensor  # [tokens, 1, n, 2, 2]: each pair's rotation matrix, as comfy-kitchen takes it
 
     @staticmethod
-    def of(positions: Tensor, frequencies: Tensor, device: torch.device, dtype: torch.dtype) -> "Rotary":
-        """`positions` [rows, 3] and `frequencies` [n / 3], on the host."""
+    def of(positions: Tensor, frequencies: Tensor, device: torch.device, dtype: torch.dtype) -> "RoPE":
+        """`positions` [tokens, 3] and `frequencies` [n / 3], on the host."""
         angles = (positions.float()[:, :, None] * frequencies).flatten(1)[:, None]
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return Rotary(torch.stack((cos, -sin, sin, cos), dim=-1).unflatten(-1, (2, 2)).to(device))
+        return RoPE(torch.stack((cos, -sin, sin, cos), dim=-1).unflatten(-1, (2, 2)).to(device))
 
-    def __getitem__(self, rows: slice) -> "Rotary":
-        return Rotary(self.turns[rows])
+    def __getitem__(self, tokens: slice) -> "RoPE":
+        return RoPE(self.freqs_cis[tokens])
 
     @property
     def cos_sin(self) -> tuple[Tensor, Tensor]:
-        return self.turns[..., 0, 0].contiguous(), self.turns[..., 1, 0].contiguous()
+        return self.freqs_cis[..., 0, 0].contiguous(), self.freqs_cis[..., 1, 0].contiguous()
 
     def rotate_(self, x: Tensor) -> Tensor:
-        """[..., rows, heads, D], in place."""
-        (cos, sin), n = self.cos_sin, self.turns.shape[2]
+        """[..., tokens, heads, D], in place."""
+        (cos, sin), n = self.cos_sin, self.freqs_cis.shape[2]
         first, second = x[..., :n], x[..., n : 2 * n]
         first_sin = first * sin
         first.mul_(cos).addcmul_(second, sin, value=-1)

@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .adaln_index import Bands
+from .adaln_index import AdaLNIndex
 from .linear import Linear
-from .rope import Rotary
+from .rope import RoPE
 
-SPAN = 2048  # values of a row for one program, where rows need not be seen whole
+SPAN = 2048  # values of a token for one program, where tokens need not be seen whole
 HEADS = 8  # for one program
 
 
 @triton.jit
-def _modulated(
+def _rms_modulate(
     x: tl.tensor,
     out: tl.tensor,
     weight: tl.tensor,
@@ -30,18 +30,18 @@ def _modulated(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < width
-    values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(x + token * width + columns, inside, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    own = table + tl.load(index + 2 * row).to(tl.int64) * per_level + tl.load(index + 2 * row + 1) * per_modality
+    own = table + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
     values *= tl.load(weight + columns, inside).to(tl.float32)
     values *= tl.load(own + per_kind + columns, inside).to(tl.float32)
-    tl.store(out + row * width + columns, values + tl.load(own + columns, inside).to(tl.float32), inside)
+    tl.store(out + token * width + columns, values + tl.load(own + columns, inside).to(tl.float32), inside)
 
 
 @triton.jit
-def _add_gated(
+def _gated_add(
     x: tl.tensor,
     h: tl.tensor,
     gates: tl.tensor,
@@ -51,19 +51,19 @@ def _add_gated(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, here = columns < width, row * width + columns
-    own = gates + tl.load(index + 2 * row).to(tl.int64) * per_level + tl.load(index + 2 * row + 1) * per_modality
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, here = columns < width, token * width + columns
+    own = gates + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
     change = tl.load(h + here, inside).to(tl.float32) * tl.load(own + columns, inside).to(tl.float32)
     tl.store(x + here, tl.load(x + here, inside).to(tl.float32) + change, inside)
 
 
 @triton.jit
-def _norm_rotate(
+def _rms_rope(
     x: tl.tensor,
     weight: tl.tensor,
-    turns: tl.tensor,
-    per_row: tl.tensor,
+    freqs_cis: tl.tensor,
+    per_token: tl.tensor,
     per_head: tl.tensor,
     heads: tl.tensor,
     eps: tl.tensor,
@@ -74,9 +74,9 @@ def _norm_rotate(
     GROUP: tl.constexpr,
 ) -> None:
     """A head is read in three pieces, each padded to a power of two: both halves of the pairs, and the rest."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP + tl.arange(0, GROUP)[:, None]
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP + tl.arange(0, GROUP)[:, None]
     pair, rest = tl.arange(0, HALF)[None, :], 2 * PAIRS + tl.arange(0, REST)[None, :]
-    start, turning, still = x + row * per_row + head * per_head, pair < PAIRS, rest < WIDTH
+    start, turning, still = x + token * per_token + head * per_head, pair < PAIRS, rest < WIDTH
     first = tl.load(start + pair, turning & (head < heads), 0.0).to(tl.float32)
     second = tl.load(start + PAIRS + pair, turning & (head < heads), 0.0).to(tl.float32)
     others = tl.load(start + rest, still & (head < heads), 0.0).to(tl.float32)
@@ -84,8 +84,8 @@ def _norm_rotate(
     scale = tl.rsqrt(squares / WIDTH + eps)[:, None]
     first *= scale * tl.load(weight + pair, turning).to(tl.float32)
     second *= scale * tl.load(weight + PAIRS + pair, turning).to(tl.float32)
-    cos = tl.load(turns + (row * PAIRS + pair) * 4, turning).to(tl.float32)
-    sin = tl.load(turns + (row * PAIRS + pair) * 4 + 2, turning).to(tl.float32)
+    cos = tl.load(freqs_cis + (token * PAIRS + pair) * 4, turning).to(tl.float32)
+    sin = tl.load(freqs_cis + (token * PAIRS + pair) * 4 + 2, turning).to(tl.float32)
     tl.store(start + pair, first * cos - second * sin, turning & (head < heads))
     tl.store(start + PAIRS + pair, first * sin + second * cos, turning & (head < heads))
     tl.store(start + rest, others * scale * tl.load(weight + rest, still).to(tl.float32), still & (head < heads))
@@ -98,28 +98,28 @@ def _swiglu(gate: tl.tensor, value: tl.tensor, count: tl.tensor, BLOCK: tl.const
     tl.store(gate + here, own * tl.sigmoid(own) * tl.load(value + here, here < count).to(tl.float32), here < count)
 
 
-def modulated(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, bands: Bands) -> Tensor:
-    x, (rows, width) = x.contiguous(), x.shape
+def rms_modulate(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
+    x, (tokens, width) = x.contiguous(), x.shape
     out, block = torch.empty_like(x), triton.next_power_of_2(width)
-    _modulated[(rows,)](
-        x, out, weight, modulation, bands.index, *modulation.stride()[:3], width, eps, BLOCK=block, num_warps=8
+    _rms_modulate[(tokens,)](
+        x, out, weight, modulation, adaln_index.index, *modulation.stride()[:3], width, eps, BLOCK=block, num_warps=8
     )
     return out
 
 
-def add_gated_(x: Tensor, h: Tensor, modulation: Tensor, bands: Bands) -> Tensor:
+def gated_add_(x: Tensor, h: Tensor, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
     assert x.is_contiguous()
     grid, gates = (len(x), triton.cdiv(x.shape[1], SPAN)), modulation[:, :, 2]
-    _add_gated[grid](x, h.contiguous(), gates, bands.index, *gates.stride()[:2], x.shape[1], BLOCK=SPAN)
+    _gated_add[grid](x, h.contiguous(), gates, adaln_index.index, *gates.stride()[:2], x.shape[1], BLOCK=SPAN)
     return x
 
 
-def norm_rotate_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
-    (rows, heads, width), pairs = q.shape, rotary.turns.shape[2]
+def rms_rope_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rope: RoPE) -> None:
+    (tokens, heads, width), pairs = q.shape, rope.freqs_cis.shape[2]
     half, rest = triton.next_power_of_2(pairs), triton.next_power_of_2(max(1, width - 2 * pairs))
     for x, weight in ((q, q_weight), (k, k_weight)):
-        _norm_rotate[rows, triton.cdiv(heads, HEADS)](
-            x, weight, rotary.turns, *x.stride()[:2], heads, eps, width, pairs, half, rest, HEADS
+        _rms_rope[tokens, triton.cdiv(heads, HEADS)](
+            x, weight, rope.freqs_cis, *x.stride()[:2], heads, eps, width, pairs, half, rest, HEADS
         )
 
 

@@ -13,30 +13,32 @@ from .ulysses import Projection, Ulysses
 
 
 class ShardedAttention:
-    """Attention over a sequence whose rows are spread over the mesh. All lengths are fixed when it is built."""
+    """Attention over a sequence whose tokens are spread over the mesh. All lengths are fixed when it is built."""
 
     def __init__(
-        self, mesh: Mesh, attend: Attend, rows: int, heads: int, sparse: SparseAttention | None = None
+        self, mesh: Mesh, attend: Attend, tokens: int, heads: int, sparse: SparseAttention | None = None
     ) -> None:
         layout, self._mesh, self._attend, self._sparse = mesh.layout, mesh, attend, sparse
-        self._rows = layout.ulysses_rows(layout.place(mesh.rank).ring, rows)
-        self._ring_rows, self._heads = layout.ring_rows(rows), len(layout.heads(mesh.rank, heads))
-        self._ulysses = Ulysses(mesh.ulysses, self._rows, layout.ulysses_heads(mesh.rank, heads), layout.waves)
+        self._tokens = layout.ulysses_tokens(layout.place(mesh.rank).ring, tokens)
+        self._ring_tokens, self._heads = layout.ring_tokens(tokens), len(layout.heads(mesh.rank, heads))
+        self._ulysses = Ulysses(mesh.ulysses, self._tokens, layout.ulysses_heads(mesh.rank, heads), layout.head_chunks)
 
     def __call__(self, projection: Projection) -> tuple[Tensor, Tensor | None]:
-        """[own rows, heads × D], and under sparse attention the coarse result, [tiles, heads × D]."""
-        link, rows = self._mesh.ulysses, self._rows
+        """[own tokens, heads × D], and under sparse attention the coarse result, [tiles, heads × D]."""
+        link, tokens = self._mesh.ulysses, self._tokens
         if link.size == 1:
             out, coarse = self._own(projection.qkv(projection.input(), 0))
             return out.flatten(1), None if coarse is None else coarse.flatten(1)
-        waves, fine, rough = iter(self._ulysses.waves), list[Callable[[Tensor], None]](), []
+        head_chunks, fine, rough = iter(self._ulysses.head_chunks), list[Callable[[Tensor], None]](), []
         for qkv in self._arrivals(projection):
-            (out, coarse), wave = self._own(qkv), next(waves)
+            (out, coarse), head_chunk = self._own(qkv), next(head_chunks)
             del qkv
-            fine.append(self._ulysses.send_back(out, wave, rows))
+            fine.append(self._ulysses.send_back(out, head_chunk, tokens))
             if coarse is not None:  # every member needs all tiles
-                rough.append(self._ulysses.send_back(coarse.repeat(link.size, 1, 1), wave, [len(coarse)] * link.size))
-        return self._joined(fine, out, rows[link.rank]), None if coarse is None else self._joined(
+                rough.append(
+                    self._ulysses.send_back(coarse.repeat(link.size, 1, 1), head_chunk, [len(coarse)] * link.size)
+                )
+        return self._joined(fine, out, tokens[link.rank]), None if coarse is None else self._joined(
             rough, out, len(coarse)
         )
 
@@ -49,10 +51,10 @@ class ShardedAttention:
         q, k, v = qkv
         if self._sparse is not None:
             return self._sparse(q, k, v)
-        return ring_attention(self._mesh.ring, self._attend, q, k, v, self._ring_rows), None
+        return ring_attention(self._mesh.ring, self._attend, q, k, v, self._ring_tokens), None
 
-    def _joined(self, arrivals: Sequence[Callable[[Tensor], None]], like: Tensor, rows: int) -> Tensor:
-        result = like.new_empty(rows, self._heads, like.shape[-1])
+    def _joined(self, arrivals: Sequence[Callable[[Tensor], None]], like: Tensor, tokens: int) -> Tensor:
+        result = like.new_empty(tokens, self._heads, like.shape[-1])
         for place in arrivals:
             place(result)
         return result.flatten(1)

@@ -38,7 +38,7 @@ class Layout:
     ring: int
     shares: tuple[float, ...]  # each rank's part of the work, in any unit
     exchange: str = QKV
-    waves: int = 1  # groups of heads, of which one travels while another is attended to
+    head_chunks: int = 1  # groups of heads, of which one travels while another is attended to
 
     @property
     def size(self) -> int:
@@ -70,24 +70,24 @@ class Layout:
             shares[self.place(rank)[which]] += share
         return shares
 
-    def _shards(self, rows: int) -> list[range]:
-        return divide(rows, [sum(self.shares[rank] for rank in group) for group in self.groups("tensor")])
+    def _shards(self, tokens: int) -> list[range]:
+        return divide(tokens, [sum(self.shares[rank] for rank in group) for group in self.groups("tensor")])
 
-    def rows(self, rank: int, rows: int) -> range:
-        """The packed rows that `rank` carries through the blocks."""
-        return self._shards(rows)[rank // self.tensor]
+    def tokens(self, rank: int, tokens: int) -> range:
+        """The packed tokens that `rank` carries through the blocks."""
+        return self._shards(tokens)[rank // self.tensor]
 
-    def ulysses_rows(self, ring: int, rows: int) -> list[int]:
-        """How many rows each member of a Ulysses group brings. Their sum is that group's chunk of the ring."""
-        return [len(shard) for shard in self._shards(rows)[ring * self.ulysses : (ring + 1) * self.ulysses]]
+    def ulysses_tokens(self, ring: int, tokens: int) -> list[int]:
+        """How many tokens each member of a Ulysses group brings. Their sum is that group's chunk of the ring."""
+        return [len(shard) for shard in self._shards(tokens)[ring * self.ulysses : (ring + 1) * self.ulysses]]
 
-    def group_rows(self, rank: int, rows: int) -> range:
+    def group_tokens(self, rank: int, tokens: int) -> range:
         """Those of the rank's whole Ulysses group."""
-        first, shards = self.place(rank).ring * self.ulysses, self._shards(rows)
+        first, shards = self.place(rank).ring * self.ulysses, self._shards(tokens)
         return range(shards[first].start, shards[first + self.ulysses - 1].stop)
 
-    def projected_rows(self, rank: int, rows: int) -> range:
-        return self.rows(rank, rows) if self.exchange == QKV else self.group_rows(rank, rows)
+    def projected_tokens(self, rank: int, tokens: int) -> range:
+        return self.tokens(rank, tokens) if self.exchange == QKV else self.group_tokens(rank, tokens)
 
     def projected_heads(self, rank: int, heads: int) -> range:
         held = self.heads(rank, heads)
@@ -96,8 +96,8 @@ class Layout:
         own = divide(len(held), self._shares_along("ulysses"))[self.place(rank).ulysses]
         return held[own.start : own.stop]
 
-    def ring_rows(self, rows: int) -> list[int]:
-        shards = self._shards(rows)
+    def ring_tokens(self, tokens: int) -> list[int]:
+        shards = self._shards(tokens)
         return [sum(map(len, shards[first : first + self.ulysses])) for first in range(0, len(shards), self.ulysses)]
 
     def heads(self, rank: int, heads: int) -> range:

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from ..errors import H3Error
 from ..runtime.devices import LIBRARIES, Device
-from .comm.communicator import Alone, LibraryLink, Link
-from .comm.shm import HostLink
-from .comm.shm_barrier import Meeting
+from .comm.communicator import Communicator, SingleRank, TorchCommunicator
+from .comm.shm import ShmCommunicator
+from .comm.shm_barrier import ShmBarrier
 from .layout import Layout
 
 TRANSPORTS = ("auto", *LIBRARIES, "host")
@@ -32,9 +32,9 @@ Groups = tuple[tuple[int, ...], ...]
 class Mesh:
     layout: Layout
     rank: int
-    tensor: Link
-    ulysses: Link
-    ring: Link
+    tensor: Communicator
+    ulysses: Communicator
+    ring: Communicator
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Membership:
     key: str  # likewise, and never shown to anyone else
 
 
-class Fabric:
+class ProcessGroups:
     """A rank's connection to the rest. Creating a link is collective: all ranks ask for the same ones in one order."""
 
     def __init__(self, member: Membership, device: Device, open_store: Callable[[], dist.Store], scratch: Path) -> None:
         self.rank, self.size = member.rank, len(member.machines)
         self._member, self._device, self._scratch = member, device, scratch
-        self._links: dict[Groups, Link] = {}
+        self._links: dict[Groups, Communicator] = {}
         if self.size > 1 and not self._through_host(range(self.size)):
             dist.init_process_group("gloo", store=open_store(), rank=self.rank, world_size=self.size, timeout=TIMEOUT)
         self.world = self.link((tuple(range(self.size)),))
@@ -62,27 +62,27 @@ class Fabric:
     def _through_host(self, ranks: Sequence[int]) -> bool:
         return self._member.transport == "host" and len({self._member.machines[rank] for rank in ranks}) == 1
 
-    def link(self, groups: Groups) -> Link:
+    def link(self, groups: Groups) -> Communicator:
         """This rank's link, out of a partition of all ranks."""
         if groups not in self._links:
             links = [self._connect(group, f"{self._member.name}-{len(self._links)}-{group[0]}") for group in groups]
             self._links[groups] = next(link for link in links if link is not None)
         return self._links[groups]
 
-    def _connect(self, ranks: Sequence[int], name: str) -> Link | None:
+    def _connect(self, ranks: Sequence[int], name: str) -> Communicator | None:
         if len(ranks) == 1:
-            return Alone() if self.rank in ranks else None
+            return SingleRank() if self.rank in ranks else None
         if self._through_host(ranks):
             if self.rank not in ranks:
                 return None
             place, key = (ranks.index(self.rank), len(ranks)), self._member.key.encode()
-            meet = partial(Meeting, *place, name, key, scratch=self._scratch, seconds=TIMEOUT.total_seconds())
-            return HostLink(*place, self._device, meet)
+            meet = partial(ShmBarrier, *place, name, key, scratch=self._scratch, seconds=TIMEOUT.total_seconds())
+            return ShmCommunicator(*place, self._device, meet)
         library = "gloo" if self._member.transport == "host" else self._member.transport
         group = dist.new_group(list(ranks), timeout=TIMEOUT, backend=library)
         if not isinstance(group, dist.ProcessGroup):  # this rank is no member
             return None
-        return LibraryLink(group, torch.device("cpu") if library == "gloo" else self._device.torch)
+        return TorchCommunicator(group, torch.device("cpu") if library == "gloo" else self._device.torch)
 
     def mesh(self, layout: Layout) -> Mesh:
         return Mesh(layout, self.rank, *(self.link(layout.groups(axis)) for axis in ("tensor", "ulysses", "ring")))
@@ -119,7 +119,7 @@ class Fabric:
             tiles.cpu() == torch.arange(link.size).repeat_interleave(torch.tensor(collected)),
             received.view(link.size, -1) == ranks[:, None],
             link.all_reduce(mine[:1024].clone()) == ranks.sum(),
-            link.pass_on(mine[:1024], 1024)() == ranks[link.rank - 1],
+            link.ring_send_recv(mine[:1024], 1024)() == ranks[link.rank - 1],
         )
         if not all(bool(check.all()) for check in delivered):
             raise H3Error(f"The {self._member.transport} transport delivered wrong data. Use transport=host.")

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from ..attention.kernel import Attend, merge
-from .comm.communicator import Link
+from .comm.communicator import Communicator
 
 
-def ring_attention(link: Link, attend: Attend, q: Tensor, k: Tensor, v: Tensor, rows: Sequence[int]) -> Tensor:
-    """[own rows, H, D] each; `rows` is every member's count. Holds the chunk in use and the one arriving."""
+def ring_attention(
+    link: Communicator, attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int]
+) -> Tensor:
+    """[own tokens, H, D] each; `tokens` is every member's count. Holds the chunk in use and the one arriving."""
     if link.size == 1:
         return attend(q, k, v, False)[0]
     chunk = torch.stack((k, v))
     merged: tuple[Tensor, Tensor] | None = None
     for hop in range(1, link.size + 1):
-        next_size = 2 * rows[(link.rank - hop) % link.size] * q[0].numel()
-        arrival = link.pass_on(chunk.view(-1), next_size) if hop < link.size else None
+        next_size = 2 * tokens[(link.rank - hop) % link.size] * q[0].numel()
+        arrival = link.ring_send_recv(chunk.view(-1), next_size) if hop < link.size else None
         merged = merge(merged, *attend(q, chunk[0], chunk[1], True))
         if arrival is not None:
             chunk = arrival().view(2, -1, *q.shape[1:])

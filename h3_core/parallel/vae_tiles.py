@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .comm.communicator import Link
+from .comm.communicator import Communicator
 
 
 def spread(
-    link: Link, turn: int, count: int, compute: Callable[[range], Tensor], like: Tensor, batch: int = 1
+    link: Communicator, turn: int, count: int, compute: Callable[[range], Tensor], like: Tensor, batch: int = 1
 ) -> list[Tensor] | None:
     """Compute `count` tiles shaped and typed as `like`, a `batch` at a time.
 

@@ -9,7 +9,7 @@ from ..architecture import DiTConfig
 from ..attention.sparse.vsa import GATHERED_ON_DEVICE
 from ..attention.sparse.vsa_tiles import Tiling
 from ..parallel.layout import INT8_INPUT, QKV, Layout
-from ..runtime.memory import CHUNK_ROWS, SPARSE_HEADS, STREAM_SLOTS, resident_count, usable
+from ..runtime.memory import CHUNK_TOKENS, SPARSE_HEADS, STREAM_SLOTS, resident_count, usable
 
 EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
 MERGE_FLOPS = 5000  # what Ring's memory-bound float32 merge of one value costs, in matrix operations of equal time
@@ -53,11 +53,11 @@ class Hardware:
 @dataclass(frozen=True)
 class Workload:
     dit: DiTConfig
-    rows: int
+    tokens: int
     value_bytes: int
     weight_bytes: float | None = None  # per weight of the blocks, where they are held in less than a value's
     lora_bytes: int = 0  # over all blocks
-    kept_states: int = 0  # copies of a rank's rows that the step cache holds
+    kept_states: int = 0  # copies of a rank's tokens that the step cache holds
     tiling: Tiling | None = None  # under sparse attention
     int8: bool = False  # q, k and v round their input
 
@@ -106,34 +106,34 @@ def estimate(layout: Layout, work: Workload, hardware: Hardware) -> Estimate:
 class _Share:
     """A rank's part of one block."""
 
-    rows: int
+    tokens: int
     ffn: int
     inner: int  # channels of the heads that it holds
-    queries: int  # rows after Ulysses' exchange
+    queries: int  # tokens after Ulysses' exchange
     attended: int  # and their channels
 
 
 def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) -> RankCost:
     dit, place, card = work.dit, layout.place(rank), hardware.cards[rank]
-    heads, ring_rows = len(layout.heads(rank, dit.heads)), layout.ring_rows(work.rows)
+    heads, ring_tokens = len(layout.heads(rank, dit.heads)), layout.ring_tokens(work.tokens)
     own = _Share(
-        rows=len(layout.rows(rank, work.rows)),
+        tokens=len(layout.tokens(rank, work.tokens)),
         ffn=len(layout.ffn(rank, dit.ffn)),
         inner=heads * dit.head_dim,
-        queries=ring_rows[place.ring],
+        queries=ring_tokens[place.ring],
         attended=layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim,
     )
     unprojected = heads - len(layout.projected_heads(rank, dit.heads))
     activations, block = _activations(layout, own, work), work.block_bytes(heads, own.ffn, unprojected)
     streamed = dit.blocks - resident_count([block] * dit.blocks, card.room - activations)
 
-    size, row = work.value_bytes, dit.hidden + 4 if layout.exchange == INT8_INPUT else dit.hidden * work.value_bytes
-    there = 3 * (own.inner - own.attended) * size if layout.exchange == QKV else (layout.ulysses - 1) * row
-    there, back = own.rows * there, (own.queries - own.rows) * own.attended * size
+    size, token = work.value_bytes, dit.hidden + 4 if layout.exchange == INT8_INPUT else dit.hidden * work.value_bytes
+    there = 3 * (own.inner - own.attended) * size if layout.exchange == QKV else (layout.ulysses - 1) * token
+    there, back = own.tokens * there, (own.queries - own.tokens) * own.attended * size
     sent = {  # bytes per block
-        "tensor": 2 * own.rows * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor * size,
+        "tensor": 2 * own.tokens * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor * size,
         "ulysses": there + back,
-        "ring": 2 * own.attended * (work.rows - ring_rows[(place.ring + 1) % layout.ring]) * size,
+        "ring": 2 * own.attended * (work.tokens - ring_tokens[(place.ring + 1) % layout.ring]) * size,
     }
     transfer = {}
     for axis, count in sent.items():
@@ -141,15 +141,15 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
         one_machine = len({hardware.cards[member].machine for member in group}) == 1
         transfer[axis] = count / (hardware.link if one_machine else hardware.network)
     rate = card.tflops * 1e12 * EFFICIENCY
-    attention = 4 * own.queries * work.rows * own.attended / rate * (work.tiling.density if work.tiling else 1)
+    attention = 4 * own.queries * work.tokens * own.attended / rate * (work.tiling.density if work.tiling else 1)
     merges = (layout.ring - 1) * own.queries * own.attended * MERGE_FLOPS
-    compute = (2 * own.rows * dit.block_weights(heads, own.ffn) + merges) / rate + attention
-    # Each transfer is hidden as far as it has compute to run beside: Ring's hops and all waves but one have attention,
-    # and a gathered input has the projection of the rank's own rows.
+    compute = (2 * own.tokens * dit.block_weights(heads, own.ffn) + merges) / rate + attention
+    # A transfer hides behind the compute beside it: Ring's hops and all head chunks but one have attention,
+    # and a gathered input has the projection of the rank's own tokens.
     gathering = 0.0 if layout.exchange == QKV else transfer["ulysses"] * there / max(1, there + back)
     hidden = min(transfer["ring"], attention * (1 - 1 / layout.ring))
-    hidden += min(transfer["ulysses"] - gathering, attention) * (1 - 1 / layout.waves)
-    hidden += min(gathering, 6 * own.rows * dit.hidden * own.attended / rate)
+    hidden += min(transfer["ulysses"] - gathering, attention) * (1 - 1 / layout.head_chunks)
+    hidden += min(gathering, 6 * own.tokens * dit.hidden * own.attended / rate)
     hidden *= hardware.overlaps
     upload = streamed * block / card.upload if card.upload else 0.0
     if card.ram is not None and (from_host := streamed * work.block_bytes(dit.heads, dit.ffn)) > card.ram:
@@ -168,35 +168,37 @@ def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) ->
 
 def _activations(layout: Layout, own: _Share, work: Workload) -> int:
     """The peak over a block's stages, in bytes."""
-    dit, chunk = work.dit, min(own.rows, CHUNK_ROWS)
-    state, one, gathered = own.rows * dit.hidden, own.rows * own.inner, own.queries * own.attended
-    waves, gathers = layout.waves, layout.exchange != QKV
-    rows, inner = (chunk, own.attended) if gathers else (own.rows, own.inner)  # projected at once
+    dit, chunk = work.dit, min(own.tokens, CHUNK_TOKENS)
+    state, one, gathered = own.tokens * dit.hidden, own.tokens * own.inner, own.queries * own.attended
+    head_chunks, gathers = layout.head_chunks, layout.exchange != QKV
+    tokens, inner = (chunk, own.attended) if gathers else (own.tokens, own.inner)  # projected at once
     projecting = state + 3 * (gathered if gathers else one) + 3 * chunk * inner // 2
-    if gathers:  # the copies that are sent, the rows that arrive, and a quantised product before it takes its place
-        projecting += state * (layout.ulysses - 1) * (layout.ulysses > 2) + (own.queries - own.rows) * dit.hidden
+    if gathers:  # the copies that are sent, the tokens that arrive, and a quantised product before it takes its place
+        projecting += state * (layout.ulysses - 1) * (layout.ulysses > 2) + (own.queries - own.tokens) * dit.hidden
         projecting += chunk * (dit.hidden * (layout.exchange == INT8_INPUT) + 3 * inner * bool(work.weight_bytes))
     feeding = state + chunk * (2 * own.ffn + dit.hidden)
     if work.weight_bytes:  # a widened matrix or a kernel's 32-bit sums, and a rotated or rounded input
         matrix = dit.hidden * max(own.ffn, 3 * inner)
-        projecting += rows * dit.hidden + max(matrix, 2 * rows * inner)
+        projecting += tokens * dit.hidden + max(matrix, 2 * tokens * inner)
         feeding += chunk * own.ffn + max(matrix, 2 * chunk * own.ffn)
     attending = 4 * gathered + one * (layout.ulysses > 1)  # with the results that arrive meanwhile
     if layout.ring > 1:  # the chunk in use, the one arriving, and the float32 result
-        attending += 4 * max(layout.ring_rows(work.rows)) * own.attended + gathered * 4 // work.value_bytes
+        attending += 4 * max(layout.ring_tokens(work.tokens)) * own.attended + gathered * 4 // work.value_bytes
     if work.tiling:  # a few heads' tiles and result, their float32 scores, and the copied keys and values
         heads, tiles = min(own.attended // dit.head_dim, SPARSE_HEADS), len(work.tiling.slots)
         attending += heads * (5 * work.tiling.slots.numel() * dit.head_dim + 8 * tiles**2 // work.value_bytes)
         attending += min(4 * GATHERED_ON_DEVICE, 2 * heads * tiles * work.tiling.slots.numel() * dit.head_dim)
     exchanging = 0
-    if layout.ulysses > 1 and not gathers:  # all q, k and v, and each wave under way both as sent and as received
+    if layout.ulysses > 1 and not gathers:  # all q, k and v, and each head chunk under way both as sent and as received
         exchanging = (
-            3 * one + (3 * one + 3 * gathered) * min(waves, 2) // waves + (one + gathered) * max(0, waves - 2) // waves
+            3 * one
+            + (3 * one + 3 * gathered) * min(head_chunks, 2) // head_chunks
+            + (one + gathered) * max(0, head_chunks - 2) // head_chunks
         )
     summing = 2 * state if layout.tensor > 1 else 0  # a block's result, and the other slices' as they arrive
     modulation = 2 * 4 * 18 * dit.blocks * dit.hidden  # four levels of one step, and their stacked copy
     small = (
-        own.queries if gathers else own.rows
-    ) * 2 * dit.head_dim + own.rows * 24 * dit.video_channels  # rotary angles, latents and velocities
+        own.queries if gathers else own.tokens
+    ) * 2 * dit.head_dim + own.tokens * 24 * dit.video_channels  # rotary angles, latents and velocities
     peak = max(projecting, feeding, attending, exchanging, summing)
     return (state * (1 + work.kept_states) + peak + modulation + small) * work.value_bytes

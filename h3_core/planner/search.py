@@ -11,11 +11,11 @@ from .cost_model import Estimate, Hardware, Workload, estimate
 
 MARGIN = 1.05  # how much faster a layout must look to displace a simpler one, so that noise does not decide
 SLACK = 1.25  # the most by which the memory estimate is too high
-WAVE_HEADS, MAX_WAVES, WAVE_ROWS = 7, 4, 4096  # a wave must still fill the card
+MIN_CHUNK_HEADS, MAX_HEAD_CHUNKS, MIN_OVERLAP_TOKENS = 7, 4, 4096  # a head chunk must still fill the card
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ParallelConfig:
     """What the user fixed. None is left to the planner."""
 
     tensor: int | None = None
@@ -23,12 +23,12 @@ class Wishes:
     ring: int | None = None
     shares: tuple[float, ...] | None = None
     exchange: str | None = None
-    waves: int | None = None
+    head_chunks: int | None = None
 
     @staticmethod
     def checked(
         tensor: int | None, ulysses: int | None, ring: int | None, shares: str | Sequence[float] | None
-    ) -> "Wishes":
+    ) -> "ParallelConfig":
         def degree(name: str, value: int | None) -> int | None:
             return None if value is None else whole_number(name, value, 1, MAX_DEVICES)
 
@@ -37,15 +37,15 @@ class Wishes:
             parts = None if given is None else tuple(positive_number("A share", part) for part in given)
         except (ValueError, TypeError):
             raise H3Error(f"shares is {shares!r}. Give one number per device, like 3,2.") from None
-        return Wishes(degree("tensor", tensor), degree("ulysses", ulysses), degree("ring", ring), parts)
+        return ParallelConfig(degree("tensor", tensor), degree("ulysses", ulysses), degree("ring", ring), parts)
 
 
-def layouts(devices: int, heads: int, wishes: Wishes, ring_allowed: bool = True) -> list[Layout]:
+def layouts(devices: int, heads: int, parallel: ParallelConfig, ring_allowed: bool = True) -> list[Layout]:
     """Every layout that honours the wishes, the simplest first."""
-    shares = (1.0,) * devices if wishes.shares is None else wishes.shares
+    shares = (1.0,) * devices if parallel.shares is None else parallel.shares
     if len(shares) != devices:
         raise H3Error(f"shares has {len(shares)} numbers for {devices} device(s). Give one per device, or none.")
-    wished = {"tensor": wishes.tensor, "ulysses": wishes.ulysses, "ring": wishes.ring}
+    wished = {"tensor": parallel.tensor, "ulysses": parallel.ulysses, "ring": parallel.ring}
     degrees = range(1, devices + 1)
     found = [Layout(t, devices // (t * r), r, shares) for t in degrees for r in degrees if devices % (t * r) == 0]
     found = [
@@ -75,17 +75,17 @@ def layouts(devices: int, heads: int, wishes: Wishes, ring_allowed: bool = True)
     return found
 
 
-def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: bool) -> list[Estimate]:
+def survey(work: Workload, hardware: Hardware, parallel: ParallelConfig, ring_allowed: bool) -> list[Estimate]:
     """An estimate for every possible layout. Unequal cards get shares by speed, unless memory rules that out."""
     cards = hardware.cards
-    found = layouts(len(cards), work.dit.heads, wishes, ring_allowed)
-    if len(cards) > work.rows:
+    found = layouts(len(cards), work.dit.heads, parallel, ring_allowed)
+    if len(cards) > work.tokens:
         raise H3Error(
-            f"This clip has {work.rows} tokens, fewer than there are devices. Make it larger, or use fewer devices."
+            f"This clip has {work.tokens} tokens, fewer than there are devices. Make it larger, or use fewer devices."
         )
-    estimates = [estimate(_tuned(layout, work, hardware, wishes), work, hardware) for layout in found]
+    estimates = [estimate(_tuned(layout, work, hardware, parallel), work, hardware) for layout in found]
     if (
-        wishes.shares is not None
+        parallel.shares is not None
         or len({(card.model, card.memory and round(card.memory / GIB / 4)) for card in cards}) == 1
     ):
         return estimates
@@ -98,19 +98,20 @@ def survey(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: boo
     return estimates
 
 
-def _tuned(layout: Layout, work: Workload, hardware: Hardware, wishes: Wishes) -> Layout:
-    """With the exchange that sends fewer bytes, in waves where transfers overlap with compute."""
+def _tuned(layout: Layout, work: Workload, hardware: Hardware, parallel: ParallelConfig) -> Layout:
+    """With the exchange that sends fewer bytes, in head chunks where transfers overlap with compute."""
     if layout.ulysses == 1:
         return layout
     dit, int8 = work.dit, work.int8 and all(card.int8 for card in hardware.cards)
     heads = dit.heads / (layout.tensor * layout.ulysses)
     narrower = dit.hidden * (1 if int8 else work.value_bytes) < 3 * heads * dit.head_dim * work.value_bytes
     # Ring has transfers of its own under way, and two of NCCL's groups at once can deadlock.
-    overlaps = hardware.overlaps and layout.ring == 1 and work.rows >= WAVE_ROWS
+    overlaps = hardware.overlaps and layout.ring == 1 and work.tokens >= MIN_OVERLAP_TOKENS
     return replace(
         layout,
-        exchange=wishes.exchange or (QKV if not narrower else INT8_INPUT if int8 else INPUT),
-        waves=wishes.waves or (max(1, min(int(heads / WAVE_HEADS), MAX_WAVES)) if overlaps else 1),
+        exchange=parallel.exchange or (QKV if not narrower else INT8_INPUT if int8 else INPUT),
+        head_chunks=parallel.head_chunks
+        or (max(1, min(int(heads / MIN_CHUNK_HEADS), MAX_HEAD_CHUNKS)) if overlaps else 1),
     )
 
 
@@ -133,8 +134,8 @@ def best(estimates: Sequence[Estimate]) -> Estimate:
     return next(found for found in fitting if found.seconds <= quickest * MARGIN)
 
 
-def plan(work: Workload, hardware: Hardware, wishes: Wishes, ring_allowed: bool) -> Estimate:
-    chosen = best(survey(work, hardware, wishes, ring_allowed))
+def plan(work: Workload, hardware: Hardware, parallel: ParallelConfig, ring_allowed: bool) -> Estimate:
+    chosen = best(survey(work, hardware, parallel, ring_allowed))
     warnings = []
     for cost, card in zip(chosen.ranks, hardware.cards, strict=True):
         needs = f"Even with its blocks streamed, this clip needs about {size_text(cost.memory)} on each {card.model}"

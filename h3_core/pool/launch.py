@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ..rpc.auth import Rendezvous
-from ..rpc.worker_args import Orders
+from ..rpc.worker_args import WorkerArgs
 from ..runtime.devices import worker_environment
 
 log = logging.getLogger("h3_pool")
@@ -31,7 +31,7 @@ def start_worker(
     mailbox: int | str | None = None,
 ) -> subprocess.Popen[bytes]:
     threads = max(1, torch.get_num_threads() // len(devices))
-    orders = Orders(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
+    args = WorkerArgs(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
     flags = ["-s"] if sys.flags.no_user_site else []  # as portable ComfyUI runs
     command = [sys.executable, *flags, str(BOOT_SCRIPT)]
     inherited = [mailbox] if isinstance(mailbox, int) else []
@@ -40,7 +40,7 @@ def start_worker(
     assert process.stdin is not None
     try:
         with process.stdin:
-            process.stdin.write(json.dumps(asdict(orders)).encode())
+            process.stdin.write(json.dumps(asdict(args)).encode())
     except BrokenPipeError:
         pass  # it has already ended, which the caller will see
     return process

@@ -19,8 +19,8 @@ from ..rpc.auth import Rendezvous
 from ..runtime.devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
 from .progress import Activity
 from .scratch import Scratch
-from .startup import muster
-from .worker_group import Crew
+from .startup import start_workers
+from .worker_group import WorkerGroup
 
 log = logging.getLogger("h3_pool")
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Setbacks:
+class RestartHistory:
     """Each time that one run has lost its workers."""
 
     errors: list[type[WorkersLostError]] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Setbacks:
 class Workers:
     """A pool that is up."""
 
-    crew: Crew
+    group: WorkerGroup
     facts: tuple[DeviceFacts, ...]
     machines: tuple[int, ...]
     transport: str
@@ -58,7 +58,7 @@ class Workers:
 
     def hardware(self) -> Hardware:
         """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
-        memory, ram = zip(*self.crew.wait(self.crew.ask_all("memory"), DEVICE_SECONDS), strict=True)
+        memory, ram = zip(*self.group.wait(self.group.ask_all("memory"), DEVICE_SECONDS), strict=True)
         places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
         cards = []
         for rank, own in enumerate(self.facts):
@@ -72,11 +72,11 @@ class Workers:
         return vendor_of(self.facts[0].device) is Vendor.CPU
 
 
-class _Belongings:
+class _Resources:
     """What must go when the pool does. Kept apart so that the finaliser does not keep the pool alive."""
 
     def __init__(self) -> None:
-        self.crew: Crew | None = None
+        self.group: WorkerGroup | None = None
         self.scratch: Scratch | None = None
         self.released, self._owner = False, os.getpid()
         self.stopped = False  # since the workers were last asked for
@@ -95,9 +95,9 @@ class _Belongings:
         self.clear()
 
     def clear(self) -> None:
-        crew, scratch, self.crew, self.scratch = self.crew, self.scratch, None, None
-        if crew is not None:
-            crew.stop()
+        group, scratch, self.group, self.scratch = self.group, self.scratch, None, None
+        if group is not None:
+            group.stop()
         if scratch is not None:
             scratch.close()
 
@@ -125,13 +125,13 @@ class Pool:
         self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
         self._workers: Workers | None = None
         self.turn, self.activity = threading.RLock(), Activity()
-        self._belongings = _Belongings()
-        weakref.finalize(self, self._belongings.release)
+        self._resources = _Resources()
+        weakref.finalize(self, self._resources.release)
 
     @property
     def scratch(self) -> Path:
         """A private folder that goes when the pool does, even if this process is killed."""
-        scratch = self._belongings.scratch = self._belongings.scratch or Scratch()
+        scratch = self._resources.scratch = self._resources.scratch or Scratch()
         scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
         return scratch.path
 
@@ -142,30 +142,32 @@ class Pool:
         self.close()
 
     def close(self) -> None:
-        self._belongings.release()
+        self._resources.release()
 
     def stop(self) -> None:
         """From any thread: end the workers, a run in progress and the folder. The next use starts anew."""
-        self._belongings.stopped = True
-        self._belongings.clear()
+        self._resources.stopped = True
+        self._resources.clear()
 
     @property
     def workers(self) -> Workers | None:
         """To look at. `use` gives them to work with."""
-        return self._workers if self._workers is not None and self._workers.crew.running else None
+        return self._workers if self._workers is not None and self._workers.group.running else None
 
     @property
     def held(self) -> list[int]:
         """The bytes of weights on each device, as last reported."""
-        crew = self._belongings.crew
-        return [member.pulse.held for member in crew.members] if crew and crew.running else [0] * len(self.devices)
+        group = self._resources.group
+        return (
+            [member.heartbeat.held for member in group.members] if group and group.running else [0] * len(self.devices)
+        )
 
     def unload(self) -> None:
         """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
         with self.turn:
-            if (crew := self._belongings.crew) is not None and crew.running:
+            if (group := self._resources.group) is not None and group.running:
                 try:
-                    crew.wait(crew.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
+                    group.wait(group.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
                 except H3Error as error:
                     log.warning("Stopped the pool to free its memory. %s", error)
 
@@ -174,12 +176,12 @@ class Pool:
         """The workers, idle and in step. Threads take turns."""
         with self.turn:
             if self.activity.progress is None:
-                self._belongings.stopped = False
+                self._resources.stopped = False
             if (workers := self.workers) is not None:
                 try:
-                    workers.crew.drain(DRAIN_SECONDS)
+                    workers.group.drain(DRAIN_SECONDS)
                 except H3Error as error:
-                    self._belongings.poll(self._poll)
+                    self._resources.poll(self._poll)
                     self.activity.problem = str(error)
                     log.warning("Restarting the pool. %s", error)
             if (workers := self.workers) is None:
@@ -192,13 +194,13 @@ class Pool:
         """Have the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
         with self.turn:
             if self.activity.progress is None:
-                self._belongings.stopped = False
+                self._resources.stopped = False
             with self.activity.stage(name, total):
                 yield
 
-    def persist(self, work: Callable[[Workers], T], setbacks: Setbacks | None = None) -> T:
+    def run_with_restarts(self, work: Callable[[Workers], T], restarts: RestartHistory | None = None) -> T:
         """Work that may be repeated, on new workers if it loses them. Each time they get longer to show life."""
-        errors = (setbacks or Setbacks()).errors
+        errors = (restarts or RestartHistory()).errors
         while True:
             try:
                 with self.use(patience=2 ** len(errors)) as workers:
@@ -211,43 +213,45 @@ class Pool:
                 log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
 
     def _start(self, patience: int) -> Workers:
-        belongings, wanted = self._belongings, self._transport
-        poll = partial(belongings.poll, self._poll)  # not our own method: the crew must not keep the pool alive
+        resources, wanted = self._resources, self._transport
+        poll = partial(resources.poll, self._poll)  # not our own method: the crew must not keep the pool alive
         poll()
-        crew = belongings.crew = Crew(muster(self.devices, self._rendezvous, self.scratch, poll), poll, patience)
+        group = resources.group = WorkerGroup(
+            start_workers(self.devices, self._rendezvous, self.scratch, poll), poll, patience
+        )
         try:
-            facts, machines = _introduce(crew)
+            facts, machines = _introduce(group)
             transport = transport_for(wanted, facts, machines)
             try:
-                link, network = _join(crew, machines, transport)
+                link, network = _join(group, machines, transport)
             except H3Error as error:
-                if wanted != "auto" or transport == "host" or belongings.released or belongings.stopped:
+                if wanted != "auto" or transport == "host" or resources.released or resources.stopped:
                     raise
                 log.warning(
                     "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
                 )
-                crew.stop()  # a library that failed or hung leaves its processes unusable
+                group.stop()  # a library that failed or hung leaves its processes unusable
                 self._transport = "host"
                 return self._start(patience)
         except BaseException:
-            crew.stop()
+            group.stop()
             raise
         log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
-        return Workers(crew, facts, machines, transport, link, network, self._workers.kernels if self._workers else {})
+        return Workers(group, facts, machines, transport, link, network, self._workers.kernels if self._workers else {})
 
 
-def _introduce(crew: Crew) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
-    for rank, member in enumerate(crew.members):
+def _introduce(group: WorkerGroup) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
+    for rank, member in enumerate(group.members):
         member.label = f"Rank {rank}"
-    facts: tuple[DeviceFacts, ...] = tuple(crew.wait(crew.ask_all("describe"), DEVICE_SECONDS))
-    for member, own in zip(crew.members, facts, strict=True):
+    facts: tuple[DeviceFacts, ...] = tuple(group.wait(group.ask_all("describe"), DEVICE_SECONDS))
+    for member, own in zip(group.members, facts, strict=True):
         member.label += f" ({own.device} on {member.machine})" if member.machine else f" ({own.device})"
         if library_of(own.device) != library_of(facts[0].device):
             raise H3Error(
                 f"{member.label} is another kind of device than {facts[0].device}. A pool uses devices of one kind."
             )
-    names = list(dict.fromkeys(member.machine for member in crew.members))
-    return facts, tuple(names.index(member.machine) for member in crew.members)
+    names = list(dict.fromkeys(member.machine for member in group.members))
+    return facts, tuple(names.index(member.machine) for member in group.members)
 
 
 def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
@@ -272,15 +276,15 @@ def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[
     return "host"
 
 
-def _join(crew: Crew, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
+def _join(group: WorkerGroup, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
     """Form the process group, and measure its speed within a machine and overall."""
     ranks, name, key = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}", secrets.token_hex(16)
-    store = crew.wait(crew.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
+    store = group.wait(group.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
     orders = {rank: {"member": Membership(rank, machines, transport, name, key), "store": store} for rank in ranks}
-    crew.wait(crew.ask("join", orders, collective=True), TRANSPORT_SECONDS)
+    group.wait(group.ask("join", orders, collective=True), TRANSPORT_SECONDS)
 
     def speed(groups: Sequence[Sequence[int]]) -> float:
-        speeds = crew.wait(crew.ask_all("probe", groups=groups, collective=True), TRANSPORT_SECONDS)
+        speeds = group.wait(group.ask_all("probe", groups=groups, collective=True), TRANSPORT_SECONDS)
         return min((speed for speed in speeds if speed), default=float("inf"))
 
     overall = speed([tuple(ranks)])

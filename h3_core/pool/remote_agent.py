@@ -20,7 +20,7 @@ MAX_CRASHES = 3
 SOUND_SECONDS = 60.0  # a worker that lived this long did not crash for being set up wrongly
 
 
-def lend(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
+def serve(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
     """A worker leaves with its pool, which frees its device; a fresh one then waits for the pool to start again."""
     machine = f"{socket.gethostname()}-{secrets.token_hex(2)}"
     processes: dict[int, subprocess.Popen[bytes]] = {}

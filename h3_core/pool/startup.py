@@ -16,18 +16,20 @@ from pathlib import Path
 from ..errors import H3Error, WorkersLostError
 from ..rpc import shm_buffer
 from ..rpc.auth import Rendezvous, admit
-from ..rpc.worker_args import last_words
+from ..rpc.worker_args import crash_log_path
 from ..runtime.devices import REMOTE
 from .launch import CALLERS_MACHINE, end_workers, start_worker
-from .worker_group import TICK, Member
+from .worker_group import TICK, WorkerHandle
 
 log = logging.getLogger("h3_pool")
 
-MUSTER_SECONDS = 300.0
+STARTUP_SECONDS = 300.0
 MAX_HANDSHAKES = 256  # at once, so that strangers cannot use up threads or descriptors
 
 
-def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: Callable[[], None]) -> list[Member]:
+def start_workers(
+    devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: Callable[[], None]
+) -> list[WorkerHandle]:
     """The members in rank order: this machine's, then each other machine's."""
     local = [device for device in devices if device != REMOTE]
     remote = len(devices) - len(local)
@@ -38,10 +40,10 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
             f"Cannot listen on {rendezvous}: {error.strerror}. Use an address of this machine and a free port."
         ) from None
     processes: list[subprocess.Popen[bytes]] = []
-    members: dict[tuple[str, int], Member] = {}
-    mailboxes: list[tuple[shm_buffer.Mailbox | None, shm_buffer.Mailbox | None]] = []
+    members: dict[tuple[str, int], WorkerHandle] = {}
+    mailboxes: list[tuple[shm_buffer.ShmBuffer | None, shm_buffer.ShmBuffer | None]] = []
     with listener, ExitStack() as descriptors:
-        door = _Door(listener, rendezvous.secret)
+        door = _Acceptor(listener, rendezvous.secret)
         rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         try:
             for index in range(len(local)):
@@ -55,7 +57,7 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                     remote,
                     rendezvous,
                 )
-            deadline = time.monotonic() + MUSTER_SECONDS
+            deadline = time.monotonic() + STARTUP_SECONDS
             while len(members) < len(devices):
                 poll()
                 _check(local, processes, len(devices) - len(members), rendezvous, deadline)
@@ -63,7 +65,10 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
                     continue
                 members = {key: other for key, other in members.items() if other.process or _still_there(other)}
                 if member.machine == CALLERS_MACHINE:
-                    member.process, member.last_words = processes[member.index], last_words(scratch, member.index)
+                    member.process, member.crash_log_path = (
+                        processes[member.index],
+                        crash_log_path(scratch, member.index),
+                    )
                     member.channel.outbox, member.channel.inbox = mailboxes[member.index]
                 elif sum(machine != CALLERS_MACHINE for machine, _ in members) == remote:
                     log.warning("%s offers more devices than are listed as remote; one is left out.", member.machine)
@@ -78,7 +83,7 @@ def muster(devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: 
     return [members[key] for key in sorted(members)]
 
 
-def _still_there(member: Member) -> bool:
+def _still_there(member: WorkerHandle) -> bool:
     """A guest that left while others were awaited must give up its place. So far it has sent only heartbeats."""
     with selectors.DefaultSelector() as selector:
         selector.register(member.channel.connection, selectors.EVENT_READ)
@@ -106,21 +111,21 @@ def _check(
             )
     if time.monotonic() > deadline:
         raise H3Error(
-            f"{absent} worker(s) did not connect to {rendezvous} within {MUSTER_SECONDS:.0f} s. Check the firewall "
+            f"{absent} worker(s) did not connect to {rendezvous} within {STARTUP_SECONDS:.0f} s. Check the firewall "
             "and, for remote devices, that `h3-pool worker --join` runs on their machines."
         )
 
 
-class _Door:
+class _Acceptor:
     """Each handshake has its own thread, so a stranger who says nothing delays nobody."""
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
         listener.settimeout(TICK)
         self._listener, self._secret = listener, secret
-        self._admitted: queue.SimpleQueue[Member] = queue.SimpleQueue()
+        self._admitted: queue.SimpleQueue[WorkerHandle] = queue.SimpleQueue()
         self._room = threading.Semaphore(MAX_HANDSHAKES)
 
-    def next_member(self) -> Member | None:
+    def next_member(self) -> WorkerHandle | None:
         try:
             connection, (host, _) = self._listener.accept()
         except OSError:  # nobody came, or left again at once
@@ -137,7 +142,7 @@ class _Door:
             channel = admit(connection, self._secret)
             machine, index, pid = channel.receive()
             connection.settimeout(None)
-            self._admitted.put(Member(channel, machine, index, pid))
+            self._admitted.put(WorkerHandle(channel, machine, index, pid))
         except OSError as error:
             log.warning("Turned away a connection from %s: %s.", host, error)
             connection.close()

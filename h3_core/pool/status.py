@@ -3,7 +3,7 @@
 from typing import Any
 
 from .pool import Pool
-from .worker_group import Member
+from .worker_group import WorkerHandle
 
 QUIET_SECONDS = 5.0
 DOING = {"load": "loading", "reserve": "loading", "begin": "loading", "predict": "sampling"}
@@ -25,8 +25,8 @@ def status(pool: Pool) -> dict[str, Any]:
         found["transport"] = workers.transport
         found["workers"] = [
             {"device": facts.device, "model": facts.model, "pid": member.pid, "state": _state(member)}
-            | {"used": member.pulse.used, "weights": member.pulse.held, "capacity": facts.capacity}
-            for facts, member in zip(workers.facts, workers.crew.members, strict=True)
+            | {"used": member.heartbeat.used, "weights": member.heartbeat.held, "capacity": facts.capacity}
+            for facts, member in zip(workers.facts, workers.group.members, strict=True)
         ]
     if progress and progress.total:
         found["progress"] = {
@@ -42,7 +42,7 @@ def status(pool: Pool) -> dict[str, Any]:
     return found
 
 
-def _state(member: Member) -> str:
+def _state(member: WorkerHandle) -> str:
     if member.lost or member.silence > QUIET_SECONDS:
         return "lost" if member.lost else "silent"
-    return DOING.get(member.pulse.job, "busy" if member.pulse.job else "idle")
+    return DOING.get(member.heartbeat.job, "busy" if member.heartbeat.job else "idle")

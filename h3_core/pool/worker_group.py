@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import H3Error, OutOfMemoryError, WorkersLostError
-from ..rpc.channel import BRIEF_JOBS, Channel
-from ..rpc.heartbeat import Pulse
+from ..rpc.channel import ZERO_COPY_JOBS, Channel
+from ..rpc.heartbeat import Heartbeat
 from ..runtime.devices import is_out_of_memory
 from .launch import end_workers
 
@@ -26,7 +26,7 @@ CONSENSUS_SECONDS = 5.0  # for all ranks to refuse a collective request once one
 
 
 @dataclass
-class Member:
+class WorkerHandle:
     channel: Channel
     machine: str
     index: int
@@ -35,13 +35,13 @@ class Member:
     label: str = ""
     silence: float = 0.0
     lost: bool = False
-    pulse: Pulse = field(default_factory=Pulse)
-    last_words: Path | None = None
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    crash_log_path: Path | None = None
     outbox: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
 
 
 @dataclass
-class Request:
+class PendingCall:
     number: int
     job: str
     ranks: tuple[int, ...]
@@ -54,19 +54,19 @@ class Request:
         return len(self.results) + len(self.refusals) == len(self.ranks)
 
 
-class Crew:
+class WorkerGroup:
     """Whatever leaves ranks out of step stops all of them and raises an H3Error.
 
     `poll` is called while waiting and may raise to cancel. The workers then finish what they were asked in the
     background, and `drain` waits for that.
     """
 
-    def __init__(self, members: Sequence[Member], poll: Callable[[], None], patience: int = 1) -> None:
+    def __init__(self, members: Sequence[WorkerHandle], poll: Callable[[], None], patience: int = 1) -> None:
         """`patience` multiplies the time after which a worker counts as frozen."""
         self.members, self.running, self._patience = members, True, patience
         self._poll = poll
         self._events: queue.SimpleQueue[tuple[int, int, str, Any]] = queue.SimpleQueue()
-        self._open: dict[int, Request] = {}
+        self._open: dict[int, PendingCall] = {}
         self._numbers = itertools.count()
         for rank in range(len(members)):
             for carry in (self._read, self._write):
@@ -77,8 +77,8 @@ class Crew:
         try:
             while True:
                 message, member.silence = member.channel.receive(), 0.0
-                if isinstance(message, Pulse):
-                    member.pulse = message
+                if isinstance(message, Heartbeat):
+                    member.heartbeat = message
                 else:
                     self._events.put((rank, message[0], message[1], message[2]))
                 del message
@@ -91,24 +91,24 @@ class Crew:
         member = self.members[rank]
         try:
             while (message := member.outbox.get()) is not None:
-                member.channel.send(message, brief=message[1] in BRIEF_JOBS)
+                member.channel.send(message, zero_copy=message[1] in ZERO_COPY_JOBS)
         except Exception as error:
             self._events.put((rank, -1, "lost", str(error)))
 
-    def ask(self, job: str, arguments: Mapping[int, dict[str, Any]], *, collective: bool = False) -> Request:
+    def ask(self, job: str, arguments: Mapping[int, dict[str, Any]], *, collective: bool = False) -> PendingCall:
         """`arguments` is by rank. In a collective job, ranks wait for each other."""
-        request = Request(next(self._numbers), job, tuple(arguments), collective)
+        request = PendingCall(next(self._numbers), job, tuple(arguments), collective)
         self._open[request.number] = request
         for rank, own in arguments.items():
             self.members[rank].outbox.put((request.number, job, own))
         return request
 
-    def ask_all(self, job: str, *, collective: bool = False, **arguments: Any) -> Request:
+    def ask_all(self, job: str, *, collective: bool = False, **arguments: Any) -> PendingCall:
         return self.ask(job, dict.fromkeys(range(len(self.members)), arguments), collective=collective)
 
     def wait(
         self,
-        request: Request,
+        request: PendingCall,
         seconds: float | None = None,
         *,
         expected: float | None = None,
@@ -125,7 +125,7 @@ class Crew:
                 self._fail(H3Error(next(iter(request.refusals.values()))))
             if time.monotonic() > deadline:
                 self._fail(_stalled(late, f"did not finish '{request.job}' in time"))
-            if seconds is None and min(member.pulse.still for member in late) > stall * self._patience:
+            if seconds is None and min(member.heartbeat.still for member in late) > stall * self._patience:
                 self._fail(_stalled(late, f"has been stuck in '{request.job}' for {stall * self._patience:.0f} s"))
             self._take_event(cancellable)
         if request.refusals:
@@ -203,17 +203,19 @@ class Crew:
             member.channel.close()
 
 
-def _stalled(late: Sequence[Member], what: str) -> WorkersLostError:
+def _stalled(late: Sequence[WorkerHandle], what: str) -> WorkersLostError:
     """Those that only wait for the others are not to blame."""
-    blamed = [member for member in late if not member.pulse.exchanging] or late
-    stacks = "".join(f"\n{member.label} is at:\n{member.pulse.stack}" for member in blamed if member.pulse.stack)
+    blamed = [member for member in late if not member.heartbeat.exchanging] or late
+    stacks = "".join(
+        f"\n{member.label} is at:\n{member.heartbeat.stack}" for member in blamed if member.heartbeat.stack
+    )
     names = ", ".join(member.label for member in blamed)
     return WorkersLostError(f"{names} {what}. Check the device, then run again.{stacks}")
 
 
-def _crash(member: Member) -> str:
+def _crash(member: WorkerHandle) -> str:
     try:
-        stack = member.last_words.read_text(errors="replace") if member.last_words else ""
+        stack = member.crash_log_path.read_text(errors="replace") if member.crash_log_path else ""
     except OSError:  # it could not make the file
         return ""
     return f"\n{stack[:8000]}" if stack else ""

@@ -15,7 +15,7 @@ from ..cache.block_cache import Decision
 from ..cache.config import CacheConfig
 from ..errors import H3Error
 from ..geometry import ClipShape
-from ..model.conditioning import Anchor, Cited, Conditioning
+from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
 from ..parallel.layout import Layout
 from ..parallel.mesh import Membership
 from ..runtime.devices import DeviceFacts
@@ -23,15 +23,15 @@ from ..runtime.sockets import fill, read
 from ..weights.component import Address
 from ..weights.lora.adapter import LoraAddress
 from ..weights.safetensors_file import DTYPES
-from .heartbeat import Pulse
-from .shm_buffer import Mailbox
+from .heartbeat import Heartbeat
+from .shm_buffer import ShmBuffer
 
-_OF_A_RUN = Anchor, CacheConfig, Cited, ClipShape, Conditioning, Decision, Layout, Sparsity
-RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, Pulse, *_OF_A_RUN)}
+_OF_A_RUN = KeyframeLatent, CacheConfig, ReferenceLatent, ClipShape, Conditioning, Decision, Layout, Sparsity
+RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, Heartbeat, *_OF_A_RUN)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
 IN_MAILBOX = 2**31  # added to the length of a tree whose tensors are there
-BRIEF_JOBS = {"predict"}  # whose tensors nobody keeps, so that they can be used where they arrive
+ZERO_COPY_JOBS = {"predict"}  # whose tensors nobody keeps, so that they can be used where they arrive
 
 
 def _flatten(value: Any, tensors: list[Tensor]) -> Any:
@@ -79,15 +79,15 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connection = connection
         self._sending = threading.Lock()
-        self.outbox: Mailbox | None = None
-        self.inbox: Mailbox | None = None
+        self.outbox: ShmBuffer | None = None
+        self.inbox: ShmBuffer | None = None
 
-    def send(self, message: Any, brief: bool = False) -> None:
+    def send(self, message: Any, zero_copy: bool = False) -> None:
         tensors: list[Tensor] = []
         tree = json.dumps(_flatten(message, tensors)).encode()
         pieces = list(map(_bytes_of, tensors))
         with self._sending:
-            posted = brief and (outbox := self.outbox) is not None and outbox.put(pieces)
+            posted = zero_copy and (outbox := self.outbox) is not None and outbox.put(pieces)
             self.connection.sendall((len(tree) + posted * IN_MAILBOX).to_bytes(4, "big") + tree)
             for piece in () if posted else pieces:
                 self.connection.sendall(piece)

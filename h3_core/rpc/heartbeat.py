@@ -16,7 +16,7 @@ SHOWN_FRAMES = 8
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     held: int = 0  # bytes of weights
     used: int = 0  # bytes in all
     job: str = ""
@@ -25,7 +25,7 @@ class Pulse:
     exchanging: bool = False  # that call waits for other ranks
 
 
-class Stillness:
+class StallDetector:
     """Watches the main thread from another. A hung device keeps a worker alive, but inside one call."""
 
     def __init__(self) -> None:

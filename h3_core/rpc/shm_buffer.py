@@ -20,7 +20,7 @@ LEAST_BYTES = 2**16  # that are worth it
 ALIGNMENT = 64
 
 
-class Mailbox:
+class ShmBuffer:
     """One way. Its first byte tells that it is full; then the next message takes the socket, so nobody ever waits."""
 
     def __init__(self, memory: memoryview) -> None:
@@ -60,7 +60,7 @@ def create() -> int | str | None:
     return descriptor
 
 
-def open_pair(handle: int | str) -> tuple[Mailbox, Mailbox]:
+def open_pair(handle: int | str) -> tuple[ShmBuffer, ShmBuffer]:
     """To the worker, and from it."""
     memory = mmap.mmap(handle, 2 * BYTES) if isinstance(handle, int) else mmap.mmap(-1, 2 * BYTES, handle)  # type: ignore[arg-type]
-    return Mailbox(memoryview(memory)[:BYTES]), Mailbox(memoryview(memory)[BYTES:])
+    return ShmBuffer(memoryview(memory)[:BYTES]), ShmBuffer(memoryview(memory)[BYTES:])

@@ -11,7 +11,7 @@ REFUSED = 3  # a worker's exit code when the pool does not accept it
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerArgs:
     """What a worker is told at birth. It arrives on standard input, where no other user can read the secret."""
 
     rendezvous: Rendezvous
@@ -25,11 +25,11 @@ class Orders:
     mailbox: int | str | None
 
     @staticmethod
-    def parse(text: bytes) -> "Orders":
+    def parse(text: bytes) -> "WorkerArgs":
         fields = json.loads(text)
-        return Orders(Rendezvous(**fields.pop("rendezvous")), **fields)
+        return WorkerArgs(Rendezvous(**fields.pop("rendezvous")), **fields)
 
 
-def last_words(scratch: str | Path, index: int) -> Path:
+def crash_log_path(scratch: str | Path, index: int) -> Path:
     """Where a worker writes its stack if native code crashes it."""
     return Path(scratch, f"crash-{index}.txt")

@@ -39,7 +39,7 @@ class Vendor(Enum):
     ASCEND = "Ascend"
 
 
-class LowBits(Flag):
+class QuantKernels(Flag):
     """The kernels that a device has for quantised layers. All but the last also round the activations."""
 
     NONE = 0
@@ -49,7 +49,11 @@ class LowBits(Flag):
     UNPACK = auto()  # dequantises NVFP4
 
 
-_LEAST_CAPABILITY = {LowBits.INT8 | LowBits.UNPACK: (7, 5), LowBits.FLOAT8: (8, 9), LowBits.FLOAT4: (10, 0)}
+_LEAST_CAPABILITY = {
+    QuantKernels.INT8 | QuantKernels.UNPACK: (7, 5),
+    QuantKernels.FLOAT8: (8, 9),
+    QuantKernels.FLOAT4: (10, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ class Device:
         self.vendor = vendor_of(name)
         self.generation = 0  # NVIDIA's major compute capability
         self.torch = torch.device(name)
-        self.low_bits = LowBits.NONE  # torch's int8 product on a CPU can be far slower than dequantising
+        self.quant_kernels = QuantKernels.NONE  # torch's int8 product on a CPU can be far slower than dequantising
 
     def describe(self) -> DeviceFacts:
         tflops, capacity = self._measure_tflops(torch.float32), psutil.virtual_memory().total
@@ -273,7 +277,7 @@ class Accelerator(Device):
         built_for = int((torch.version.cuda or "0").partition(".")[0])
         for kernels, least in _LEAST_CAPABILITY.items():
             if capability >= least and built_for >= 13 and importlib.util.find_spec("comfy_kitchen"):
-                self.low_bits |= kernels
+                self.quant_kernels |= kernels
 
     def describe(self) -> DeviceFacts:
         # torch also reports bfloat16 on NVIDIA cards that only emulate it.
@@ -290,7 +294,7 @@ class Accelerator(Device):
             has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
             upload=upload,
-            int8=LowBits.INT8 in self.low_bits,
+            int8=QuantKernels.INT8 in self.quant_kernels,
             capacity=int(self._api.mem_get_info(self.torch.index)[1]),
         )
 

@@ -9,7 +9,7 @@ from ..errors import H3Error
 
 GIB = 2**30
 MAX_RESERVE = 5 * GIB // 2
-CHUNK_ROWS = 8192  # the same under every budget, because a matrix product rounds differently at another height
+CHUNK_TOKENS = 8192  # the same under every budget, because a matrix product rounds differently at another height
 STREAM_SLOTS = 2  # the streamed block in use, and the one arriving
 SPARSE_HEADS = 8  # that sparse attention copies into tiles at once
 LEAST_BYTES = 4096  # a bare number below this counts GiB; from here on it can only mean bytes
@@ -60,7 +60,7 @@ def resident_count(sizes: Sequence[float], room: float) -> int:
     return sum(total + STREAM_SLOTS * max(sizes) <= room for total in accumulate(sizes))
 
 
-def chunks(rows: int, most: int | None = None) -> list[slice]:
-    """Even runs of rows. Working on one at a time keeps temporaries small however long the clip is."""
-    count = max(1, math.ceil(rows / (most or CHUNK_ROWS)))
-    return [slice(start, stop) for start, stop in pairwise(rows * index // count for index in range(count + 1))]
+def chunks(tokens: int, most: int | None = None) -> list[slice]:
+    """Even runs of tokens. Working on one at a time keeps temporaries small however long the clip is."""
+    count = max(1, math.ceil(tokens / (most or CHUNK_TOKENS)))
+    return [slice(start, stop) for start, stop in pairwise(tokens * index // count for index in range(count + 1))]

@@ -16,7 +16,7 @@ NEAR = 5e-3  # to a trained sigma. ComfyUI's simple schedule is within 0.001 of 
 
 
 @dataclass(frozen=True)
-class Heads:
+class PDDHeads:
     """PDD: one output head for each interval of a fine grid, of which each step covers a block."""
 
     edges: tuple[int, ...]  # of the blocks, from 0 to the number of heads
@@ -24,7 +24,7 @@ class Heads:
     offsets: bool = False  # every head but the first is stored as its difference from the first
 
     @property
-    def ladder(self) -> tuple[float, ...]:
+    def base_sigmas(self) -> tuple[float, ...]:
         return tuple(1 - edge / self.edges[-1] for edge in self.edges)
 
     def mix(self, shift: float) -> Tensor:
@@ -40,13 +40,13 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DistillSpec:
     source: str
-    ladder: tuple[float, ...] | None = None  # noise levels before the shift, down to 0
+    base_sigmas: tuple[float, ...] | None = None  # noise levels before the shift, down to 0
     video_shift: float | None = None
     audio_shift: float | None = None
-    binding: bool = False  # no other schedule is accepted
-    heads: Heads | None = None
+    fixed: bool = False  # no other schedule is accepted
+    heads: PDDHeads | None = None
     task: str | None = None  # the only one that it was distilled for
     sparse: bool = False  # trained with VSA, at these settings where they are known:
     tile: int | None = None
@@ -55,23 +55,23 @@ class Recipe:
 
     def __str__(self) -> str:
         shifts = f" at shifts {self.video_shift:g} and {self.audio_shift:g}" if self.video_shift else ""
-        return f"Made for {len(self.ladder) - 1} steps{shifts}." if self.ladder else ""
+        return f"Made for {len(self.base_sigmas) - 1} steps{shifts}." if self.base_sigmas else ""
 
 
-def governing(checkpoint: Recipe, loras: Sequence[Recipe]) -> Recipe:
+def governing(checkpoint: DistillSpec, loras: Sequence[DistillSpec]) -> DistillSpec:
     """The checkpoint's, unless a LoRA's is binding."""
-    binding = [recipe for recipe in (checkpoint, *loras) if recipe.binding]
-    if len(binding) > 1:
+    fixed = [recipe for recipe in (checkpoint, *loras) if recipe.fixed]
+    if len(fixed) > 1:
         raise H3Error(
-            f"{binding[0].source} and {binding[1].source} are each distilled for a schedule of their own. Use the LoRA "
+            f"{fixed[0].source} and {fixed[1].source} are each distilled for a schedule of their own. Use the LoRA "
             "on MiniMax-H3 itself, and alone."
         )
-    return next(iter(binding), checkpoint)
+    return next(iter(fixed), checkpoint)
 
 
 def schedule_for(
-    recipe: Recipe,
-    loras: Sequence[Recipe],
+    recipe: DistillSpec,
+    loras: Sequence[DistillSpec],
     steps: int | None,
     sigmas: Iterable[float] | None,
     video_shift: float | None,
@@ -81,7 +81,7 @@ def schedule_for(
     """Each setting is the user's, else the LoRAs', else that of the governing `recipe`."""
     if denoise is not None and (sigmas is not None or not 0 < finite_number("denoise", denoise) <= 1):
         raise H3Error(f"denoise is {denoise}. Give a number above 0 and up to 1, and leave it at 1 beside sigmas.")
-    if recipe.binding:
+    if recipe.fixed:
         return _last(_trained_schedule(recipe, steps, sigmas, video_shift, audio_shift), denoise)
 
     def default(field: str, setting: str) -> Any:
@@ -94,15 +94,17 @@ def schedule_for(
         return next(iter(brought), vars(recipe)[field])
 
     if steps is None:
-        ladder = default("ladder", "steps") if sigmas is None else None
+        base_sigmas = default("base_sigmas", "steps") if sigmas is None else None
     else:  # a ladder of that length is the one meant
-        ladder = next((own.ladder for own in loras if own.ladder and len(own.ladder) - 1 == steps), None)
+        base_sigmas = next(
+            (own.base_sigmas for own in loras if own.base_sigmas and len(own.base_sigmas) - 1 == steps), None
+        )
     shifts = (
         default("video_shift", "video_shift") if video_shift is None else video_shift,
         default("audio_shift", "audio_shift") if audio_shift is None else audio_shift,
     )
-    schedule = make_schedule(steps, sigmas, *shifts, ladder)
-    if denoise is None or (ladder and steps is None):
+    schedule = make_schedule(steps, sigmas, *shifts, base_sigmas)
+    if denoise is None or (base_sigmas and steps is None):
         return _last(schedule, denoise)
     if (whole := int(schedule.steps / denoise)) > 100 * MAX_STEPS:
         raise H3Error(f"denoise is {denoise}, which leaves no room for {schedule.steps} steps. Raise it.")
@@ -117,10 +119,10 @@ def _last(schedule: Schedule, share: float | None) -> Schedule:
 
 
 def _trained_schedule(
-    recipe: Recipe, steps: int | None, sigmas: Iterable[float] | None, *shifts: float | None
+    recipe: DistillSpec, steps: int | None, sigmas: Iterable[float] | None, *shifts: float | None
 ) -> Schedule:
     assert recipe.video_shift and recipe.audio_shift
-    own = make_schedule(None, None, recipe.video_shift, recipe.audio_shift, recipe.ladder)
+    own = make_schedule(None, None, recipe.video_shift, recipe.audio_shift, recipe.base_sigmas)
     if recipe.heads:
         top = recipe.heads.top
         own = replace(own, sigmas=tuple(top * sigma for sigma in own.sigmas), top=top, scales_noise=True)

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..errors import H3Error
 from ..geometry import PATCH, Latents
 from ..model.conditioning import Conditioning
-from ..model.packing import latents_to_rows
+from ..model.packing import latents_to_tokens
 from .samplers import Predict
 
-MASK_LEVELS = 256  # each distinct value of a mask costs a row of modulation
+MASK_LEVELS = 256  # each distinct value of a mask costs a token of modulation
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Source:
 
 
 def masked(conditioning: Conditioning, video: Tensor | None, audio: Tensor | None) -> Conditioning:
-    """A row is as noisy as the noisiest of its values, rounded up."""
+    """A token is as noisy as the noisiest of its values, rounded up."""
 
-    def rows(mask: Tensor | None, pattern: str, **sizes: int) -> Tensor | None:
+    def tokens(mask: Tensor | None, pattern: str, **sizes: int) -> Tensor | None:
         if mask is None:
             return None
         levels = (reduce(mask.to("cpu", torch.float32), pattern, "max", **sizes).clamp(0, 1) * MASK_LEVELS).ceil()
@@ -38,18 +38,18 @@ def masked(conditioning: Conditioning, video: Tensor | None, audio: Tensor | Non
 
     return replace(
         conditioning,
-        video_mask=rows(video, "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH),
-        audio_mask=rows(audio, "1 c side t -> (side t)"),
+        video_mask=tokens(video, "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH),
+        audio_mask=tokens(audio, "1 c side t -> (side t)"),
     )
 
 
 def inpainting(predict: Predict, conditioning: Conditioning, source: Source, noise: Latents) -> Predict:
-    """The model sees each row at `mask × sigma`, and what it makes of it is blended with the source by the mask.
+    """The model sees each token at `mask × sigma`, and what it makes of it is blended with the source by the mask.
 
-    `noise`, and the latents of both predictions, are rows.
+    `noise`, and the latents of both predictions, are tokens.
     """
     assert source.masks is not None
-    clean, masks = latents_to_rows(source.latents), latents_to_rows(source.masks)
+    clean, masks = latents_to_tokens(source.latents), latents_to_tokens(source.masks)
     strengths = [
         torch.ones(()) if own is None else own[:, None] for own in (conditioning.video_mask, conditioning.audio_mask)
     ]

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
-from ..model.conditioning import Anchor, Cited, Conditioning
-from ..model.packing import audio_to_rows, rows_to_audio, rows_to_video, video_to_rows
+from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
+from ..model.packing import audio_to_tokens, tokens_to_audio, tokens_to_video, video_to_tokens
 
 MAX_SEED = 2**64 - 1
 
-Clean = TypeVar("Clean", Anchor, Cited)
+Clean = TypeVar("Clean", KeyframeLatent, ReferenceLatent)
 
 
 def latent_shapes(dit: DiTConfig, shape: ClipShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -34,20 +34,24 @@ def initial_noise(dit: DiTConfig, shape: ClipShape, seed: int, given: object = N
 
 
 def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
-    """Bring anchors and references to their time. As in ComfyUI, each restarts the generator, as packed rows."""
+    """Bring anchors and references to their time. As in ComfyUI, each restarts the generator, as packed tokens."""
 
-    def noised(rows: Tensor, time: float, seed: int) -> Tensor:
+    def noised(tokens: Tensor, time: float, seed: int) -> Tensor:
         noise = torch.randn(
-            rows.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
+            tokens.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
         )
-        return time * rows.to("cpu", torch.float32) + (1 - time) * noise
+        return time * tokens.to("cpu", torch.float32) + (1 - time) * noise
 
     def both(latents: Clean) -> Clean:
         video, audio = latents.video, latents.audio
         if video is not None:
-            video = rows_to_video(noised(video_to_rows(video), conditioning.video_anchor_time, seed), *video.shape[3:])
+            video = tokens_to_video(
+                noised(video_to_tokens(video), conditioning.video_anchor_time, seed), *video.shape[3:]
+            )
         if audio is not None:
-            audio = rows_to_audio(noised(audio_to_rows(audio), conditioning.audio_anchor_time, (seed + 1) & MAX_SEED))
+            audio = tokens_to_audio(
+                noised(audio_to_tokens(audio), conditioning.audio_anchor_time, (seed + 1) & MAX_SEED)
+            )
         return replace(latents, video=video, audio=audio)
 
     anchors, references = [both(own) for own in conditioning.anchors], [both(own) for own in conditioning.references]

@@ -55,19 +55,19 @@ def make_schedule(
     sigmas: Iterable[float] | None,
     video_shift: float,
     audio_shift: float,
-    ladder: Sequence[float] | None = None,
+    base_sigmas: Sequence[float] | None = None,
 ) -> Schedule:
-    """A `ladder` takes the place of evenly spaced levels, and is shifted like them."""
+    """A `base_sigmas` takes the place of evenly spaced levels, and is shifted like them."""
     shifts = positive_number("video_shift", video_shift), positive_number("audio_shift", audio_shift)
     if not 1 / MAX_RATIO <= shifts[0] / shifts[1] <= MAX_RATIO:
         raise H3Error(f"Shifts of {video_shift} and {audio_shift} are too far apart. Use values nearer 12 and 3.")
     if sigmas is None:
         count = STEPS if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
-        ladder = ladder or [1 - index / count for index in range(count + 1)]
-        levels = tuple(1.0 if rung == 1 else shifted(rung, shifts[0]) for rung in ladder)
+        base_sigmas = base_sigmas or [1 - index / count for index in range(count + 1)]
+        levels = tuple(1.0 if rung == 1 else shifted(rung, shifts[0]) for rung in base_sigmas)
         if not falls(levels):
             raise H3Error(
-                f"video_shift={video_shift} leaves no room between {len(ladder) - 1} steps. Use a value nearer 12."
+                f"video_shift={video_shift} leaves no room between {len(base_sigmas) - 1} steps. Use a value nearer 12."
             )
         return Schedule(levels, *shifts, scales_noise=False)
     try:

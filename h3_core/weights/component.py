@@ -10,13 +10,13 @@ import torch
 from ..architecture import Config, Part
 from ..errors import H3Error
 from .comfy_folders import DEFAULT_FILES
-from .infer_config import READERS, Evidence
+from .infer_config import READERS, HeaderView
 from .json_config import Settings
-from .key_maps import Naming, Rows, recognise
+from .key_maps import FusedOrder, Naming, recognise
 from .quant.schemes import Scheme, take_schemes
 from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tensors
 
-QKV_LAYOUTS = ("auto", Rows.STACKED.value, Rows.INTERLEAVED.value)
+QKV_LAYOUTS = ("auto", FusedOrder.STACKED.value, FusedOrder.INTERLEAVED.value)
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Component:
     tensors: dict[str, Stored]  # by internal name
     schemes: dict[str, Scheme]  # of the quantised layers
     metadata: dict[str, str]
-    qkv: Rows
-    gated: Rows
+    qkv: FusedOrder
+    gated: FusedOrder
     provenance: str  # the layout, and what decided the row order
     digest: str
     stamps: dict[Path, tuple[int, int] | None]
@@ -70,7 +70,7 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
     tensors = {ours: stored for name, stored in header.tensors.items() if (ours := naming.translate(name))}
     schemes = take_schemes(path, tensors, header.metadata, naming)
     settings = _settings(part, path, header)
-    config = READERS[part](Evidence(path, tensors, settings))
+    config = READERS[part](HeaderView(path, tensors, settings))
     qkv, reason = _row_order(naming, path, header, settings, qkv_layout)
 
     digest = hashlib.sha256(repr((config, qkv, naming.gated, sorted(schemes.items()))).encode())
@@ -121,8 +121,13 @@ def _settings(part: Part, path: Path, header: Header) -> Settings:
     return settings
 
 
-def declared_order(path: Path, metadata: dict[str, str]) -> Rows | None:
-    known = {None: None, "stacked": Rows.STACKED, "interleaved": Rows.INTERLEAVED, "grouped": Rows.INTERLEAVED}
+def declared_order(path: Path, metadata: dict[str, str]) -> FusedOrder | None:
+    known = {
+        None: None,
+        "stacked": FusedOrder.STACKED,
+        "interleaved": FusedOrder.INTERLEAVED,
+        "grouped": FusedOrder.INTERLEAVED,
+    }
     if (declared := metadata.get("qkv_layout")) not in known:
         raise H3Error(
             f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
@@ -130,20 +135,20 @@ def declared_order(path: Path, metadata: dict[str, str]) -> Rows | None:
     return known[declared]
 
 
-def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[Rows, str]:
+def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[FusedOrder, str]:
     """Official and ComfyUI transformers have the same names and shapes, so only provenance separates them."""
     if naming.qkv is not None:
         if override != "auto" and naming.part is Part.DIT:
             raise H3Error(f"qkv_layout={override} does not apply to {path}, which stores q, k and v apart. Use auto.")
         return naming.qkv, ""
     if override != "auto":
-        return Rows(override), "from qkv_layout"
+        return FusedOrder(override), "from qkv_layout"
     if declared := declared_order(path, header.metadata):
         return declared, "from its metadata"
     if {"repo_id", "partition"} <= header.metadata.keys():
-        return Rows.INTERLEAVED, "its metadata marks a merge of the official shards"
+        return FusedOrder.INTERLEAVED, "its metadata marks a merge of the official shards"
     if path.is_dir() or settings.get(str, "", "_class_name") == "MiniMaxH3DiTModel":
-        return Rows.INTERLEAVED, "as in the official folder"
+        return FusedOrder.INTERLEAVED, "as in the official folder"
     if path.name.lower().startswith(("minimax_h3_fl2va", "minimax_h3_ref2va")):
-        return Rows.STACKED, "from its file name, which is ComfyUI's"
-    return Rows.STACKED, "assumed, as in ComfyUI's files; if the clip is noise, set qkv_layout=interleaved"
+        return FusedOrder.STACKED, "from its file name, which is ComfyUI's"
+    return FusedOrder.STACKED, "assumed, as in ComfyUI's files; if the clip is noise, set qkv_layout=interleaved"

@@ -25,7 +25,7 @@ from .safetensors_file import Mapper, Stored
 
 
 @dataclass(frozen=True)
-class Evidence:
+class HeaderView:
     path: Path
     tensors: dict[str, Stored]
     settings: Settings
@@ -69,7 +69,7 @@ class Evidence:
             )
 
 
-def _dit(found: Evidence) -> DiTConfig:
+def _dit(found: HeaderView) -> DiTConfig:
     get = found.settings.get
     found.settings.require([1, geometry.PATCH, geometry.PATCH], "patch_size")
     head_dim = found.side(0, "blocks.0.attn.q_norm.weight")
@@ -108,7 +108,7 @@ def _dit(found: Evidence) -> DiTConfig:
     )
 
 
-def _video_vae(found: Evidence) -> VideoVAEConfig:
+def _video_vae(found: HeaderView) -> VideoVAEConfig:
     get, published = found.settings.get, VideoVAEConfig
     found.settings.require(geometry.CHUNK_FRAMES, "vae_clip_length", "clip_length")
     found.settings.require(geometry.CHUNK_LATENTS - geometry.TAIL_LATENTS, "vae_token_drop", "token_drop")
@@ -156,7 +156,7 @@ def _video_vae(found: Evidence) -> VideoVAEConfig:
     return config
 
 
-def _audio_vae(found: Evidence) -> AudioVAEConfig:
+def _audio_vae(found: HeaderView) -> AudioVAEConfig:
     def conv_side(axis: int, name: str) -> int:
         return found.side(axis, f"{name}.weight", f"{name}.weight_v")
 
@@ -187,7 +187,7 @@ def _audio_vae(found: Evidence) -> AudioVAEConfig:
     return config
 
 
-def _text_encoder(found: Evidence) -> TextEncoderConfig:
+def _text_encoder(found: HeaderView) -> TextEncoderConfig:
     def processor(key: str) -> tuple[str, str]:
         return key, f"image_processor.{key}"
 
@@ -233,7 +233,7 @@ def _text_encoder(found: Evidence) -> TextEncoderConfig:
     return config
 
 
-READERS: dict[Part, Callable[[Evidence], Config]] = {
+READERS: dict[Part, Callable[[HeaderView], Config]] = {
     Part.DIT: _dit,
     Part.VIDEO_VAE: _video_vae,
     Part.AUDIO_VAE: _audio_vae,

@@ -8,7 +8,7 @@ from enum import Enum
 from ..architecture import CONDITIONING_LAYER, Part
 
 
-class Rows(Enum):
+class FusedOrder(Enum):
     """How a fused projection stores its parts (q, k, v; or gate, value)."""
 
     STACKED = "stacked"  # all of each part in turn
@@ -24,8 +24,8 @@ class Naming:
     sign: str  # a name that only this layout has
     renames: tuple[tuple[str, str], ...] = ()  # patterns, applied in order
     unused: str = "(?!)"  # translated names that H3 never reads
-    qkv: Rows | None = Rows.STACKED  # None: the header cannot tell
-    gated: Rows = Rows.STACKED
+    qkv: FusedOrder | None = FusedOrder.STACKED  # None: the header cannot tell
+    gated: FusedOrder = FusedOrder.STACKED
 
     def translate(self, name: str) -> str | None:
         for pattern, replacement in self.renames:
@@ -63,8 +63,8 @@ DIFFUSERS_DIT = Naming(
         (r"^proj_out\.", "final_layer.video_out."),
         (r"^audio_proj_out\.", "final_layer.audio_out."),
     ),
-    qkv=Rows.SEPARATE,
-    gated=Rows.REVERSED,
+    qkv=FusedOrder.SEPARATE,
+    gated=FusedOrder.REVERSED,
 )
 NAMINGS = (
     Naming(Part.DIT, "native", "video_patch_proj.weight", qkv=None),
@@ -77,7 +77,9 @@ NAMINGS = (
     ),
     Naming(Part.DIT, "native", "diffusion_model.video_patch_proj.weight", ((r"^diffusion_model\.", ""),), qkv=None),
     DIFFUSERS_DIT,
-    Naming(Part.VIDEO_VAE, "native", "decoder.x_embedder.weight", unused=r"decoder\.mask_token", qkv=Rows.INTERLEAVED),
+    Naming(
+        Part.VIDEO_VAE, "native", "decoder.x_embedder.weight", unused=r"decoder\.mask_token", qkv=FusedOrder.INTERLEAVED
+    ),
     Naming(
         Part.VIDEO_VAE,
         "diffusers",
@@ -93,8 +95,8 @@ NAMINGS = (
             (r"\.ff\.net\.0\.proj\.", ".ff.w1."),
             (r"\.ff\.net\.2\.", ".ff.w2."),
         ),
-        qkv=Rows.SEPARATE,
-        gated=Rows.REVERSED,
+        qkv=FusedOrder.SEPARATE,
+        gated=FusedOrder.REVERSED,
     ),
     # Sound is encoded to the posterior's mean, so its spread is never needed.
     Naming(Part.AUDIO_VAE, "native", "pre_block.attn.zero_k_bias", unused=r"logs_proj\."),

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..ops.linear import Dense, Fused, Linear, Patched, Update
-from ..runtime.devices import LowBits, SideStream
+from ..ops.linear import DenseLinear, FusedLinear, Linear, LoraLinear, LoraUpdate
+from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
-from .key_maps import Rows
+from .key_maps import FusedOrder
 from .lora.sharding import Patches
-from .quant.linear import Quantised
+from .quant.linear import QuantisedLinear
 from .quant.schemes import NVFP4, Scheme
 from .safetensors_file import Mapper
 
@@ -27,9 +27,9 @@ from .safetensors_file import Mapper
 Widen = Callable[[int], Linear | None]
 
 
-class Source(Protocol):
-    qkv: Rows
-    gated: Rows
+class TensorSource(Protocol):
+    qkv: FusedOrder
+    gated: FusedOrder
     schemes: Mapping[str, Scheme]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
@@ -56,7 +56,7 @@ class OnDisk:
 
 
 class Inventory:
-    def __init__(self, qkv: Rows, gated: Rows, schemes: Mapping[str, Scheme]) -> None:
+    def __init__(self, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]) -> None:
         self.qkv, self.gated, self.schemes = qkv, gated, schemes
         self.shapes: dict[str, tuple[int, ...]] = {}
 
@@ -78,10 +78,10 @@ class Weights:
     On the CPU a tensor may be a view of the file, so it must never be written to.
     """
 
-    source: Source
+    source: TensorSource
     device: torch.device
     dtype: torch.dtype
-    device_has: LowBits = LowBits.NONE
+    quant_kernels: QuantKernels = QuantKernels.NONE
     side_stream: Callable[[], SideStream] = lambda: nullcontext
     patches: Patches = field(default_factory=Patches)
     kept: dict[Hashable, Any] | None = None  # layers that were placed before, and where to leave new ones
@@ -124,13 +124,13 @@ class Weights:
         """A quantised matrix comes dequantised."""
         if len(shape) == 2 and self.prefix + (layer := name.removesuffix(".weight")) in self.source.schemes:
             layer_matrix = self.matrix(layer, shape[1], shape[0])
-            assert isinstance(layer_matrix, Quantised)
+            assert isinstance(layer_matrix, QuantisedLinear)
             return layer_matrix.dense(dtype=self.dtype)
         return self.place(self.patches.applied(self.prefix + name, self.stored(name, *shape)))
 
     def matrix(
         self, name: str, inputs: int, outputs: int, rows: range | None = None, columns: range | None = None
-    ) -> Dense | Quantised:
+    ) -> DenseLinear | QuantisedLinear:
         """A layer without its bias and its LoRAs."""
         rows, columns = range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
         kept, key = {} if self.kept is None else self.kept, (self.prefix + name, rows, columns)
@@ -138,10 +138,10 @@ class Weights:
             return kept[key]
         if (scheme := self.source.schemes.get(self.prefix + name)) is None:
             weight = self.stored(f"{name}.weight", outputs, inputs)
-            kept[key] = Dense(self._place_matrix(weight[rows.start : rows.stop, columns.start : columns.stop]))
+            kept[key] = DenseLinear(self._place_matrix(weight[rows.start : rows.stop, columns.start : columns.stop]))
         else:
-            layer = Quantised.read(scheme, self.at(name).stored, inputs, outputs, rows, columns)
-            kept[key] = replace(layer.map(lambda x: x.to(self.device)), device_has=self.device_has)
+            layer = QuantisedLinear.read(scheme, self.at(name).stored, inputs, outputs, rows, columns)
+            kept[key] = replace(layer.map(lambda x: x.to(self.device)), quant_kernels=self.quant_kernels)
         return kept[key]
 
     def _base(
@@ -150,13 +150,15 @@ class Weights:
         layer = self.matrix(name, inputs, outputs, rows, columns)
         return replace(layer, bias=self.tensor(f"{name}.bias", outputs)[rows.start : rows.stop]) if bias else layer
 
-    def _patched(self, base: Linear, updates: Sequence[Iterable[Update]], widen: Widen | None = None) -> Linear:
-        def placed(update: Update) -> Update:
+    def _patched(self, base: Linear, updates: Sequence[Iterable[LoraUpdate]], widen: Widen | None = None) -> Linear:
+        def placed(update: LoraUpdate) -> LoraUpdate:
             up, down = self._place_matrix(update.up), None if update.down is None else self._place_matrix(update.down)
-            return Update(up, down, update.scale, widen((up if down is None else down).shape[-1]) if widen else None)
+            return LoraUpdate(
+                up, down, update.scale, widen((up if down is None else down).shape[-1]) if widen else None
+            )
 
         parts = [[placed(update) for update in own] for own in updates]
-        return Patched(base, parts) if any(parts) else base
+        return LoraLinear(base, parts) if any(parts) else base
 
     def linear(
         self,
@@ -185,13 +187,13 @@ class Weights:
             return x.new_zeros(len(x), len(rows)) if out is None else out.zero_()
 
         layer = self.around(name, nothing, rows)
-        return layer if isinstance(layer, Patched) else None
+        return layer if isinstance(layer, LoraLinear) else None
 
     def qkv(
         self, name: str, inputs: int, heads: int, head_dim: int, *, bias: bool = False, keep: range | None = None
-    ) -> Fused:
+    ) -> FusedLinear:
         pieces = self._pieces(name, self.source.qkv, inputs, 3, heads, head_dim, bias, keep)
-        return Fused(pieces, 3, heads if keep is None else len(keep), head_dim)
+        return FusedLinear(pieces, 3, heads if keep is None else len(keep), head_dim)
 
     def gated(
         self, name: str, inputs: int, width: int, *, bias: bool = False, keep: range | None = None
@@ -200,19 +202,27 @@ class Weights:
         return self._pieces(name, self.source.gated, inputs, 2, width, 1, bias, keep)
 
     def _pieces(
-        self, name: str, order: Rows, inputs: int, parts: int, units: int, unit: int, bias: bool, keep: range | None
+        self,
+        name: str,
+        order: FusedOrder,
+        inputs: int,
+        parts: int,
+        units: int,
+        unit: int,
+        bias: bool,
+        keep: range | None,
     ) -> list[Linear]:
         keep, width = range(units) if keep is None else keep, units * unit
         start, stop = keep.start * unit, keep.stop * unit
         updates = [self.patches.updates(self.prefix + name, i, parts, unit, keep, slice(None)) for i in range(parts)]
-        if order is Rows.INTERLEAVED:
+        if order is FusedOrder.INTERLEAVED:
             whole = self._base(name, inputs, parts * width, bias, range(parts * start, parts * stop))
             return [self._patched(whole, updates)]
 
         def piece(part: int) -> Linear:
-            if order is Rows.SEPARATE:
+            if order is FusedOrder.SEPARATE:
                 return self._base(f"{name}.{part}", inputs, width, bias, range(start, stop))
-            first = width * (parts - 1 - part if order is Rows.REVERSED else part)
+            first = width * (parts - 1 - part if order is FusedOrder.REVERSED else part)
             return self._base(name, inputs, parts * width, bias, range(first + start, first + stop))
 
         return [self._patched(piece(part), [updates[part]]) for part in range(parts)]

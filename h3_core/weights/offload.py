@@ -26,7 +26,7 @@ def size_of(value: object) -> int:
     return sum(size_of(part) for part in parts if not isinstance(part, type))
 
 
-class Stack(Generic[T]):
+class OffloadedBlocks(Generic[T]):
     """A streamed block is simply built again from the mapped files for each use, so it needs no copy on the host."""
 
     def __init__(self, weights: Weights, count: int, build: Callable[[Weights], T]) -> None:

@@ -16,33 +16,33 @@ from .. import cpu_kernels
 from ..errors import H3Error
 from ..rpc import shm_buffer
 from ..rpc.auth import RefusedError, connect
-from ..rpc.channel import BRIEF_JOBS, Channel
-from ..rpc.heartbeat import BEAT_SECONDS, Pulse, Stillness
-from ..rpc.worker_args import REFUSED, Orders, last_words
+from ..rpc.channel import ZERO_COPY_JOBS, Channel
+from ..rpc.heartbeat import BEAT_SECONDS, Heartbeat, StallDetector
+from ..rpc.worker_args import REFUSED, WorkerArgs, crash_log_path
 from ..runtime import kernel_probe
 from ..runtime.devices import Vendor, vendor_of
 from .handlers import Jobs
 
 
 def main() -> None:
-    orders = Orders.parse(sys.stdin.buffer.read())
-    stack = last_words(orders.scratch, orders.index)
-    kernel_probe.keep_record(stack.parent, orders.index, crashed=stack.is_file() and stack.stat().st_size > 0)
+    args = WorkerArgs.parse(sys.stdin.buffer.read())
+    stack = crash_log_path(args.scratch, args.index)
+    kernel_probe.keep_record(stack.parent, args.index, crashed=stack.is_file() and stack.stat().st_size > 0)
     try:  # the descriptor stays open for life
         faulthandler.enable(os.open(stack, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
     except OSError:  # a full disk must not stop the worker
         faulthandler.enable()
-    torch.set_num_threads(orders.threads)
-    if vendor_of(orders.device) is Vendor.CPU:
+    torch.set_num_threads(args.threads)
+    if vendor_of(args.device) is Vendor.CPU:
         cpu_kernels.register()
-    threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
-    channel = _connect(orders)
-    if orders.mailbox is not None:
-        channel.inbox, channel.outbox = shm_buffer.open_pair(orders.mailbox)
+    threading.Thread(target=_watch_parent, args=(args,), daemon=True).start()
+    channel = _connect(args)
+    if args.mailbox is not None:
+        channel.inbox, channel.outbox = shm_buffer.open_pair(args.mailbox)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-    jobs = Jobs(orders, address=channel.connection.getsockname()[0])
-    _send(channel, (orders.machine, orders.index, os.getpid()))
+    jobs = Jobs(args, address=channel.connection.getsockname()[0])
+    _send(channel, (args.machine, args.index, os.getpid()))
     threading.Thread(target=_beat, args=(channel, jobs), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
@@ -50,8 +50,8 @@ def main() -> None:
             reply = _serve(jobs, number, job, arguments)
             del arguments  # which may be in the mailbox
             jobs.take_stock()
-            _send(channel, Pulse(jobs.held, jobs.used))
-            _send(channel, reply, job in BRIEF_JOBS)
+            _send(channel, Heartbeat(jobs.held, jobs.used))
+            _send(channel, reply, job in ZERO_COPY_JOBS)
             del reply
 
 
@@ -67,10 +67,10 @@ def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tupl
         jobs.current = ""
 
 
-def _watch_parent(orders: Orders) -> None:
+def _watch_parent(args: WorkerArgs) -> None:
     """The socket alone would not do: a process that the parent forked keeps it open."""
     try:
-        parent = psutil.Process(orders.parent)
+        parent = psutil.Process(args.parent)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(BEAT_SECONDS)
     except psutil.NoSuchProcess:
@@ -78,10 +78,10 @@ def _watch_parent(orders: Orders) -> None:
     os._exit(0)  # the main thread may be inside a kernel or a collective
 
 
-def _connect(orders: Orders) -> Channel:
+def _connect(args: WorkerArgs) -> Channel:
     while True:
         try:
-            return connect(orders.rendezvous)
+            return connect(args.rendezvous)
         except RefusedError:
             os._exit(REFUSED)
         except OSError:  # the pool is not listening yet
@@ -96,17 +96,17 @@ def _listen(channel: Channel, requests: queue.SimpleQueue[Any]) -> None:
         os._exit(0)
 
 
-def _send(channel: Channel, message: Any, brief: bool = False) -> None:
+def _send(channel: Channel, message: Any, zero_copy: bool = False) -> None:
     try:
-        channel.send(message, brief)
+        channel.send(message, zero_copy)
     except OSError:
         os._exit(0)
 
 
 def _beat(channel: Channel, jobs: Jobs) -> None:
     """A slow worker keeps this up, and a frozen one does not."""
-    stillness = Stillness()
+    stillness = StallDetector()
     while True:
         job = jobs.current
-        _send(channel, Pulse(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
+        _send(channel, Heartbeat(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
         time.sleep(BEAT_SECONDS)

@@ -18,7 +18,7 @@ from ..runtime.devices import Device, is_out_of_memory
 from ..weights.component import Address, Component, open_component
 from ..weights.loader import OnDisk, Weights
 from ..weights.lora.adapter import Adapter, LoraAddress, file_name, open_adapter
-from ..weights.offload import Stack
+from ..weights.offload import OffloadedBlocks
 
 log = logging.getLogger("h3_pool")
 
@@ -37,7 +37,9 @@ class Entry:
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
         """The configuration and the weights. The files stay mapped only while the result is in use."""
         device, side_stream = self.device, partial(self.device.side_stream, "weights")
-        return self.component.config, Weights(OnDisk(self.component), device.torch, dtype, device.low_bits, side_stream)
+        return self.component.config, Weights(
+            OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream
+        )
 
     def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
         """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""
@@ -48,7 +50,7 @@ class Entry:
         return self.built[name][1]
 
 
-class Shelf:
+class ModelCache:
     def __init__(self, device: Device, library: dict[str, list[str]]) -> None:
         self._device, self._library = device, library
         self._entries: dict[str, Entry] = {}
@@ -61,23 +63,23 @@ class Shelf:
             self._entries[address.part] = Entry(address, self._component(address), self._device)
         return self._entries[address.part]
 
-    def _stacks(self) -> list[Stack[Any]]:
+    def _offloaded(self) -> list[OffloadedBlocks[Any]]:
         """The transformer's first: it is the last to give way."""
         entries = (self._entries[part.value] for part in Part if part.value in self._entries)
-        return [built for entry in entries for _, built in entry.built.values() if isinstance(built, Stack)]
+        return [built for entry in entries for _, built in entry.built.values() if isinstance(built, OffloadedBlocks)]
 
     @property
     def held(self) -> int:
-        return sum(stack.held for stack in self._stacks())
+        return sum(stack.held for stack in self._offloaded())
 
     def clear(self) -> None:
         self._entries.clear()
         self._device.release()
 
-    def make_room(self, working: int, own: Stack[Any] | None = None) -> None:
+    def make_room(self, working: int, own: OffloadedBlocks[Any] | None = None) -> None:
         """For a job that needs `working` bytes and as many of its `own` blocks as fit. Others keep what is left."""
         spare, before = self.room - working - (own.measure() if own else 0), self.held
-        for stack in self._stacks():
+        for stack in self._offloaded():
             if stack is not own:
                 stack.shrink(spare)
                 spare -= stack.held
@@ -86,9 +88,9 @@ class Shelf:
         if own:
             own.fill(self.room - working)
 
-    def insisting(self, work: Callable[[], T], own: Stack[Any] | None = None) -> T:
+    def retry_on_oom(self, work: Callable[[], T], own: OffloadedBlocks[Any] | None = None) -> T:
         """Work that may be repeated. If memory runs out, first the other networks go, and then its own blocks."""
-        for evicted in ([stack for stack in self._stacks() if stack is not own], [own] if own else []):
+        for evicted in ([stack for stack in self._offloaded() if stack is not own], [own] if own else []):
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:

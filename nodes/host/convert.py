@@ -9,7 +9,7 @@ import torch
 
 from ...h3_core.errors import H3Error
 from ...h3_core.geometry import ClipShape, Latents
-from ...h3_core.model.conditioning import Anchor, Cited, Conditioning, Modality
+from ...h3_core.model.conditioning import Conditioning, KeyframeLatent, Modality, ReferenceLatent
 from ...h3_core.sampling.inpaint import Source
 from ...h3_core.sampling.schedule import Schedule
 
@@ -42,7 +42,7 @@ def to_conditioning(conditioning: Conditioning, shape: ClipShape) -> list[Any]:
     return [[conditioning.text[None].to(torch.float32, copy=True), options]]
 
 
-def _native_reference(reference: Cited) -> dict[str, Any]:
+def _native_reference(reference: ReferenceLatent) -> dict[str, Any]:
     video, audio = reference.video, reference.audio
     block: dict[str, Any] = {"kind": "audio", "ref_audio_t": 0, "audio_latent": None}
     if audio is not None:
@@ -75,12 +75,14 @@ def from_conditioning(entries: list[Any]) -> Conditioning:
         text=states[0],
         tags=option("minimax_token_tags", torch.full(states.shape[1:2], Modality.TEXT)).flatten(),
         anchors=tuple(
-            Anchor(int(keyframe["resolved_frame_index"]), keyframe.get("latent"), keyframe.get("audio_latent"))
+            KeyframeLatent(int(keyframe["resolved_frame_index"]), keyframe.get("latent"), keyframe.get("audio_latent"))
             for keyframe in option("minimax_keyframes", ())
         ),
         video_anchor_time=float(option("minimax_visual_cond_noise_aug", Conditioning.video_anchor_time)),
         audio_anchor_time=float(option("minimax_audio_cond_noise_aug", Conditioning.audio_anchor_time)),
-        references=tuple(Cited(own.get("latent"), own.get("audio_latent")) for own in option("minimax_refs", ())),
+        references=tuple(
+            ReferenceLatent(own.get("latent"), own.get("audio_latent")) for own in option("minimax_refs", ())
+        ),
     )
 
 

@@ -8,10 +8,10 @@ from ...h3_core.architecture import Part
 from ...h3_core.cache.config import CacheConfig
 from ...h3_core.checkpoint.checkpoint import open_checkpoint
 from ...h3_core.checkpoint.loras import Lora
-from ...h3_core.engine.execution import Strategy
+from ...h3_core.engine.execution import ExecutionConfig
 from ...h3_core.pipeline import H3, locate
 from ...h3_core.pool.pool import Pool
-from .memory import Tenancy
+from .memory import ComfyMemoryProxy
 from .model_files import Stamp, host_tokenizer
 
 
@@ -27,7 +27,7 @@ class Handle:
     head_layout: str
     devices: str
     transport: str
-    strategy: Strategy
+    execution: ExecutionConfig
     loras: tuple[Lora, ...] = ()
     cache: CacheConfig | None = None
     cache_node: str | None = None  # shows what the cache did
@@ -37,7 +37,7 @@ class Handle:
 class _Warm:
     handle: Handle  # without what only a run needs
     h3: H3
-    tenancy: Tenancy
+    memory_proxy: ComfyMemoryProxy
 
 
 # ComfyUI runs one node at a time, and locks a node's class while it does, so this state lives in the module.
@@ -51,12 +51,12 @@ def _warmed(handle: Handle) -> _Warm:
     if _warm is not None and _warm.handle == handle:
         return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):
-        pool, tenancy = _warm.h3.pool, _warm.tenancy
+        pool, memory_proxy = _warm.h3.pool, _warm.memory_proxy
     else:
         pool = Pool(
             handle.devices, handle.transport, poll=comfy.model_management.throw_exception_if_processing_interrupted
         )
-        tenancy = Tenancy(pool)
+        memory_proxy = ComfyMemoryProxy(pool)
     checkpoint = open_checkpoint(
         locate(handle.model, pool),
         dict(handle.parts),
@@ -66,10 +66,10 @@ def _warmed(handle: Handle) -> _Warm:
         spare_tokenizer=host_tokenizer(),
         head_layout=handle.head_layout,
     )
-    h3 = H3(checkpoint, pool, handle.strategy)
+    h3 = H3(checkpoint, pool, handle.execution)
     if _warm is not None and _warm.h3.pool is not pool:
         _warm.h3.close()
-    _warm = _Warm(handle, h3, tenancy)
+    _warm = _Warm(handle, h3, memory_proxy)
     return _warm
 
 
@@ -89,8 +89,8 @@ def engine(handle: Handle) -> H3:
     return _warmed(handle).h3
 
 
-def at_work(handle: Handle) -> H3:
+def acquire_engine(handle: Handle) -> H3:
     """The engine, with ComfyUI's own models out of the way of its workers."""
     warm = _warmed(handle)
-    warm.tenancy.move_in()
+    warm.memory_proxy.move_in()
     return warm.h3

@@ -12,7 +12,7 @@ class H3PoolWorkers(torch.nn.Module):
     """ComfyUI logs this name."""
 
 
-class _StandIn(comfy.model_patcher.ModelPatcher):
+class _WorkerMemory(comfy.model_patcher.ModelPatcher):
     """For the workers on one device. Free Memory, and any model that needs the room, unloads it and so them."""
 
     def __init__(self, pool: Pool, device: torch.device, ranks: list[int]) -> None:
@@ -36,7 +36,7 @@ class _StandIn(comfy.model_patcher.ModelPatcher):
         return super().detach(unpatch_all)
 
 
-class Tenancy:
+class ComfyMemoryProxy:
     """A pool's place among ComfyUI's models. ComfyUI holds those weakly, so they last as long as this does."""
 
     def __init__(self, pool: Pool) -> None:
@@ -46,7 +46,7 @@ class Tenancy:
         for rank, name in enumerate(local):
             # Free Memory reaches only ComfyUI's own kind of device.
             ranks.setdefault(torch.device(name) if self._shares_devices else host, []).append(rank)
-        self._stand_ins = [_StandIn(pool, device, own) for device, own in ranks.items()]
+        self._stand_ins = [_WorkerMemory(pool, device, own) for device, own in ranks.items()]
 
     def move_in(self) -> None:
         """Unload ComfyUI's own models from the pool's devices, and list the workers' in their place."""

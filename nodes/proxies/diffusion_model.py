@@ -15,7 +15,7 @@ from ...h3_core.geometry import PATCH, Latents
 from ...h3_core.model.conditioning import Conditioning
 from ...h3_core.sampling.inpaint import masked
 from ...h3_core.sampling.schedule import Schedule
-from ...h3_core.weights.key_maps import Rows
+from ...h3_core.weights.key_maps import FusedOrder
 from ..host import convert
 from .compatibility import SHIFTS, check_call
 
@@ -51,7 +51,7 @@ class PooledTransformer(host.MiniMaxH3Model):
         self.latents_dim, self.audio_latents_dim = dit.video_channels, dit.audio_channels
         self.sigma_shift_video, self.sigma_shift_audio = shifts
         self.predict: Callable[[Call], Latents] = unattended
-        self._shapes = needed_tensors(dit, Rows.STACKED, Rows.STACKED, {})
+        self._shapes = needed_tensors(dit, FusedOrder.STACKED, FusedOrder.STACKED, {})
 
     def __getattr__(self, name: str) -> Any:
         # Not an AttributeError, which nodes take for a layer that this model lacks, and then change nothing.

@@ -13,13 +13,13 @@ import comfy.utils
 import torch
 
 from ...h3_core.architecture import DiTConfig
-from ...h3_core.engine.params import Request
+from ...h3_core.engine.params import SamplingParams
 from ...h3_core.engine.session import Session
 from ...h3_core.errors import H3Error
 from ...h3_core.geometry import ClipShape, Latents
 from ...h3_core.sampling.noise import latent_shapes
 from ..host import convert
-from ..host.handle import Handle, at_work
+from ..host.handle import Handle, acquire_engine
 from ..host.schema import tell
 from .compatibility import OURS, check_model
 from .diffusion_model import Call, PooledTransformer, unattended
@@ -28,10 +28,10 @@ from .lora_export import as_loras
 CPU = torch.device("cpu")  # where ComfyUI steps. On a worker's device it would unload the workers to make room.
 
 
-class _Errand:
+class _SamplerRun:
     """One sampler's use of one MODEL. The session opens at the first call, which tells the sigmas and conditions."""
 
-    current: ClassVar["_Errand | None"] = None  # a guider may call two MODELs in turn, and workers serve one run
+    current: ClassVar["_SamplerRun | None"] = None  # a guider may call two MODELs in turn, and workers serve one run
 
     def __init__(self, patcher: "PooledModel") -> None:
         self._patcher, self._held = patcher, ExitStack()
@@ -39,19 +39,21 @@ class _Errand:
         self._settings: object = None
 
     def __call__(self, call: Call) -> Latents:
-        if _Errand.current is not None and (_Errand.current is not self or self._settings != call.shifts):
-            _Errand.current.close()
+        if _SamplerRun.current is not None and (_SamplerRun.current is not self or self._settings != call.shifts):
+            _SamplerRun.current.close()
         if self._session is None:
-            self._session, self._settings, _Errand.current = self._open(call), call.shifts, self
+            self._session, self._settings, _SamplerRun.current = self._open(call), call.shifts, self
         return self._session.predict(call.conditioning, call.x, call.sigma, call.batch_item)
 
     def _open(self, call: Call) -> Session:
         base, handle = self._patcher.model, self._patcher.model.h3_handle
-        h3 = at_work(handle)
+        h3 = acquire_engine(handle)
         loras = *handle.loras, *as_loras(self._patcher.patches, base.state_dict(), h3.pool.scratch)
-        request = Request(call.seed, None, base.h3_sampler, *call.shifts, call.sigmas, loras=loras, cache=handle.cache)
+        request = SamplingParams(
+            call.seed, None, base.h3_sampler, *call.shifts, call.sigmas, loras=loras, cache=handle.cache
+        )
         try:
-            sampling = h3.sampling(replace(request, foreign=True), bool(call.conditioning.references))
+            sampling = h3.sampling(replace(request, external_sampler=True), bool(call.conditioning.references))
         except H3Error as error:
             written = rf"{re.escape(str(h3.pool.scratch))}.from-comfyui-\w+\.safetensors"
             raise H3Error(re.sub(written, "A LoRA from ComfyUI's loader", str(error))) from None
@@ -60,7 +62,7 @@ class _Errand:
     def close(self) -> None:
         session, self._session, node = self._session, None, self._patcher.model.h3_handle.cache_node
         if session is not None:
-            _Errand.current = None
+            _SamplerRun.current = None
             self._held.close()
             if node is not None and session.forwards:
                 tell(node, session.report()["cache"]["summary"])
@@ -75,17 +77,17 @@ class PooledModel(comfy.model_patcher.ModelPatcher):
     def pre_run(self) -> None:
         check_model(self, self.model.h3_handle.cache is not None)
         super().pre_run()
-        self._end_errand()
-        self.model.diffusion_model.predict = _Errand(self)
+        self._end_run()
+        self.model.diffusion_model.predict = _SamplerRun(self)
 
     def cleanup(self) -> None:
-        self._end_errand()
+        self._end_run()
         super().cleanup()
 
-    def _end_errand(self) -> None:
-        errand, self.model.diffusion_model.predict = self.model.diffusion_model.predict, unattended
-        if isinstance(errand, _Errand):
-            errand.close()
+    def _end_run(self) -> None:
+        sampler_run, self.model.diffusion_model.predict = self.model.diffusion_model.predict, unattended
+        if isinstance(sampler_run, _SamplerRun):
+            sampler_run.close()
 
 
 def _before_loading(executor: Any, noise: Any, latent: Any, sampler: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,8 +6,8 @@ import torch
 from h3_core import H3Error
 from h3_core.attention import registry
 from h3_core.attention.backends import laser, sdpa
-from h3_core.engine.execution import Strategy
-from h3_core.planner.search import Wishes
+from h3_core.engine.execution import ExecutionConfig
+from h3_core.planner.search import ParallelConfig
 from h3_core.runtime.devices import Vendor
 from support import ascend
 from support.formula import attention, relative_error
@@ -105,14 +105,14 @@ def test_a_laser_build_that_counts_padding_as_keys_is_refused(monkeypatch, posin
 @pytest.mark.parametrize(
     ("provider", "strategy", "message"),
     [
-        ("mindiesd", Strategy(Wishes(ring=2), "laser"), "no log-sum-exp.*Use ring=1"),
-        ("mindiesd", Strategy(Wishes(tensor=1, ulysses=1), "laser"), "no log-sum-exp"),
-        ("mindiesd", Strategy(Wishes(ring=2), "sdpa"), "no log-sum-exp"),
-        ("mindiesd", Strategy(Wishes(), "laser", "float32"), "Use dtype=bfloat16"),
-        (None, Strategy(Wishes(), "laser"), "Install sgl_kernel_npu or attentions or mindiesd"),
-        (None, Strategy(Wishes(), "sage"), "does not run on Ascend"),
+        ("mindiesd", ExecutionConfig(ParallelConfig(ring=2), "laser"), "no log-sum-exp.*Use ring=1"),
+        ("mindiesd", ExecutionConfig(ParallelConfig(tensor=1, ulysses=1), "laser"), "no log-sum-exp"),
+        ("mindiesd", ExecutionConfig(ParallelConfig(ring=2), "sdpa"), "no log-sum-exp"),
+        ("mindiesd", ExecutionConfig(ParallelConfig(), "laser", "float32"), "Use dtype=bfloat16"),
+        (None, ExecutionConfig(ParallelConfig(), "laser"), "Install sgl_kernel_npu or attentions or mindiesd"),
+        (None, ExecutionConfig(ParallelConfig(), "sage"), "does not run on Ascend"),
     ],
 )
-def test_what_cannot_serve_is_refused_before_any_worker(monkeypatch, demo_checkpoint, provider, strategy, message):
+def test_what_cannot_serve_is_refused_before_any_worker(monkeypatch, demo_checkpoint, provider, execution, message):
     with ascend.installed(monkeypatch, provider), pytest.raises(H3Error, match=message):
-        strategy.check(["npu:0", "npu:1"], demo_checkpoint.dit)
+        execution.check(["npu:0", "npu:1"], demo_checkpoint.dit)

@@ -25,11 +25,11 @@ each_kernel = pytest.mark.parametrize("kernel", [vsa.gathering, vsa_cpu.attend_t
 def ours(kernel, q, k, v, gate, segments, settings):
     tiling = Tiling(segments, settings)
     fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, kernel, q.device)(q, k, v)
-    return fine + gate * coarse[tiling.slot_of_row // settings.tile]
+    return fine + gate * coarse[tiling.slot_of_token // settings.tile]
 
 
 def inputs(segments, heads=2, width=32):
-    rows = len(Tiling(segments, Sparsity(64, 0)).slot_of_row)
+    rows = len(Tiling(segments, Sparsity(64, 0)).slot_of_token)
     return torch.randn(rows, 4, heads, width, generator=torch.Generator().manual_seed(0)).unbind(1)
 
 
@@ -106,7 +106,7 @@ def test_the_cpu_kernel_skips_the_work_and_builds_nothing_of_the_sequences_squar
 
 def test_the_portable_kernel_skips_the_work_and_builds_nothing_of_the_sequences_square():
     tiling, meta = Tiling([256, 414, (37, 24, 42)], Sparsity(64, 0.9)), torch.device("meta")
-    attention, rows = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, meta), len(tiling.slot_of_row)
+    attention, rows = vsa.SparseAttention(tiling, sdpa.plain, vsa.gathering, meta), len(tiling.slot_of_token)
     with FlopCounterMode(display=False) as flops, Largest() as largest:
         attention(*torch.empty(3, rows, 1, 128, device=meta))
     share = flops.get_total_flops() / (4 * rows**2 * 128)

@@ -171,8 +171,8 @@ def test_nothing_outlasts_a_run_finished_or_cancelled(pools, deep, alone):
 
 
 def test_a_sampler_that_calls_the_model_twice_a_step_is_refused(monkeypatch, pools, deep, alone):
-    once = Session.predict_rows
-    monkeypatch.setattr(Session, "predict_rows", lambda *arguments: (once(*arguments), once(*arguments))[1])
+    once = Session.predict_tokens
+    monkeypatch.setattr(Session, "predict_tokens", lambda *arguments: (once(*arguments), once(*arguments))[1])
     h3 = runs.on(pools(1), deep)
     assert runs.sample(h3)[1]["forwards"] == 4
     with pytest.raises(H3Error, match="once a step"):

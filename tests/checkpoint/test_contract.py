@@ -167,7 +167,7 @@ def test_a_contract_must_agree_with_its_weights(export, arguments, message):
 def test_a_contract_describes_only_its_own_transformer(export):
     export(None, "dense")
     checkpoint = open_checkpoint(export(PDD), {})
-    assert not checkpoint.recipe.binding and checkpoint.for_references().recipe.heads
+    assert not checkpoint.recipe.fixed and checkpoint.for_references().recipe.heads
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_a_contract_describes_only_its_own_transformer(export):
         (V2, {"head_layout": "offset"}, {}, "is for PDD checkpoints"),
         (V2, {"ulysses": 1, "tensor": 1}, {}, "does not run under Ring"),
         (None, {}, {}, "does not record how.*set vsa_sparsity"),
-        (None, {}, {"foreign": True}, "does not record how.*or use Parallel Sampler"),
+        (None, {}, {"external_sampler": True}, "does not record how.*or use Parallel Sampler"),
     ],
 )
 def test_a_setting_against_the_contract_is_an_error(export, contract, load, request_, message):

@@ -5,7 +5,7 @@ import torch
 
 from h3_core import cpu_kernels
 from h3_core.cpu_kernels import matmul, norms
-from h3_core.ops.reference import Operations
+from h3_core.ops.reference import Ops
 from h3_core.pool.pool import Pool
 from support import difference, reference, runs
 from support.formula import check_operations
@@ -15,7 +15,7 @@ from support.formula import check_operations
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)])
 def test_the_norms_follow_the_formulas_in_pieces_of_any_size(monkeypatch, dtype, tolerance, values):
     monkeypatch.setattr(norms, "VALUES_A_THREAD", values)
-    check_operations(Operations(modulated=norms.modulated, norm_rotate_=norms.norm_rotate_), dtype, tolerance)
+    check_operations(Ops(rms_modulate=norms.rms_modulate, rms_rope_=norms.rms_rope_), dtype, tolerance)
 
 
 def test_the_widened_matmul_is_the_exact_one_rounded_once(monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.engine.execution import Strategy
+from h3_core.engine.execution import ExecutionConfig
 from h3_core.pool.pool import Workers
 from h3_core.runtime.devices import DeviceFacts
 
@@ -26,9 +26,12 @@ def workers(device, *bfloat16):
     ],
 )
 def test_precision_suits_the_devices(pool, dtype, stored, expected):
-    assert (Strategy(dtype=dtype).precision(pool, stored), Strategy(dtype=dtype).decoder_precision(pool)) == expected
+    assert (
+        ExecutionConfig(dtype=dtype).precision(pool, stored),
+        ExecutionConfig(dtype=dtype).decoder_precision(pool),
+    ) == expected
 
 
 def test_bfloat16_by_name_is_refused_on_a_card_without_it():
     with pytest.raises(H3Error, match="has no bfloat16"):
-        Strategy(dtype="bfloat16").precision(workers("cuda:0", False), BF16)
+        ExecutionConfig(dtype="bfloat16").precision(workers("cuda:0", False), BF16)

@@ -11,9 +11,9 @@ from PIL import Image
 from h3_core import H3Error, Keyframe, Lora, Reference
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.engine.params import Request
+from h3_core.engine.params import SamplingParams
 from h3_core.engine.session import Session
-from h3_core.inputs.conditions import set_scene
+from h3_core.inputs.conditions import prepare_inputs
 from h3_core.sampling.noise import initial_noise
 from support import difference, fasth3, layouts, loras, quantise, runs, sparse
 from support.fasth3 import PDD, PREVIEW, V2
@@ -39,7 +39,7 @@ def encoded(pools, checkpoint):
     h3 = runs.on(pools(1), checkpoint)
 
     def encode(conditions=()):
-        scene = set_scene(conditions, **SIZE)
+        scene = prepare_inputs(conditions, **SIZE)
         return (
             h3.encode(PROMPT, scene.keyframes, scene.references),
             scene.shape,
@@ -51,10 +51,10 @@ def encoded(pools, checkpoint):
 
 def ours(pool, path, given, layout=None, **request):
     h3, (conditioning, shape, noise) = runs.on(pool, open_checkpoint(path, {}), **layout or {}), given
-    return h3.sample(conditioning, shape, h3.sampling(Request(**request)), noise)
+    return h3.sample(conditioning, shape, h3.sampling(SamplingParams(**request)), noise)
 
 
-def ladder(rungs, *shifts):
+def base_sigmas(rungs, *shifts):
     return [[shift * u / (1 + (shift - 1) * u) for u in (*(rung / 1000 for rung in rungs), 0)] for shift in shifts]
 
 
@@ -116,7 +116,7 @@ def test_every_way_of_storing_the_heads_gives_one_result(pools, omni, transforme
         path = fasth3.single_file(tmp_path / f"{index}.safetensors", transformer, extra, contract | metadata)
         assert difference(ours(pools(1), path, given)[0], expected) < 1e-5
     h3 = runs.on(pools(1), open_checkpoint(path, {}, head_layout="offset"))
-    assert difference(h3.sample(*given[:2], h3.sampling(Request()), given[2])[0], expected) > 0.1
+    assert difference(h3.sample(*given[:2], h3.sampling(SamplingParams()), given[2])[0], expected) > 0.1
 
 
 def test_a_lora_on_a_pdd_model_changes_every_head_and_may_change_the_gates(
@@ -176,7 +176,7 @@ def test_a_dmd_export_runs_its_own_ladder_from_whole_noise(
         segments = [rows - 45 * keyframes - AUDIO_ROWS - 315, 45 * keyframes, AUDIO_ROWS, GRID]
         return sparse.tiles_of(segments, 64, contract.get("vsa_sparsity", 0.9))
 
-    sigmas = ladder(contract["dmd_denoising_steps"], shift, 3)
+    sigmas = base_sigmas(contract["dmd_denoising_steps"], shift, 3)
     expected = fasth3.generate(
         pipeline, transformer, PROMPT, given[2], SIZE, sigmas, None, invented[0], tiles, **pictures
     )
@@ -219,7 +219,7 @@ def test_sparse_attention_on_a_dense_model_is_allowed_with_a_warning(pools, chec
 
 
 def test_a_pdd_model_refuses_a_second_call_in_a_step(monkeypatch, pools, omni):
-    once, (root, (conditioning, *rest), _) = Session.predict_rows, omni
-    monkeypatch.setattr(Session, "predict_rows", lambda *arguments: (once(*arguments), once(*arguments))[1])
+    once, (root, (conditioning, *rest), _) = Session.predict_tokens, omni
+    monkeypatch.setattr(Session, "predict_tokens", lambda *arguments: (once(*arguments), once(*arguments))[1])
     with pytest.raises(H3Error, match="A PDD model needs the model to be called once a step"):
         ours(pools(1), root, (replace(conditioning, references=()), *rest))

@@ -18,7 +18,7 @@ from h3_core.attention.sparse.vsa_tiles import Sparsity, Tiling
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli import doctor, metrics
 from h3_core.ops import registry as fused
-from h3_core.ops.reference import PLAIN, Operations
+from h3_core.ops.reference import REFERENCE_OPS, Ops
 from h3_core.pool.pool import Pool
 from h3_core.runtime.devices import Vendor, open_device, resolve_devices, vendor_of
 from support import difference, runs, sparse
@@ -66,15 +66,17 @@ def test_a_providers_fused_operations_follow_their_formulas(provider):
         pytest.skip("is for other devices")
     pytest.importorskip(provider.package)
     offered = vars(pytest.importorskip(f"h3_core.ops{provider.module}"))
-    operations = Operations(**{name: offered[name] for name in vars(PLAIN) if name in offered})
-    check_operations(operations, torch.bfloat16, 6e-3, device.torch)
+    ops = Ops(**{name: offered[name] for name in vars(REFERENCE_OPS) if name in offered})
+    check_operations(ops, torch.bfloat16, 6e-3, device.torch)
 
 
 @pytest.mark.parametrize("exchange", ["qkv", "input"])
 def test_waves_change_nothing(two_ranks, demo_checkpoint, exchange):
     ours, plain = (
-        runs.sample(runs.on(two_ranks, demo_checkpoint, ulysses=2, exchange=exchange, waves=waves), 20_001, 1)[0]
-        for waves in (2, 1)
+        runs.sample(
+            runs.on(two_ranks, demo_checkpoint, ulysses=2, exchange=exchange, head_chunks=head_chunks), 20_001, 1
+        )[0]
+        for head_chunks in (2, 1)
     )
     assert difference(ours, plain) < 1e-3
 
@@ -122,7 +124,9 @@ def test_sparse_attention_follows_its_rules(tile):
     device, segments = open_device(CARDS[0]), [33, (7, 5, 9), 150, (9, 17, 18)]
     tiling = Tiling(segments, Sparsity(tile, 0.7, 0.4))
     q, k, v = (
-        torch.randn(len(tiling.slot_of_row), 3, 9, 128, generator=torch.Generator().manual_seed(0)).bfloat16().unbind(1)
+        torch.randn(len(tiling.slot_of_token), 3, 9, 128, generator=torch.Generator().manual_seed(0))
+        .bfloat16()
+        .unbind(1)
     )
     expected = sparse.attention(q, k, v, 1, *sparse.tiles_of(segments, tile, 0.7, 0.4))
     label, kernel = vsa.choose(device, torch.bfloat16, 128, tile)
@@ -131,7 +135,7 @@ def test_sparse_attention_follows_its_rules(tile):
         fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, own, device.torch)(
             *(x.to(device.torch) for x in (q, k, v))
         )
-        assert relative_error(fine.cpu().float() + coarse.cpu()[tiling.slot_of_row // tile], expected) < 0.02
+        assert relative_error(fine.cpu().float() + coarse.cpu()[tiling.slot_of_token // tile], expected) < 0.02
 
 
 @pytest.mark.timeout(3600)

@@ -5,7 +5,7 @@ from PIL import Image
 
 from h3_core import H3Error, Keyframe, Reference
 from h3_core.geometry import ClipShape
-from h3_core.inputs.conditions import fit_keyframes, leading_size, load_keyframes, set_scene
+from h3_core.inputs.conditions import fit_keyframes, leading_size, load_keyframes, prepare_inputs
 
 SHAPE = ClipShape(64, 32, 22)
 GREY = np.random.default_rng(0).integers(0, 256, (32, 64), dtype=np.uint8)
@@ -70,7 +70,9 @@ def test_a_bad_keyframe_is_explained(keyframes, message):
 @pytest.mark.parametrize("size", [(1, 1), (2, 7), (8000, 6000)])
 def test_a_tiny_or_a_huge_picture_fills_the_canvas(size):
     picture = Image.new("RGB", size, (200, 100, 50))
-    scene = set_scene([Keyframe(picture), Keyframe(picture, -1), Reference.image(picture)], short_edge=64, frames=22)
+    scene = prepare_inputs(
+        [Keyframe(picture), Keyframe(picture, -1), Reference.image(picture)], short_edge=64, frames=22
+    )
     assert all(own.shape == (scene.shape.height, scene.shape.width, 3) for own in scene.keyframes.values())
     for pixels in (*scene.keyframes.values(), scene.references[0].pixels):
         assert pixels.flatten(0, 1).unique(dim=0).tolist() == [[200, 100, 50]] and max(pixels.shape) <= 256

@@ -16,7 +16,7 @@ from PIL import Image
 from h3_core import H3, H3Error, Keyframe, Reference
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
-from h3_core.inputs.conditions import set_scene
+from h3_core.inputs.conditions import prepare_inputs
 from h3_core.inputs.references import labels_of
 from h3_core.sampling.noise import initial_noise
 from support import difference, reference, runs
@@ -107,7 +107,7 @@ def test_so_does_a_models_folder(single_files, tmp_path):
 
 
 def fitted(*references, frames=56, size=(96, 64)):
-    return set_scene(references, width=size[0], height=size[1], frames=frames).references
+    return prepare_inputs(references, width=size[0], height=size[1], frames=frames).references
 
 
 def test_each_kind_is_counted_by_itself_and_a_soundtrack_comes_before_its_video():

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 
 from h3_core import H3Error
 from h3_core.architecture import Part
-from h3_core.model.text_encoder.qwen3_vl import Conditioner
+from h3_core.model.text_encoder.qwen3_vl import TextEncoder
 from h3_core.model.text_encoder.tokenizer import Tokenizer
 from h3_core.weights.loader import OnDisk, Weights
 from support import comfyui_path, shared
@@ -45,7 +45,7 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
 
 def test_one_layer_is_loaded_at_a_time_and_none_after_the_fiftieth(checkpoint, comfyuis):
     component, loaded = checkpoint.components[Part.TEXT_ENCODER], []
-    conditioner = Conditioner(
+    conditioner = TextEncoder(
         component.config, Weights(OnDisk(component), torch.device("cpu"), torch.float32), comfyuis
     )
     layers = conditioner.model.language_model.layers

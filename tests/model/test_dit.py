@@ -8,13 +8,13 @@ from torch.utils._pytree import tree_leaves
 from h3_core.architecture import Part
 from h3_core.attention.backends import sdpa
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.model.adaln import ModulationTable
+from h3_core.model.adaln import AdaLNTable
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
-from h3_core.model.dit import Slice
+from h3_core.model.dit import TPShard
 from h3_core.model.packing import Packing
 from h3_core.model.vae_tiling import TileGrid
-from h3_core.model.video_vae import VideoDecoder, VideoEncoder, decoder_stack
-from h3_core.parallel.comm.communicator import Alone
+from h3_core.model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
+from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.vae_tiles import spread
 from h3_core.weights.loader import OnDisk, Weights
 from support import difference, layouts, quantise, runs
@@ -33,7 +33,7 @@ def test_the_resident_transformer_holds_no_adaln_or_refiner_weights(checkpoint, 
 
 
 def test_adaln_weights_are_read_once_for_a_plan_and_again_only_for_a_new_time(checkpoint, weights):
-    table, reads = ModulationTable(checkpoint.dit, weights), weights.source.reads
+    table, reads = AdaLNTable(checkpoint.dit, weights), weights.source.reads
     times = [index / 40 for index in range(40)]
     table.plan(times)
     table.at(times[:4])
@@ -41,13 +41,13 @@ def test_adaln_weights_are_read_once_for_a_plan_and_again_only_for_a_new_time(ch
     assert reads.count("blocks.0.adaln_proj.linear.weight") == 1
     late = table.at([0.123, 0.5])
     assert reads.count("blocks.0.adaln_proj.linear.weight") == 2
-    fresh = ModulationTable(checkpoint.dit, weights)
+    fresh = AdaLNTable(checkpoint.dit, weights)
     fresh.plan([0.9, 0.5, 0.7, 0.123])
     assert difference(tuple(late), tuple(fresh.at([0.123, 0.5]))) == 0
 
 
 def test_the_table_forgets_old_times(checkpoint, weights):
-    table = ModulationTable(checkpoint.dit, weights)
+    table = AdaLNTable(checkpoint.dit, weights)
     for times in ([0.5], [index / 1000 for index in range(200)], [0.9]):
         table.plan(times)
     weights.source.reads.clear()
@@ -58,7 +58,7 @@ def test_the_table_forgets_old_times(checkpoint, weights):
 
 
 def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
-    block = blocks_of(resident(checkpoint.dit, weights, Slice(range(2, 5), range(8, 24), range(2, 5))))[0]
+    block = blocks_of(resident(checkpoint.dit, weights, TPShard(range(2, 5), range(8, 24), range(2, 5))))[0]
     whole = weights.stored("blocks.0.attn.out_proj.weight", 64, 256)
     assert block.out.weight.shape == (64, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
     assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 64)] * 3 and block.gate.weight.shape == (16, 64)
@@ -76,7 +76,7 @@ def test_chunks_change_nothing_but_rounding(monkeypatch, request, lora, source):
     checkpoint = open_checkpoint(request.getfixturevalue(source), {})
     arguments = checkpoint, sdpa.plain, 173, torch.float32, torch.device("cpu"), [lora]
     whole = forward(*arguments)
-    monkeypatch.setattr("h3_core.runtime.memory.CHUNK_ROWS", 17)
+    monkeypatch.setattr("h3_core.runtime.memory.CHUNK_TOKENS", 17)
     assert difference(forward(*arguments), whole) < 1e-5
 
 
@@ -119,7 +119,7 @@ def test_so_does_the_dequantising_path(single_files, tmp_path, kind):
 
 
 def decoder(config, weights):
-    blocks = decoder_stack(config, weights)
+    blocks = offloaded_decoder_blocks(config, weights)
     blocks.fill()
     return VideoDecoder(config, weights, blocks)
 
@@ -153,5 +153,5 @@ def test_tiles_decode_in_batches_as_they_do_alone(checkpoint):
     vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(7, 24, 7, 2, 2)
     network, batches = decoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), torch.float32)), []
     alone = [network(tile[None])[0] for tile in latents]
-    batched = spread(Alone(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
+    batched = spread(SingleRank(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
     assert batches == [4, 3] and difference(tuple(batched), tuple(alone)) < 1e-5

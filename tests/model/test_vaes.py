@@ -25,7 +25,7 @@ def frames(*size):
 
 def encode(pool, checkpoint, pixels):
     with pool.use() as workers:
-        return vae_calls.encode_video(workers.crew, checkpoint.components[Part.VIDEO_VAE], pixels)
+        return vae_calls.encode_video(workers.group, checkpoint.components[Part.VIDEO_VAE], pixels)
 
 
 @pytest.mark.parametrize("size", [(1, 288, 480), (22, 32, 64), (5, 32, 288)], ids=str)
@@ -80,7 +80,7 @@ def test_sound_encodes_as_in_diffusers(pools, pipeline, checkpoint):
         mean = vae.encode(waveform[:, None]).latent_dist.mode()
     expected = (mean - torch.tensor(vae.config.latents_mean)[:, None]) / torch.tensor(vae.config.latents_std)[:, None]
     with pools(1).use() as workers:
-        ours = vae_calls.encode_audio(workers.crew, checkpoint.components[Part.AUDIO_VAE].address, waveform)
+        ours = vae_calls.encode_audio(workers.group, checkpoint.components[Part.AUDIO_VAE].address, waveform)
     assert difference(ours, expected.transpose(0, 1)[None]) < 1e-4
 
 

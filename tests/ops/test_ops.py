@@ -7,7 +7,7 @@ import torch
 
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.ops import reference, registry
-from h3_core.runtime.devices import Device, LowBits, Vendor
+from h3_core.runtime.devices import Device, QuantKernels, Vendor
 from support.ascend import module
 from support.formula import check_operations
 from support.triton import run_with_triton
@@ -15,25 +15,25 @@ from support.triton import run_with_triton
 PRECISIONS = [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)]  # bfloat16 rounds by 0.002, a few times over
 
 
-def chosen(vendor, dtype, low_bits=LowBits.NONE):
+def chosen(vendor, dtype, quant_kernels=QuantKernels.NONE):
     device = Device("cpu")
-    device.vendor, device.low_bits = vendor, low_bits
-    operations = registry.choose(device, dtype, PUBLISHED_DIT)
-    return operations, {name: own.__module__.rpartition(".")[2] for name, own in vars(operations).items()}
+    device.vendor, device.quant_kernels = vendor, quant_kernels
+    ops = registry.choose(device, dtype, PUBLISHED_DIT)
+    return ops, {name: own.__module__.rpartition(".")[2] for name, own in vars(ops).items()}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 def test_plain_torch_follows_the_formulas(dtype, tolerance):
-    check_operations(reference.PLAIN, dtype, tolerance)
+    check_operations(reference.REFERENCE_OPS, dtype, tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 def test_a_gpu_without_triton_takes_comfy_kitchens_kernel_and_plain_torch(monkeypatch, dtype, tolerance):
     """On a CPU, the same call reaches comfy-kitchen's own statement of its kernel."""
     monkeypatch.setitem(sys.modules, "triton", None)
-    operations, homes = chosen(Vendor.NVIDIA, dtype, LowBits.INT8)
-    assert homes == dict.fromkeys(homes, "reference") | {"norm_rotate_": "kitchen_ops"}
-    check_operations(operations, dtype, tolerance)
+    ops, homes = chosen(Vendor.NVIDIA, dtype, QuantKernels.INT8)
+    assert homes == dict.fromkeys(homes, "reference") | {"rms_rope_": "kitchen_ops"}
+    check_operations(ops, dtype, tolerance)
 
 
 @pytest.mark.parametrize("interleaves", [False, True])
@@ -55,10 +55,10 @@ def test_ascends_operators_are_called_by_their_rules_and_a_wrong_one_is_passed_o
 
     module(monkeypatch, "torch_npu", npu_rms_norm=npu_rms_norm, npu_rotary_mul=npu_rotary_mul, npu_swiglu=npu_swiglu)
     monkeypatch.delitem(sys.modules, "h3_core.ops.ascend_ops", raising=False)
-    operations, homes = chosen(Vendor.ASCEND, torch.bfloat16)
-    assert homes["modulated"] == homes["swiglu"] == "ascend_ops"
-    assert homes["norm_rotate_"] == ("reference" if interleaves else "ascend_ops")
-    check_operations(operations, *PRECISIONS[1])
+    ops, homes = chosen(Vendor.ASCEND, torch.bfloat16)
+    assert homes["rms_modulate"] == homes["swiglu"] == "ascend_ops"
+    assert homes["rms_rope_"] == ("reference" if interleaves else "ascend_ops")
+    check_operations(ops, *PRECISIONS[1])
 
 
 def test_the_triton_kernels_follow_the_formulas_triton_opss_interpreter():
@@ -72,9 +72,9 @@ def test_the_triton_kernels_follow_the_formulas_triton_opss_interpreter():
         device = Device("cpu")
         device.vendor = Vendor.AMD
         for dtype, tolerance in ((torch.float32, 1e-6), (torch.float16, 5e-4)):
-            operations = registry.choose(device, dtype, PUBLISHED_DIT)
-            assert all(own.__module__.endswith("triton_ops") for own in vars(operations).values())
-            check_operations(operations, dtype, tolerance)
+            ops = registry.choose(device, dtype, PUBLISHED_DIT)
+            assert all(own.__module__.endswith("triton_ops") for own in vars(ops).values())
+            check_operations(ops, dtype, tolerance)
     """
     run_with_triton(script, TRITON_INTERPRET="1")
 
@@ -85,9 +85,9 @@ def test_they_compile_for_a_real_card(tmp_path):
         from triton.backends.compiler import GPUTarget
         from h3_core.ops import triton_ops as own
         sizes = {"WIDTH": 128, "PAIRS": 48, "HALF": 64, "REST": 32, "GROUP": own.HEADS, "BLOCK": 8192}
-        types = dict.fromkeys("x out weight table h gates turns gate value".split(), "*bf16")
+        types = dict.fromkeys("x out weight table h gates freqs_cis gate value".split(), "*bf16")
         types |= dict.fromkeys(sizes, "constexpr") | {"index": "*i32", "eps": "fp32"}
-        for kernel in (own._modulated, own._add_gated, own._norm_rotate, own._swiglu):
+        for kernel in (own._rms_modulate, own._gated_add, own._rms_rope, own._swiglu):
             signature = {name: types.get(name, "i32") for name in kernel.arg_names}
             source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in sizes.items() if k in signature})
             assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from h3_core.parallel.layout import Layout, divide
-from h3_core.planner.search import Wishes, layouts
+from h3_core.planner.search import ParallelConfig, layouts
 
 
 @pytest.mark.parametrize(
@@ -31,14 +31,14 @@ def test_every_row_head_and_channel_has_exactly_one_owner(devices):
     chance = random.Random(devices)
     for _ in range(10):
         rows, shares = chance.randrange(16, 50_000), tuple(chance.uniform(0.01, 5) for _ in range(devices))
-        for layout in layouts(devices, 56, Wishes(shares=shares)):
-            assert [row for group in layout.groups("tensor") for row in layout.rows(group[0], rows)] == list(
+        for layout in layouts(devices, 56, ParallelConfig(shares=shares)):
+            assert [row for group in layout.groups("tensor") for row in layout.tokens(group[0], rows)] == list(
                 range(rows)
             )
             for group in layout.groups("tensor"):
                 assert [head for rank in group for head in layout.heads(rank, 56)] == list(range(56))
                 assert [channel for rank in group for channel in layout.ffn(rank, 14336)] == list(range(14336))
-                assert len({layout.rows(rank, rows) for rank in group}) == 1
+                assert len({layout.tokens(rank, rows) for rank in group}) == 1
             for group in layout.groups("ring"):  # a ring passes keys of the same heads
                 assert len({tuple(layout.ulysses_heads(rank, 56)) for rank in group}) == 1
             assert all(min(layout.ulysses_heads(rank, 56)) > 0 for rank in range(devices))

@@ -62,7 +62,7 @@ def test_so_it_does_on_the_host_staged_transport(pools, checkpoint, one_rank, la
     assert difference(run_in(pools, checkpoint, layout, "host"), one_rank()) < 1e-4
 
 
-@pytest.mark.parametrize(("exchange", "waves"), [(QKV, 1), (QKV, 3), (INPUT, 3)])
+@pytest.mark.parametrize(("exchange", "head_chunks"), [(QKV, 1), (QKV, 3), (INPUT, 3)])
 @pytest.mark.parametrize(
     ("layout", "transport"),
     [
@@ -73,13 +73,15 @@ def test_so_it_does_on_the_host_staged_transport(pools, checkpoint, one_rank, la
     ],
     ids=str,
 )
-def test_so_does_each_exchange_in_waves_with_a_lora(pools, checkpoint, lora, layout, transport, exchange, waves):
-    wishes = dict(zip(("tensor", "ulysses", "ring", "shares"), layout, strict=True))
-    h3 = runs.on(pools(math.prod(layout[:3]), transport), checkpoint, **wishes, exchange=exchange, waves=waves)
+def test_so_does_each_exchange_in_waves_with_a_lora(pools, checkpoint, lora, layout, transport, exchange, head_chunks):
+    parallel = dict(zip(("tensor", "ulysses", "ring", "shares"), layout, strict=True))
+    h3 = runs.on(
+        pools(math.prod(layout[:3]), transport), checkpoint, **parallel, exchange=exchange, head_chunks=head_chunks
+    )
     for options in ({"loras": [lora]}, {"vsa_sparsity": 0.5})[: 1 + (layout[2] == 1)]:
         ours, report = runs.sample(h3, 173, **options)
         assert difference(ours, runs.sample(runs.on(pools(1), checkpoint), 173, **options)[0]) < 1e-4
-        assert (report["layout"]["exchange"], report["layout"]["waves"]) == (exchange, waves)
+        assert (report["layout"]["exchange"], report["layout"]["waves"]) == (exchange, head_chunks)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -94,7 +96,7 @@ def test_a_warm_pool_follows_changing_lengths(pools, checkpoint, one_rank, ranks
 def test_a_rank_may_hold_no_text_no_audio_or_no_video(pools, checkpoint, one_rank, degrees):
     packing, layout = Packing(runs.conditioning(checkpoint, 173), runs.SHAPE), Layout(*degrees, (1.0,) * 4)
     kinds = {"text": packing.text, "audio": packing.audio, "video": packing.video}
-    held = [{name for name, rows in kinds.items() if set(rows) & set(layout.rows(rank, 173))} for rank in range(4)]
+    held = [{name for name, rows in kinds.items() if set(rows) & set(layout.tokens(rank, 173))} for rank in range(4)]
     assert held == [{"text"}, {"text", "audio"}, {"audio"}, {"audio", "video"}]
     assert difference(run_in(pools, checkpoint, (*degrees, None), tokens=173), one_rank(173)) < 1e-4
 
@@ -159,13 +161,13 @@ def test_ranks_that_disagree_all_raise_and_the_pool_lives_on(pools, checkpoint, 
         "shape": {"shape": ClipShape(96, 64, 39)},
     }[change]
     with pool.use() as up:
-        h3.strategy.choose_kernels(up, Model.of(checkpoint))
+        h3.execution.choose_kernels(up, Model.of(checkpoint))
         model = checkpoint.components[Part.DIT].address
         loading = {"model": model, "loras": [], "dtype": torch.float32, "layout": layout, "times": [], "activations": 0}
-        up.crew.wait(up.crew.ask_all("load", **loading))
-        begin = up.crew.ask("begin", {rank: agreed | (odd if rank == 2 else {}) for rank in range(4)}, collective=True)
+        up.group.wait(up.group.ask_all("load", **loading))
+        begin = up.group.ask("begin", {rank: agreed | (odd if rank == 2 else {}) for rank in range(4)}, collective=True)
         with pytest.raises(H3Error, match=r"Ranks \[2\] planned a different run"):
-            up.crew.wait(begin, seconds=60)
+            up.group.wait(begin, seconds=60)
     assert sorted(begin.refusals) == [0, 1, 2, 3]
     assert difference(runs.sample(h3)[0], one_rank()) < 1e-4 and pids(pool) == workers
 

@@ -15,7 +15,7 @@ def test_the_next_chunk_travels_during_compute_and_only_two_are_held():
     class Neighbour:
         rank, size = 0, 4
 
-        def pass_on(self, send, receive_size):
+        def ring_send_recv(self, send, receive_size):
             events.append("start")
             arriving = packets.pop().clone()
             assert len(arriving) == receive_size

@@ -23,8 +23,8 @@ def together(request, monkeypatch, tmp_path):
     monkeypatch.setattr(shm, "OUTBOX_BYTES", 2 * SIZE * shm.mmap.PAGESIZE)
 
     def member(rank, work):
-        meet = partial(shm_barrier.Meeting, rank, SIZE, "outboxes", b"key", scratch=tmp_path, seconds=30)
-        return work(shm.HostLink(rank, SIZE, Device("cpu"), meet))
+        meet = partial(shm_barrier.ShmBarrier, rank, SIZE, "outboxes", b"key", scratch=tmp_path, seconds=30)
+        return work(shm.ShmCommunicator(rank, SIZE, Device("cpu"), meet))
 
     with ThreadPoolExecutor(SIZE) as threads:
         yield lambda work: list(threads.map(member, range(SIZE), [work] * SIZE))
@@ -59,13 +59,13 @@ def test_a_sum_has_the_same_bits_everywhere(together, count):
 
 def test_a_chunk_is_passed_to_the_next_member(together):
     counts = [9001, 3, 4096]
-    received = together(lambda link: link.pass_on(values(link.rank, counts[link.rank]), counts[link.rank - 1])())
+    received = together(lambda link: link.ring_send_recv(values(link.rank, counts[link.rank]), counts[link.rank - 1])())
     assert all(received[rank].equal(values((rank - 1) % SIZE, counts[rank - 1])) for rank in range(SIZE))
 
 
 def test_a_stranger_with_another_key_takes_nobodys_place(tmp_path):
     def join(rank, key):
-        return shm_barrier.Meeting(rank, 2, f"h3-pool-test-{tmp_path.name}-{os.getpid()}", key, 8, tmp_path, 30)
+        return shm_barrier.ShmBarrier(rank, 2, f"h3-pool-test-{tmp_path.name}-{os.getpid()}", key, 8, tmp_path, 30)
 
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(lambda: join(0, b"right").any(True))

@@ -12,21 +12,21 @@ from h3_core import Lora
 from h3_core.attention.backends import sdpa
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.parallel.comm import shm, shm_barrier
-from h3_core.parallel.comm.communicator import Alone
+from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
 from h3_core.parallel.mesh import Mesh
 from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
-from h3_core.runtime.devices import Device, LowBits
+from h3_core.runtime.devices import Device, QuantKernels
 from support import difference, layouts, quantise
 from support.formula import relative_error
 from support.forward import forward
 
 
-class Watched(shm.HostLink):
-    def start(self, send, send_sizes, receive_sizes):
+class Watched(shm.ShmCommunicator):
+    def all_to_all_async(self, send, send_sizes, receive_sizes):
         self.events.append("send")
         self.sent += (sum(send_sizes) - send_sizes[self.rank]) * send.itemsize
-        arrival = super().start(send, send_sizes, receive_sizes)
+        arrival = super().all_to_all_async(send, send_sizes, receive_sizes)
         return lambda: self.events.append("wait") or arrival()
 
 
@@ -34,7 +34,7 @@ class Watched(shm.HostLink):
 def together(tmp_path):
     def member(checkpoint, layout, options, rank):
         meet = partial(
-            shm_barrier.Meeting, rank, layout.size, f"h3-test-{os.getpid()}", b"key", scratch=tmp_path, seconds=30
+            shm_barrier.ShmBarrier, rank, layout.size, f"h3-test-{os.getpid()}", b"key", scratch=tmp_path, seconds=30
         )
         link = Watched(rank, layout.size, Device("cpu"), meet)
         link.events, link.sent = [], 0
@@ -43,7 +43,7 @@ def together(tmp_path):
             link.events.append("attend")
             return sdpa.plain(*arguments)
 
-        mesh = Mesh(layout, rank, Alone(), link, Alone())
+        mesh = Mesh(layout, rank, SingleRank(), link, SingleRank())
         return *forward(checkpoint, attend, 131, torch.float32, torch.device("cpu"), mesh=mesh, **options), link
 
     def run(checkpoint, layout, **options):
@@ -75,15 +75,15 @@ def test_an_int8_layers_input_travels_in_int8_and_the_result_is_one_ranks(togeth
     checkpoint = open_checkpoint(layouts.save(tmp_path / "int8.safetensors", tensors), {})
     alone = partial(forward, checkpoint, sdpa.plain, 131, torch.float32, torch.device("cpu"))
     layout = Layout(1, len(shares), 1, shares, INT8_INPUT, 2)
-    ours, links = together(checkpoint, layout, has=LowBits.INT8)
-    rounding = min(map(relative_error, alone(), alone(has=LowBits.INT8)))
-    assert max(map(relative_error, ours, alone(has=LowBits.INT8))) < rounding / 4
+    ours, links = together(checkpoint, layout, has=QuantKernels.INT8)
+    rounding = min(map(relative_error, alone(), alone(has=QuantKernels.INT8)))
+    assert max(map(relative_error, ours, alone(has=QuantKernels.INT8))) < rounding / 4
     planned = estimate(layout, Workload(checkpoint.dit, 131, 4), Hardware((Card("", None, 1.0),) * 3, 1, 1))
     assert [link.sent for link in links] == [cost.sent for cost in planned.ranks]
 
     lora = [
         Lora(layouts.save(tmp_path / "lora.safetensors", {"blocks.1.attn.qkv_proj.diff": torch.ones(768, 64) / 50}))
     ]
-    patched, more = together(checkpoint, layout, has=LowBits.INT8, loras=lora)  # that block's input travels whole
-    assert max(map(relative_error, patched, alone(lora, has=LowBits.INT8))) < rounding / 4
+    patched, more = together(checkpoint, layout, has=QuantKernels.INT8, loras=lora)  # that block's input travels whole
+    assert max(map(relative_error, patched, alone(lora, has=QuantKernels.INT8))) < rounding / 4
     assert more[0].sent > links[0].sent and difference(patched, ours) > 0.01

@@ -7,23 +7,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.counts import Hollow, Peak
+from benchmarks.counts import MetaCommunicator, Peak
 from h3_core import CacheConfig
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention.backends import sdpa
 from h3_core.cache.block_cache import StepCache
 from h3_core.engine.execution import Job, Model
 from h3_core.model.adaln import Modulation
-from h3_core.model.dit import Plan, Slice, every_block
-from h3_core.ops.adaln_index import Bands, Run
-from h3_core.ops.rope import Rotary
+from h3_core.model.dit import Plan, TPShard, every_block
+from h3_core.ops.adaln_index import AdaLNIndex, AdaLNRun
+from h3_core.ops.rope import RoPE
 from h3_core.parallel.attention import ShardedAttention
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
 from h3_core.planner.cost_model import Card, Hardware, estimate
 from h3_core.planner.search import SLACK
 from h3_core.runtime.memory import GIB, chunks
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, Weights
 from h3_core.weights.quant.schemes import INT8, Scheme
 from support.forward import resident
@@ -83,19 +83,28 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
     layout = Layout(*degrees[:3], (1.0,) * math.prod(degrees[:3]), *degrees[3:])
     int8, cache = kind == "int8", CacheConfig(warmup=9, taylor_order=2) if kind == "cache" else None
     card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(2, Job(tokens, cache=cache))
-    planned, rows = estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0], len(layout.rows(0, tokens))
-    source = OnHost(Rows.STACKED if int8 else Rows.INTERLEAVED, Rows.STACKED, int8_schemes() if int8 else {})
-    mesh = Mesh(layout, 0, *map(Hollow, degrees[:3]))
+    planned, rows = (
+        estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0],
+        len(layout.tokens(0, tokens)),
+    )
+    source = OnHost(
+        FusedOrder.STACKED if int8 else FusedOrder.INTERLEAVED, FusedOrder.STACKED, int8_schemes() if int8 else {}
+    )
+    mesh = Mesh(layout, 0, *map(MetaCommunicator, degrees[:3]))
     attention = ShardedAttention(mesh, sdpa.FLASH.load(), tokens, DIT.heads)
     with Peak() as peak:
-        held = Slice.of(layout, 0, DIT)
+        held = TPShard.of(layout, 0, DIT)
         dit = resident(DIT, Weights(source, META, BF16), held, card.room - planned.activations)
         video, audio, text = (torch.empty(size, device=META) for size in ((rows - 9, 96), (8, 32), (1, DIT.hidden)))
-        rotary = Rotary.of(torch.zeros(len(layout.projected_rows(0, tokens)), 3), torch.zeros(16), META, BF16)
-        bands = Bands.of(
-            [Run(slice(0, 1), 0, 1), *(Run(slice(1 + own.start, 1 + own.stop), 0, 0) for own in chunks(rows - 1))], META
+        rope = RoPE.of(torch.zeros(len(layout.projected_tokens(0, tokens)), 3), torch.zeros(16), META, BF16)
+        adaln_index = AdaLNIndex.of(
+            [
+                AdaLNRun(slice(0, 1), 0, 1),
+                *(AdaLNRun(slice(1 + own.start, 1 + own.stop), 0, 0) for own in chunks(rows - 1)),
+            ],
+            META,
         )
-        plan = Plan(text.to(BF16), range(0), range(0), bands, rotary, attention, mesh.tensor.all_reduce)
+        plan = Plan(text.to(BF16), range(0), range(0), adaln_index, rope, attention, mesh.tensor.all_reduce)
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
         through = StepCache(cache, (1, 8, rows - 9), None) if cache else every_block

@@ -4,15 +4,18 @@ from h3_core import H3Error
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.cli.plan import describe
 from h3_core.planner.cost_model import Workload
-from h3_core.planner.search import Wishes, plan
+from h3_core.planner.search import ParallelConfig, plan
 from h3_core.runtime.memory import GIB
 
 STANDARD = 37_966  # tokens of 1344x768, 124 frames
 
 
-def planned(cards, rows=STANDARD, ring_allowed=True, wishes=None, budgets=(), **links):
+def planned(cards, tokens=STANDARD, ring_allowed=True, parallel=None, budgets=(), **links):
     return plan(
-        Workload(PUBLISHED_DIT, rows, 2), describe(cards, **links).within(budgets), wishes or Wishes(), ring_allowed
+        Workload(PUBLISHED_DIT, tokens, 2),
+        describe(cards, **links).within(budgets),
+        parallel or ParallelConfig(),
+        ring_allowed,
     )
 
 
@@ -28,11 +31,11 @@ def degrees(estimate):
         ("3x48@165", {"link": 12}, (1, 1, 3)),  # three ranks have only two waves, and Ring hides more
         ("3x48@165", {"link": 12, "ring_allowed": False}, (1, 3, 1)),
         ("2x24@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
-        ("2x24@209", {"link": 25, "rows": 4000}, (2, 1, 1)),  # a step too short for that
+        ("2x24@209", {"link": 25, "tokens": 4000}, (2, 1, 1)),  # a step too short for that
         ("8x24@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes
-        ("2x24@209", {"link": 25, "ram": 8, "rows": 16_000}, (2, 1, 1)),  # the blocks would come from the disk
+        ("2x24@209", {"link": 25, "ram": 8, "tokens": 16_000}, (2, 1, 1)),  # the blocks would come from the disk
         ("16x80@750", {"link": 350, "machines": 2, "network": 10}, (1, 8, 2)),  # Ring crosses the network
-        ("8x80@750", {"link": 350, "wishes": Wishes(tensor=2)}, (2, 4, 1)),
+        ("8x80@750", {"link": 350, "parallel": ParallelConfig(tensor=2)}, (2, 4, 1)),
     ],
 )
 def test_the_layout_follows_memory_and_links(cards, options, expected):
@@ -42,7 +45,7 @@ def test_the_layout_follows_memory_and_links(cards, options, expected):
 def test_a_longer_clip_or_a_budget_streams_more_blocks():
     streamed = [
         planned("2x40@165", link=50, **options).ranks[0].streamed_blocks
-        for options in ({}, {"rows": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [3 * GIB]})
+        for options in ({}, {"tokens": 220_000}, {"budgets": [12 * GIB]}, {"budgets": [3 * GIB]})
     ]
     assert 0 == streamed[0] < streamed[1] < streamed[2] < streamed[3] == 50
 
@@ -53,11 +56,11 @@ def test_more_devices_than_heads_bring_in_ring():
 
 def test_a_faster_card_gets_a_larger_share():
     assert planned("1x80@200,1x80@100", link=50).layout.shares == (1.0, 0.5)
-    assert planned("1x80@200,1x80@100", wishes=Wishes(shares=(1.0, 1.0))).layout.shares == (1.0, 1.0)
+    assert planned("1x80@200,1x80@100", parallel=ParallelConfig(shares=(1.0, 1.0))).layout.shares == (1.0, 1.0)
 
 
 def test_a_smaller_card_gets_less_when_memory_binds():
-    chosen = planned("1x48@100,1x12@100", rows=300_000, wishes=Wishes(ulysses=2))
+    chosen = planned("1x48@100,1x12@100", tokens=300_000, parallel=ParallelConfig(ulysses=2))
     assert chosen.load <= 1 and chosen.layout.shares[1] < 0.5
 
 
@@ -69,7 +72,7 @@ def test_the_estimate_agrees_with_published_sizes_and_work():
 
 def test_a_clip_that_cannot_fit_is_refused_and_a_tight_one_is_flagged():
     with pytest.raises(H3Error, match=r"Even with its blocks streamed.*8\.0 GiB free. Make the clip smaller"):
-        planned("1x8@90", rows=200_000)
+        planned("1x8@90", tokens=200_000)
     assert "may run out" in planned("1x4@100").warnings[0] and not planned("1x6@100").warnings
 
 
@@ -88,7 +91,7 @@ def test_a_link_too_slow_to_help_is_flagged():
 
 
 @pytest.mark.parametrize(
-    ("count", "int8", "exchange", "waves", "share"),
+    ("count", "int8", "exchange", "head_chunks", "share"),
     [
         (2, False, "input", 4, (5376 + 3584) / (4 * 3584)),
         (2, True, "int8 input", 4, (5380 / 2 + 3584) / (4 * 3584)),
@@ -97,8 +100,8 @@ def test_a_link_too_slow_to_help_is_flagged():
         (8, True, "qkv", 1, 1),
     ],
 )
-def test_ulysses_takes_the_exchange_with_the_fewest_bytes(count, int8, exchange, waves, share):
+def test_ulysses_takes_the_exchange_with_the_fewest_bytes(count, int8, exchange, head_chunks, share):
     work, cards = Workload(PUBLISHED_DIT, 37_968, 2, int8=int8), describe(f"{count}x80@400")
-    chosen, packed = (plan(work, cards, Wishes(ulysses=count, exchange=own), False) for own in (None, "qkv"))
-    assert (chosen.layout.exchange, chosen.layout.waves) == (exchange, waves)
+    chosen, packed = (plan(work, cards, ParallelConfig(ulysses=count, exchange=own), False) for own in (None, "qkv"))
+    assert (chosen.layout.exchange, chosen.layout.head_chunks) == (exchange, head_chunks)
     assert chosen.ranks[0].sent / packed.ranks[0].sent == pytest.approx(share)

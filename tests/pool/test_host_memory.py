@@ -17,7 +17,7 @@ from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.engine.execution import Job, Model
 from h3_core.pool.pool import Pool
 from h3_core.runtime.memory import GIB
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from support import runs
 from support.holes import write_hollow
 from support.workers import pids
@@ -35,7 +35,7 @@ def large(tmp_path_factory):
 
     Both lie in memory. The kernel may take back the pages of a file on disk at any time, even with RAM to spare.
     """
-    folder, shapes = tmp_path_factory.mktemp("large"), needed_tensors(WIDE, Rows.STACKED, Rows.STACKED, {})
+    folder, shapes = tmp_path_factory.mktemp("large"), needed_tensors(WIDE, FusedOrder.STACKED, FusedOrder.STACKED, {})
     halves = {}
     for name, shape in shapes.items():
         if name.startswith("blocks") and len(shape) == 2 and "adaln" not in name:
@@ -109,7 +109,7 @@ def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(tidy_pool, ch
     (model, lora, size), pool, tokens = large, tidy_pool, 500
     h3 = runs.on(pool, model, memory=min(size * share, 64 * GIB))
     with pool.use() as workers:
-        [planned] = h3.strategy.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
+        [planned] = h3.execution.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
             1
         ].ranks
     with peak_growth(idle(pool, checkpoint)) as growth:

@@ -84,7 +84,7 @@ PARENT = """if True:
         if "forking" in sys.argv[1] and os.fork() == 0:  # holds the sockets open until the test ends
             sys.stdin.read()
             os._exit(0)
-        print(*(member.pid for member in workers.crew.members), flush=True)
+        print(*(member.pid for member in workers.group.members), flush=True)
     sys.stdin.readline()
 """
 ENDINGS = {
@@ -131,7 +131,7 @@ UNFINISHED = """if True:
     from h3_core.media.mp4 import Mp4Writer
     from h3_core.parallel.comm import shm_barrier
     h3 = H3.load("demo", devices="cpu")
-    threading.Thread(target=shm_barrier.Meeting, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
+    threading.Thread(target=shm_barrier.ShmBarrier, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
     with Mp4Writer(Path(sys.argv[1], "clip.mp4"), torch.zeros(2, 1), (99, 32, 32)) as writer:
         writer.add(torch.rand(98, 32, 32, 3))
         print(h3.pool.scratch, flush=True)

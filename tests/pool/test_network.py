@@ -168,13 +168,13 @@ def test_large_tensors_go_through_the_mailbox_while_it_is_free_and_otherwise_thr
         assert all(map(torch.equal, received, message))
         return received[0][5:]
 
-    channels[0].send(messages[0], brief=True)
+    channels[0].send(messages[0], zero_copy=True)
     assert waiting() < 200
     kept = arrives(messages[0])  # a view of it keeps the mailbox full
     threading.Thread(target=channels[0].send, args=(messages[1], True)).start()
     assert eventually(lambda: waiting() > 20_000) and len(arrives(messages[1])) and kept.equal(messages[0][0][5:])
     del kept
-    channels[0].send(messages[2], brief=True)
+    channels[0].send(messages[2], zero_copy=True)
     assert waiting() < 200 and len(arrives(messages[2]))
 
 

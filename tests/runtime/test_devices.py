@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from h3_core import H3Error
-from h3_core.runtime.devices import Accelerator, Device, LowBits, Vendor, resolve_devices, vendor_of, worker_environment
+from h3_core.runtime.devices import (
+    Accelerator,
+    Device,
+    QuantKernels,
+    Vendor,
+    resolve_devices,
+    vendor_of,
+    worker_environment,
+)
 from support import ROOT
 
 
@@ -89,11 +97,11 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
 @pytest.mark.parametrize(
     ("capability", "cuda", "expected"),
     [
-        ((7, 0), "13.0", LowBits.NONE),
-        ((8, 6), "13.0", LowBits.INT8 | LowBits.UNPACK),
-        ((8, 9), "13.2", ~LowBits.FLOAT4),
-        ((12, 0), "13.0", ~LowBits.NONE),
-        ((9, 0), "12.8", LowBits.NONE),
+        ((7, 0), "13.0", QuantKernels.NONE),
+        ((8, 6), "13.0", QuantKernels.INT8 | QuantKernels.UNPACK),
+        ((8, 9), "13.2", ~QuantKernels.FLOAT4),
+        ((12, 0), "13.0", ~QuantKernels.NONE),
+        ((9, 0), "12.8", QuantKernels.NONE),
     ],
 )
 def test_low_precision_kernels_need_the_card_and_the_cuda_for_them(monkeypatch, capability, cuda, expected):
@@ -102,7 +110,7 @@ def test_low_precision_kernels_need_the_card_and_the_cuda_for_them(monkeypatch, 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    assert Accelerator("cuda:0").low_bits == expected
+    assert Accelerator("cuda:0").quant_kernels == expected
 
 
 def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from h3_core import H3Error
-from h3_core.runtime.memory import CHUNK_ROWS, budgets, chunks
+from h3_core.runtime.memory import CHUNK_TOKENS, budgets, chunks
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ def test_anything_else_is_refused(given):
         budgets(given)
 
 
-@pytest.mark.parametrize("rows", [0, 1, CHUNK_ROWS, CHUNK_ROWS + 1, 37_966])
+@pytest.mark.parametrize("rows", [0, 1, CHUNK_TOKENS, CHUNK_TOKENS + 1, 37_966])
 def test_chunks_cover_every_row_once_and_are_even(rows):
     runs = [range(rows)[chunk] for chunk in chunks(rows)]
     assert [row for run in runs for row in run] == list(range(rows))
-    assert max(map(len, runs)) <= min(CHUNK_ROWS, min(map(len, runs)) + 1)
+    assert max(map(len, runs)) <= min(CHUNK_TOKENS, min(map(len, runs)) + 1)

@@ -13,11 +13,11 @@ def relative_error(ours, exact):
     return float((ours.float() - exact).norm() / exact.norm())
 
 
-def check_operations(operations, dtype, tolerance, device="cpu"):
+def check_operations(ops, dtype, tolerance, device="cpu"):
     """The work between a block's products against its formulas, at H3's widths and on strided views."""
-    from h3_core.ops.adaln_index import Bands, Run
-    from h3_core.ops.linear import Dense
-    from h3_core.ops.rope import Rotary
+    from h3_core.ops.adaln_index import AdaLNIndex, AdaLNRun
+    from h3_core.ops.linear import DenseLinear
+    from h3_core.ops.rope import RoPE
 
     generator = torch.Generator().manual_seed(0)
 
@@ -32,18 +32,22 @@ def check_operations(operations, dtype, tolerance, device="cpu"):
 
     x, h, weight, table = random(6, 5376), random(6, 5376), random(5376), random(5, 2, 3, 2, 3, 5376)[:, 1, :, 0]
     levels, modalities = [3, 3, 0, 4, 1, 4], [1, 1, 2, 0, 0, 0]
-    runs = [Run(slice(0, 2), 3, 1), Run(slice(2, 3), 0, 2), Run(slice(3, 6), torch.tensor(levels[3:]), 0)]
-    bands, (shift, scale, gate) = Bands.of(runs, x.device), table[levels, modalities].double().unbind(1)
-    close(operations.modulated(x, weight, 0.3, table, bands), normed(x, weight) * scale + shift)
-    close(operations.add_gated_(changed := x.clone(), h, table, bands), x + gate * h)
+    runs = [
+        AdaLNRun(slice(0, 2), 3, 1),
+        AdaLNRun(slice(2, 3), 0, 2),
+        AdaLNRun(slice(3, 6), torch.tensor(levels[3:]), 0),
+    ]
+    adaln_index, (shift, scale, gate) = AdaLNIndex.of(runs, x.device), table[levels, modalities].double().unbind(1)
+    close(ops.rms_modulate(x, weight, 0.3, table, adaln_index), normed(x, weight) * scale + shift)
+    close(ops.gated_add_(changed := x.clone(), h, table, adaln_index), x + gate * h)
     close(changed, x + gate * h)
-    layers = Dense(x.T), Dense(h.T)  # which give x and h, exactly
-    close(operations.swiglu(torch.eye(6).to(x), *layers, 5376), x / (1 + (-x.double()).exp()) * h)
+    layers = DenseLinear(x.T), DenseLinear(h.T)  # which give x and h, exactly
+    close(ops.swiglu(torch.eye(6).to(x), *layers, 5376), x / (1 + (-x.double()).exp()) * h)
 
     packed, weights, positions = random(4, 11, 3, 128), random(2, 128), 9 * torch.rand(6, 3, generator=generator)
     before, frequencies = packed.clone(), 0.8 ** torch.arange(16)
-    rotary = Rotary.of(positions, frequencies, x.device, dtype)
-    operations.norm_rotate_(packed[:, :, 0], packed[:, :, 1], *weights, 0.3, rotary[2:])
+    rope = RoPE.of(positions, frequencies, x.device, dtype)
+    ops.rms_rope_(packed[:, :, 0], packed[:, :, 1], *weights, 0.3, rope[2:])
     turn = torch.exp(1j * (positions[2:, :, None] * frequencies).flatten(1).double())[:, None]
     for part in range(2):
         own = normed(before[:, :, part], weights[part]).cpu()

@@ -3,18 +3,20 @@
 import torch
 
 from h3_core import H3
-from h3_core.engine.execution import Strategy
-from h3_core.engine.params import Request
+from h3_core.engine.execution import ExecutionConfig
+from h3_core.engine.params import SamplingParams
 from h3_core.geometry import ClipShape
-from h3_core.model.conditioning import Anchor, Conditioning
-from h3_core.planner.search import Wishes
+from h3_core.model.conditioning import Conditioning, KeyframeLatent
+from h3_core.planner.search import ParallelConfig
 from h3_core.runtime.memory import budgets
 
 SHAPE = ClipShape(96, 64, 22)
 
 
 def on(pool, checkpoint, attention="auto", dtype="float32", memory=None, **layout):
-    return H3(checkpoint, pool, Strategy(Wishes(**layout), attention, dtype, budgets(memory)), progress=False)
+    return H3(
+        checkpoint, pool, ExecutionConfig(ParallelConfig(**layout), attention, dtype, budgets(memory)), progress=False
+    )
 
 
 def conditioning(checkpoint, tokens):
@@ -25,12 +27,12 @@ def conditioning(checkpoint, tokens):
     tags = torch.ones(length, dtype=torch.long)
     tags[1:3] = 0
     return Conditioning(
-        torch.randn(length, checkpoint.dit.text_dim, generator=generator), tags, (Anchor(9, video, audio),)
+        torch.randn(length, checkpoint.dit.text_dim, generator=generator), tags, (KeyframeLatent(9, video, audio),)
     )
 
 
 def settled(h3, **options):
-    return h3.sampling(Request(**options))
+    return h3.sampling(SamplingParams(**options))
 
 
 def sample(h3, tokens=131, steps=2, noise=None, on_step=lambda step: None, **options):

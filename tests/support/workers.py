@@ -42,7 +42,7 @@ class Spy:
 
 def pids(pool):
     with pool.use() as workers:
-        return [member.pid for member in workers.crew.members]
+        return [member.pid for member in workers.group.members]
 
 
 def mapped(pid):

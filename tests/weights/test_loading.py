@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from h3_core import H3, H3Error
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.safetensors_file import Mapper, read_header
 from support import layouts
 
@@ -142,11 +142,11 @@ def test_the_variant_picks_a_folders_transformer(folder):
 @pytest.mark.parametrize(
     ("name", "metadata", "override", "order", "reason"),
     [
-        ("minimax_h3_ref2va_bf16", None, "auto", Rows.STACKED, "file name"),
-        ("mine", None, "auto", Rows.STACKED, "assumed"),
-        ("minimax_h3_fl2va_bf16", {"repo_id": "x", "partition": "FL2VA"}, "auto", Rows.INTERLEAVED, "metadata"),
-        ("mine", {"qkv_layout": "grouped"}, "auto", Rows.INTERLEAVED, "metadata"),
-        ("mine", {"qkv_layout": "stacked"}, "interleaved", Rows.INTERLEAVED, "from qkv_layout"),
+        ("minimax_h3_ref2va_bf16", None, "auto", FusedOrder.STACKED, "file name"),
+        ("mine", None, "auto", FusedOrder.STACKED, "assumed"),
+        ("minimax_h3_fl2va_bf16", {"repo_id": "x", "partition": "FL2VA"}, "auto", FusedOrder.INTERLEAVED, "metadata"),
+        ("mine", {"qkv_layout": "grouped"}, "auto", FusedOrder.INTERLEAVED, "metadata"),
+        ("mine", {"qkv_layout": "stacked"}, "interleaved", FusedOrder.INTERLEAVED, "from qkv_layout"),
     ],
 )
 def test_the_row_order_comes_from_the_strongest_clue_and_is_logged(

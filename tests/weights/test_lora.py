@@ -353,9 +353,9 @@ def test_under_an_external_sampler_turbo_files_need_agree_only_on_their_shifts(i
     eight, four, large = (
         Lora(save(FC2, name=TURBO.format(name))) for name in ("8step_v1.0", "4step_v1.0", "4step_v1.0_768p")
     )
-    assert runs.settled(idle, loras=[eight, four], foreign=True).schedule.video_shift == 12
+    assert runs.settled(idle, loras=[eight, four], external_sampler=True).schedule.video_shift == 12
     with pytest.raises(H3Error, match=r"different shifts\. Use only one"):
-        runs.settled(idle, loras=[eight, large], foreign=True)
+        runs.settled(idle, loras=[eight, large], external_sampler=True)
 
 
 def test_files_that_differ_only_in_a_down_matrix_have_different_digests(idle, save):

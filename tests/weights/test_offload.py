@@ -12,11 +12,11 @@ import torch
 from h3_core import CacheConfig, Lora
 from h3_core.architecture import Part
 from h3_core.cache.block_cache import StepCache
-from h3_core.model.dit import Slice, block_stack
-from h3_core.ops.linear import Patched
-from h3_core.weights.key_maps import Rows
+from h3_core.model.dit import TPShard, offloaded_blocks
+from h3_core.ops.linear import LoraLinear
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, OnDisk, Weights
-from h3_core.weights.offload import Stack
+from h3_core.weights.offload import OffloadedBlocks
 from support import layouts
 from support.forward import Watched, patches
 
@@ -28,7 +28,7 @@ class Numbered(Inventory):
     """Each block is one matrix. Those read by another thread are logged as streamed."""
 
     def __init__(self):
-        super().__init__(Rows.STACKED, Rows.STACKED, {})
+        super().__init__(FusedOrder.STACKED, FusedOrder.STACKED, {})
         self.loaded, self.streamed, self.arrived = [], [], threading.Condition()
 
     def read(self, name, shape):
@@ -42,7 +42,7 @@ class Numbered(Inventory):
 
 def stack(blocks, **options):
     source = Numbered()
-    made = Stack(Weights(source, CPU, torch.float32, **options), 20, lambda own: own.linear("a", 10, 10))
+    made = OffloadedBlocks(Weights(source, CPU, torch.float32, **options), 20, lambda own: own.linear("a", 10, 10))
     made.measure()
     source.loaded.clear()
     made.fill(blocks * BLOCK)
@@ -120,12 +120,12 @@ def test_a_failed_transfer_is_raised_where_the_block_was_wanted():
 
 def test_changing_loras_moves_no_base_weight(checkpoint, lora):
     weights = Weights(Watched(checkpoint.components[Part.DIT]), META, torch.float32)
-    blocks, seen = block_stack(checkpoint.dit, weights, Slice.whole(checkpoint.dit)), []
+    blocks, seen = offloaded_blocks(checkpoint.dit, weights, TPShard.whole(checkpoint.dit)), []
     for loras in ([], [lora], [replace(lora, strength=0.5)], [replace(lora, strength=0.5)], []):
         blocks.patch(patches(checkpoint, *loras))
         blocks.fill()
         blocks.run(lambda index, block: seen.append(block), [1])
-    assert [isinstance(block.down, Patched) for block in seen] == [False, True, True, True, False]
+    assert [isinstance(block.down, LoraLinear) for block in seen] == [False, True, True, True, False]
     assert seen[0].down is seen[1].down.base is seen[2].down.base is seen[4].down and seen[2] is seen[3]
 
 

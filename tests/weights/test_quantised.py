@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from h3_core import H3Error, Keyframe
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.runtime.devices import LowBits
+from h3_core.runtime.devices import QuantKernels
 from h3_core.weights.key_maps import NAMINGS
 from h3_core.weights.loader import Weights
 from h3_core.weights.quant.schemes import take_schemes
@@ -38,8 +38,8 @@ class OneLayer:
         assert self.tensors[name].shape == shape
         return Mapper().view(self.tensors[name])
 
-    def linear(self, device_has=LowBits.NONE, bias=True, dtype=torch.float32, **cut):
-        return Weights(self, torch.device("cpu"), dtype, device_has).linear("a", INPUTS, OUTPUTS, bias=bias, **cut)
+    def linear(self, quant_kernels=QuantKernels.NONE, bias=True, dtype=torch.float32, **cut):
+        return Weights(self, torch.device("cpu"), dtype, quant_kernels).linear("a", INPUTS, OUTPUTS, bias=bias, **cut)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -54,14 +54,14 @@ def test_the_dequantising_path_is_the_dequantised_layer(tmp_path, kind):
 def test_the_kernels_add_only_the_rounding_of_activations(tmp_path, kind, limit):
     """Gaussian values lose about 0.8% to 8 bits scaled by their maximum, and about 2.7% to 3 bits of mantissa."""
     tensors, plain = quantise.layer(WEIGHT, kind)
-    layer = OneLayer(tmp_path, tensors).linear(LowBits.INT8 | LowBits.FLOAT8)
+    layer = OneLayer(tmp_path, tensors).linear(QuantKernels.INT8 | QuantKernels.FLOAT8)
     assert limit / 4 < relative_error(layer(X), F.linear(X, plain, BIAS)) < limit
 
 
-@pytest.mark.parametrize("device_has", [LowBits.NONE, LowBits.INT8 | LowBits.FLOAT8])
+@pytest.mark.parametrize("quant_kernels", [QuantKernels.NONE, QuantKernels.INT8 | QuantKernels.FLOAT8])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_result_goes_to_the_rows_that_it_is_given(tmp_path, kind, device_has):
-    layer, room = OneLayer(tmp_path, quantise.layer(WEIGHT, kind)[0]).linear(device_has), torch.ones(40, OUTPUTS)
+def test_a_result_goes_to_the_rows_that_it_is_given(tmp_path, kind, quant_kernels):
+    layer, room = OneLayer(tmp_path, quantise.layer(WEIGHT, kind)[0]).linear(quant_kernels), torch.ones(40, OUTPUTS)
     layer(X, room[5:37])
     assert room.equal(F.pad(layer(X), (0, 0, 5, 3), value=1))
 
@@ -71,8 +71,8 @@ def test_dequantising_in_slabs_or_through_comfy_kitchen_gives_the_same(monkeypat
     monkeypatch.setattr("h3_core.weights.quant.linear.SLAB_VALUES", 37 * INPUTS)
     tensors, plain = quantise.layer(WEIGHT, kind)
     source = OneLayer(tmp_path, tensors)
-    for device_has, first in itertools.product((LowBits.NONE, LowBits.UNPACK), (0, 16, 128)):
-        layer = source.linear(device_has, bias=False, rows=range(first, OUTPUTS), columns=range(256, INPUTS))
+    for quant_kernels, first in itertools.product((QuantKernels.NONE, QuantKernels.UNPACK), (0, 16, 128)):
+        layer = source.linear(quant_kernels, bias=False, rows=range(first, OUTPUTS), columns=range(256, INPUTS))
         assert relative_error(layer(X[:, 256:]), F.linear(X[:, 256:], plain[first:, 256:])) < 1e-5
 
 
@@ -92,10 +92,10 @@ def test_nvfp4_multiplies_in_four_bits_where_the_card_can(monkeypatch, tmp_path)
     tensors, plain = quantise.layer(WEIGHT, "nvfp4")
     exact, x = F.linear(X[:21, 192:], plain[128:, 192:], BIAS[128:]), X[:21, 192:].bfloat16()
     cut = {"rows": range(128, OUTPUTS), "columns": range(192, INPUTS), "dtype": torch.bfloat16}
-    assert relative_error(OneLayer(tmp_path, tensors).linear(LowBits.FLOAT4, **cut)(x), exact) < 0.01  # as it asks
+    assert relative_error(OneLayer(tmp_path, tensors).linear(QuantKernels.FLOAT4, **cut)(x), exact) < 0.01  # as it asks
     tensors["comfy_quant"] = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
     for scale in ({}, {"input_scale": torch.tensor(0.004)}):
-        layer = OneLayer(tmp_path / str(len(scale)), tensors | scale).linear(LowBits.FLOAT4, **cut)
+        layer = OneLayer(tmp_path / str(len(scale)), tensors | scale).linear(QuantKernels.FLOAT4, **cut)
         assert 0.05 < relative_error(layer(x), exact) < 0.12
 
 

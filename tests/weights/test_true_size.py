@@ -16,10 +16,10 @@ from h3_core.checkpoint.audit import audit
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.checkpoint.loras import open_loras, recipe_of
 from h3_core.cli import plan
-from h3_core.model.dit import Block, Slice
+from h3_core.model.dit import Block, TPShard
 from h3_core.weights.comfy_folders import DEFAULT_FILES
 from h3_core.weights.component import open_component
-from h3_core.weights.key_maps import Rows
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import OnDisk, Weights
 from support import shared
 from support.forward import blocks_of, patches, resident
@@ -86,7 +86,7 @@ def test_all_three_layouts_describe_the_same_networks(release, singles):
         PUBLISHED_VIDEO_VAE,
     )
     orders = [checkpoint.components[Part.DIT].qkv for checkpoint in (singles, as_diffusers, official)]
-    assert orders == [Rows.STACKED, Rows.SEPARATE, Rows.INTERLEAVED]
+    assert orders == [FusedOrder.STACKED, FusedOrder.SEPARATE, FusedOrder.INTERLEAVED]
     for checkpoint in (as_diffusers, official):
         assert (checkpoint.recipe.video_shift, checkpoint.recipe.audio_shift, checkpoint.variant) == (12, 3, "fl2va")
         assert checkpoint.components[Part.VIDEO_VAE].config.std[0] == pytest.approx(1.2223774)
@@ -162,10 +162,10 @@ def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, 
     checkpoint = open_checkpoint(write_published(default.stem, tmp_path / default.name), {})
     [adapter] = open_loras([lora], checkpoint)
     assert (len(adapter.changes), adapter.left_out, adapter.made_for) == (52 * 4, (), "fl2va")
-    assert (len(recipe_of(adapter).ladder), recipe_of(adapter).video_shift) == (steps + 1, shift)
+    assert (len(recipe_of(adapter).base_sigmas), recipe_of(adapter).video_shift) == (steps + 1, shift)
     on_disk, meta = OnDisk(checkpoint.components[Part.DIT]), torch.device("meta")
     weights = Weights(on_disk, meta, torch.bfloat16, patches=patches(checkpoint, lora)).at("blocks.49")
-    block = Block(checkpoint.dit, weights, Slice(range(28, 56), range(7168, 14336), range(28, 56)))
+    block = Block(checkpoint.dit, weights, TPShard(range(28, 56), range(7168, 14336), range(28, 56)))
     [[update]] = block.down.updates
     assert (update.down.shape, update.up.shape) == ((128, 7168), (5376, 1, 128))
     assert block.qkv(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)

@@ -12,7 +12,7 @@ def _load() -> Attend:
     operator = importlib.import_module("torch_npu").npu_fused_infer_attention_score
 
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
-        rows, heads, head_dim = q.shape
+        tokens, heads, head_dim = q.shape
         out, lse = operator(
             q.contiguous(),
             k.contiguous(),
@@ -21,7 +21,7 @@ def _load() -> Attend:
             num_key_value_heads=heads,
             scale=head_dim**-0.5,
             input_layout="TND",
-            actual_seq_lengths=[rows],  # where each sequence ends; ours is the only one
+            actual_seq_lengths=[tokens],  # where each sequence ends; ours is the only one
             actual_seq_lengths_kv=[len(k)],
             softmax_lse_flag=want_lse,
         )

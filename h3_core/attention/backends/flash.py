@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from ...runtime.devices import Vendor
-from ..kernel import GPUS, Attend, Kernel, rows_first
+from ..kernel import GPUS, Attend, Kernel, tokens_first
 
 
 def _load(module: str, lse_flag: str) -> Attend:
@@ -17,7 +17,7 @@ def _load(module: str, lse_flag: str) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         result = function(q[None], k[None], v[None], **({lse_flag: want_lse} if has_flag else {}))
         out = result if isinstance(result, Tensor) else result[0]
-        return out[0], rows_first(result[1]) if want_lse else None
+        return out[0], tokens_first(result[1]) if want_lse else None
 
     return attend
 

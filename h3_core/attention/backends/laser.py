@@ -9,21 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.devices import Vendor
-from ..kernel import Attend, Kernel, heads_first, rows_first
+from ..kernel import Attend, Kernel, heads_first, tokens_first
 from . import sdpa
 
 # The kernel holds unscaled q·k in float16, which H3's activations overflow. Inputs are divided by this before the
 # cast; the softmax scale and the output take it back.
 HEADROOM = 256.0
-ROW_MULTIPLE = 256
+TOKEN_MULTIPLE = 256
 HEAD_DIM = 128
-MIN_ROWS = 2048  # the kernel is unreliable below this
+MIN_TOKENS = 2048  # the kernel is unreliable below this
 NO_PADDING = 2**31 - 1
 
 
 def _prepared(x: Tensor) -> Tensor:
-    rows, _, head_dim = x.shape
-    return F.pad(heads_first(x / HEADROOM).half(), (0, HEAD_DIM - head_dim, 0, -rows % ROW_MULTIPLE)).contiguous()
+    tokens, _, head_dim = x.shape
+    return F.pad(heads_first(x / HEADROOM).half(), (0, HEAD_DIM - head_dim, 0, -tokens % TOKEN_MULTIPLE)).contiguous()
 
 
 def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Kernel:
@@ -31,8 +31,8 @@ def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Ker
         operator = operator_of(importlib.import_module(module))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
-            rows, heads, head_dim = q.shape
-            if rows < MIN_ROWS or rows != len(k) or head_dim > HEAD_DIM:
+            tokens, heads, head_dim = q.shape
+            if tokens < MIN_TOKENS or tokens != len(k) or head_dim > HEAD_DIM:
                 return sdpa.plain(q, k, v, False)
             _never_written, out = operator(
                 _prepared(q),
@@ -41,9 +41,9 @@ def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Ker
                 scale_value=HEADROOM**2 * head_dim**-0.5,
                 head_num=heads,
                 input_layout="BNSD",
-                pre_tokens=-rows % ROW_MULTIPLE or NO_PADDING,  # despite its name: how many keys are padding
+                pre_tokens=-tokens % TOKEN_MULTIPLE or NO_PADDING,  # despite its name: how many keys are padding
             )
-            return (rows_first(out)[:rows, :, :head_dim] * HEADROOM).to(q.dtype), None
+            return (tokens_first(out)[:tokens, :, :head_dim] * HEADROOM).to(q.dtype), None
 
         return attend
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ..kernel import GPUS, Attend, Kernel, rows_first
+from ..kernel import GPUS, Attend, Kernel, tokens_first
 
 
 def _load(with_lse: bool) -> Attend:
@@ -17,7 +17,7 @@ def _load(with_lse: bool) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         k = k if with_lse else k.clone()  # version 1 subtracts the mean key in place
         result = package.sageattn(q[None], k[None], v[None], tensor_layout="NHD", return_lse=want_lse)
-        return (result[0][0], rows_first(result[1])) if want_lse else (result[0], None)
+        return (result[0][0], tokens_first(result[1])) if want_lse else (result[0], None)
 
     return attend
 

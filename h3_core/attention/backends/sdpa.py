@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.devices import Vendor
-from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, rows_first
+from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, tokens_first
 
 aten = torch.ops.aten
 MAX_SCORES = 2**27
@@ -17,19 +17,19 @@ def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         out, lse, *_ = operator(heads_first(q), heads_first(k), heads_first(v), want_lse)
         # cuDNN adds a trailing axis to the log-sum-exp, and the memory-efficient kernel pads its length.
-        return rows_first(out), rows_first(lse.flatten(2)[:, :, : len(q)]) if want_lse else None
+        return tokens_first(out), tokens_first(lse.flatten(2)[:, :, : len(q)]) if want_lse else None
 
     return lambda: attend
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
-    return rows_first(F.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v))), None
+    return tokens_first(F.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v))), None
 
 
 def _in_slices(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
     """A GPU without a fused kernel builds the whole score matrix, so it gets a few queries at a time."""
-    rows = max(1, MAX_SCORES // (len(k) * q.shape[1]))
-    return torch.cat([plain(queries, k, v, False)[0] for queries in q.split(rows)]), None
+    tokens = max(1, MAX_SCORES // (len(k) * q.shape[1]))
+    return torch.cat([plain(queries, k, v, False)[0] for queries in q.split(tokens)]), None
 
 
 CUDNN = Kernel(

@@ -55,39 +55,39 @@ class SparseAttention:
     def __init__(self, tiling: Tiling, attend: Attend, attend_tiles: AttendTiles, device: torch.device) -> None:
         self._tiling, self._attend, self._attend_tiles = tiling, attend, attend_tiles
         slots, size = tiling.slots, tiling.slots.shape[1]
-        self._rows = slots.clamp(min=0).flatten().to(device)
+        self._tokens = slots.clamp(min=0).flatten().to(device)
         self._live = Live(tiling.counts, len(slots) - tiling.dense, device)
         self._padding = (slots < 0).flatten().nonzero()[:, 0].to(device)
         self._sparse = any(region.keep < len(region.tiles) for region in tiling.regions)
-        in_video = tiling.slot_of_row >= tiling.dense * size
-        self._dense_rows, self._video_rows = (own.nonzero()[:, 0].to(device) for own in (~in_video, in_video))
-        self._video_slots = (tiling.slot_of_row[in_video] - tiling.dense * size).to(device)
+        in_video = tiling.slot_of_token >= tiling.dense * size
+        self._dense_tokens, self._video_tokens = (own.nonzero()[:, 0].to(device) for own in (~in_video, in_video))
+        self._video_slots = (tiling.slot_of_token[in_video] - tiling.dense * size).to(device)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Three of [rows, heads, D] -> the fine result, shaped alike, and the coarse one, [tiles, heads, D]."""
+        """Three of [tokens, heads, D] -> the fine result, shaped alike, and the coarse one, [tiles, heads, D]."""
         coarse = q.new_empty(len(self._live.counts), *q.shape[1:])
         out = q.new_empty(q.shape) if self._sparse else self._attend(q, k, v, False)[0]
-        if self._sparse and len(self._dense_rows):
-            out[self._dense_rows] = self._attend(q[self._dense_rows], k, v, False)[0]
+        if self._sparse and len(self._dense_tokens):
+            out[self._dense_tokens] = self._attend(q[self._dense_tokens], k, v, False)[0]
         for first in range(0, q.shape[1], SPARSE_HEADS):
             heads = slice(first, first + SPARSE_HEADS)
             coarse[:, heads] = self._some_heads(*(x[:, heads] for x in (q, k, v, out))).transpose(0, 1)
         return out, coarse
 
     def _some_heads(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
-        """Fills in the video rows of `out`, and returns the coarse result."""
+        """Fills in the video tokens of `out`, and returns the coarse result."""
         q, k, v = (self._tiled(x) for x in (q, k, v))
         q_mean, k_mean, v_mean = (x.sum(2, dtype=torch.float32) / self._live.counts[:, None] for x in (q, k, v))
         scores, dense = (q_mean @ k_mean.mT).mul_(q.shape[-1] ** -0.5), self._tiling.dense
         if self._sparse:
             q = q[:, dense:].contiguous()
             fine = self._attend_tiles(q, k, v, self._choose(scores[:, dense:]), self._live)
-            out[self._video_rows] = fine.flatten(1, 2).transpose(0, 1)[self._video_slots]
+            out[self._video_tokens] = fine.flatten(1, 2).transpose(0, 1)[self._video_slots]
         return scores.softmax(-1) @ v_mean
 
     def _tiled(self, x: Tensor) -> Tensor:
-        """[heads, tiles, slots, D], with zeros in the slots that no row has."""
-        tiled = x.transpose(0, 1).index_select(1, self._rows).index_fill_(1, self._padding, 0)
+        """[heads, tiles, slots, D], with zeros in the slots that no token has."""
+        tiled = x.transpose(0, 1).index_select(1, self._tokens).index_fill_(1, self._padding, 0)
         return tiled.unflatten(1, self._tiling.slots.shape)
 
     def _choose(self, scores: Tensor) -> Tensor:

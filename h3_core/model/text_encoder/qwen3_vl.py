@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from ...architecture import TextEncoderConfig
 from ...errors import H3Error
-from ...runtime.devices import LowBits
+from ...runtime.devices import QuantKernels
 from ...weights.loader import Weights
 from .tokenizer import PICTURE, VIDEO, VISION_END, VISION_START, Tokenizer
 from .vision_inputs import vision_inputs
 
 
 def list_tensors(config: TextEncoderConfig, weights: Weights) -> None:
-    """Ask for every tensor that `Conditioner` loads.
+    """Ask for every tensor that `TextEncoder` loads.
 
     Stated here so that checking a file need not import transformers.
     """
@@ -138,14 +138,14 @@ class _HostEmbedding(nn.Module):
 
     def __init__(self, config: TextEncoderConfig, weights: Weights) -> None:
         super().__init__()
-        self._weights, on_host = weights, replace(weights, device=torch.device("cpu"), device_has=LowBits.NONE)
+        self._weights, on_host = weights, replace(weights, device=torch.device("cpu"), quant_kernels=QuantKernels.NONE)
         self._table = on_host.matrix("language_model.embed_tokens", config.hidden, config.vocabulary)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self._weights.place(self._table.dense(ids.cpu()))
 
 
-class Conditioner:
+class TextEncoder:
     def __init__(self, config: TextEncoderConfig, weights: Weights, tokenizer: Tokenizer) -> None:
         self._config, self._weights, self._tokenizer = config, weights, tokenizer
         self.model = _empty_model(config, tokenizer.marks)

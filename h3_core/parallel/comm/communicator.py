@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Link(Protocol):
+class Communicator(Protocol):
     """A group of ranks. `rank` counts within the group."""
 
     rank: int
@@ -19,17 +19,19 @@ class Link(Protocol):
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         """Send consecutive runs of a flat tensor to each member, and return the runs received, joined."""
 
-    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+    def all_to_all_async(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> Callable[[], Tensor]:
         """The same in the background. The result waits for it. Only further starts may come before that."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over members, identical on all of them. May overwrite `x`."""
 
-    def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         """Start sending a flat tensor to the next member. The result waits for the previous member's."""
 
 
-class Alone:
+class SingleRank:
     """The group of one."""
 
     rank, size = 0, 1
@@ -37,17 +39,19 @@ class Alone:
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         return send
 
-    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+    def all_to_all_async(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> Callable[[], Tensor]:
         return lambda: send
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
-    def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         return lambda: send
 
 
-class LibraryLink:
+class TorchCommunicator:
     """NCCL, HCCL or gloo. `wire` is the device whose tensors that library moves."""
 
     def __init__(self, group: dist.ProcessGroup, wire: torch.device) -> None:
@@ -55,9 +59,11 @@ class LibraryLink:
         self._group, self._wire = group, wire
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
-        return self.start(send, send_sizes, receive_sizes)()
+        return self.all_to_all_async(send, send_sizes, receive_sizes)()
 
-    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+    def all_to_all_async(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> Callable[[], Tensor]:
         received, device = torch.empty(sum(receive_sizes), dtype=send.dtype, device=self._wire), send.device
         sizes, staged = (list(receive_sizes), list(send_sizes)), send.to(self._wire)
         pending: list[Any] = [
@@ -77,7 +83,7 @@ class LibraryLink:
         dist.all_reduce(total, group=self._group)
         return total.to(x.device)
 
-    def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         received = torch.empty(receive_size, dtype=send.dtype, device=self._wire)
         after, before = (dist.get_global_rank(self._group, (self.rank + step) % self.size) for step in (1, -1))
         transfers = [

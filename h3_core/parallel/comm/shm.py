@@ -15,20 +15,20 @@ from torch import Tensor
 
 from ...runtime.devices import Device
 from ..layout import divide
-from .shm_barrier import Meeting
+from .shm_barrier import ShmBarrier
 
 OUTBOX_BYTES = 64 * 2**20
 
 
-class HostLink:
+class ShmCommunicator:
     """`meet` opens the group's meeting, with that many bytes of shared memory."""
 
-    def __init__(self, rank: int, size: int, device: Device, meet: Callable[[int], Meeting]) -> None:
+    def __init__(self, rank: int, size: int, device: Device, meet: Callable[[int], ShmBarrier]) -> None:
         self.rank, self.size, self._device = rank, size, device
         self._slot = OUTBOX_BYTES // (2 * size) // mmap.PAGESIZE * mmap.PAGESIZE
         length = 2 * size**2 * self._slot
-        self._meeting = meet(length)
-        memory = torch.frombuffer(self._meeting.memory, dtype=torch.uint8, count=length)
+        self._barrier = meet(length)
+        memory = torch.frombuffer(self._barrier.memory, dtype=torch.uint8, count=length)
         device.pin(memory)
         self._slots = memory.view(2, size, size, self._slot)  # [half, sender, receiver, byte]
         self._half = 0
@@ -44,7 +44,7 @@ class HostLink:
             leaving = [(slots[self.rank, peer, : len(data[window])], data[window]) for peer, data in outgoing.items()]
             self._device.copy_both_ways(leaving, arriving)
             start, self._half = window.stop, 1 - self._half
-            more = self._meeting.any(any(len(data) > start for data in outgoing.values()))
+            more = self._barrier.any(any(len(data) > start for data in outgoing.values()))
             arriving = [(data[window], slots[peer, self.rank, : len(data[window])]) for peer, data in incoming.items()]
         self._device.copy_both_ways([], arriving)
 
@@ -74,7 +74,9 @@ class HostLink:
         self._exchange(sends, receives)
         return received
 
-    def start(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Callable[[], Tensor]:
+    def all_to_all_async(
+        self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
+    ) -> Callable[[], Tensor]:
         return self._in_background(*self._by_peer(send, send_sizes, receive_sizes))
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -87,6 +89,6 @@ class HostLink:
         self._exchange(dict.fromkeys(runs, own), runs)
         return x
 
-    def pass_on(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
+    def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         received, after, before = send.new_empty(receive_size), (self.rank + 1) % self.size, (self.rank - 1) % self.size
         return self._in_background({after: send}, {before: received}, received)

@@ -22,7 +22,7 @@ KEY_SECONDS = 5.0
 T = TypeVar("T")
 
 
-class Meeting:
+class ShmBarrier:
     """The first member creates the memory and announces its loopback port there; the others connect to it with `key`.
 
     `name` is the same for all members and unique to the group. It leaves the file system when all have arrived, or

@@ -13,7 +13,7 @@ from ...architecture import DiTConfig
 from ...errors import H3Error
 from ..component import declared_order
 from ..json_config import Settings, number
-from ..key_maps import Rows
+from ..key_maps import FusedOrder
 from ..safetensors_file import Header, Mapper, Stored, file_stamp, parse_json, read_header
 from .key_formats import UNSUPPORTED, Key, Role, parse_key
 from .pdd_heads import CarriedHeads, take_heads
@@ -44,7 +44,7 @@ class Change:
     up: Stored
     down: Stored | None
     scale: float
-    order: Rows
+    order: FusedOrder
 
 
 @dataclass(frozen=True)

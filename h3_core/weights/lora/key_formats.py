@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from typing import NamedTuple
 
-from ..key_maps import DIFFUSERS_DIT, Rows
+from ..key_maps import DIFFUSERS_DIT, FusedOrder
 
 
 class Role(Enum):
@@ -37,7 +37,7 @@ _COMPOUNDS = re.compile(
 class Key(NamedTuple):
     layer: str  # by our name. q, k and v stored apart are NAME.0, NAME.1 and NAME.2.
     role: Role
-    order: Rows  # of a fused layer's rows
+    order: FusedOrder  # of a fused layer's rows
     spelled: str  # the layer as the file names it, without wrappers
     for_references: bool  # diffusers' prefix for the Ref2VA transformer
 
@@ -52,9 +52,11 @@ def parse_key(name: str) -> Key | None:
     if flattened := re.fullmatch(_FLATTENED, spelled):
         spelled = ".".join(_COMPOUNDS.findall(flattened[1]))
     layer = (DIFFUSERS_DIT.translate(f"{spelled}.") or "").removesuffix(".")
-    order = Rows.STACKED
+    order = FusedOrder.STACKED
     if spelled.endswith(".ff.net.0.proj"):
-        order = Rows.REVERSED
+        order = FusedOrder.REVERSED
     elif spelled.endswith(".qkv_proj") and match.groupdict().get("adapter") == "default":
-        order = Rows.INTERLEAVED  # PEFT's infix on native names marks DiffSynth, which trains on the official shards
+        order = (
+            FusedOrder.INTERLEAVED
+        )  # PEFT's infix on native names marks DiffSynth, which trains on the official shards
     return Key(layer, role, order, spelled, "transformer_ref." in match["wrappers"])

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from torch import Tensor
 
-from ...ops.linear import Update
-from ..key_maps import Rows
+from ...ops.linear import LoraUpdate
+from ..key_maps import FusedOrder
 from ..safetensors_file import Mapper, Stored
 from .adapter import Adapter, Change
 
@@ -53,17 +53,19 @@ class Patches:
                 return layer + strength * mixed @ self._mapper.view(down).float()
         return layer
 
-    def updates(self, layer: str, part: int, parts: int, unit: int, units: range, columns: slice) -> Iterator[Update]:
+    def updates(
+        self, layer: str, part: int, parts: int, unit: int, units: range, columns: slice
+    ) -> Iterator[LoraUpdate]:
         """Of one part of a layer whose parts are each made of units of rows, such as heads."""
         for name, count in ((f"{layer}.weight", parts), (f"{layer}.{part}.weight", 1)):
             for change in self._changes(name):
                 place = part % count, count, unit
                 up = _part_of(self._mapper, change, *place)[units.start : units.stop]
                 if change.down is None:
-                    yield Update(up[:, :, columns], None, change.scale)
+                    yield LoraUpdate(up[:, :, columns], None, change.scale)
                     continue
                 ranks = self._used_ranks(change, *place) if count > 1 else slice(None)
-                yield Update(up[:, :, ranks], _view(self._mapper, change.down)[ranks, columns], change.scale)
+                yield LoraUpdate(up[:, :, ranks], _view(self._mapper, change.down)[ranks, columns], change.scale)
 
 
 def _view(mapper: Mapper, stored: Stored) -> Tensor:
@@ -74,9 +76,9 @@ def _view(mapper: Mapper, stored: Stored) -> Tensor:
 def _part_of(mapper: Mapper, change: Change, part: int, parts: int, unit: int) -> Tensor:
     """[units, unit, rank]."""
     up = _view(mapper, change.up)
-    if change.order is Rows.INTERLEAVED:
+    if change.order is FusedOrder.INTERLEAVED:
         return up.unflatten(0, (-1, parts, unit))[:, part]
-    return up.unflatten(0, (parts, -1, unit))[parts - 1 - part if change.order is Rows.REVERSED else part]
+    return up.unflatten(0, (parts, -1, unit))[parts - 1 - part if change.order is FusedOrder.REVERSED else part]
 
 
 def _used_ranks(mapper: Mapper, change: Change, part: int, parts: int, unit: int) -> slice:

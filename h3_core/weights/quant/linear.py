@@ -19,7 +19,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ...ops.linear import matmul
-from ...runtime.devices import LowBits
+from ...runtime.devices import QuantKernels
 from .schemes import INT8, NVFP4, STORAGE, Scheme
 
 NVFP4_BLOCK = 16  # inputs that share a scale
@@ -64,7 +64,7 @@ def _decoded(codes: Tensor, format: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Quantised:
+class QuantisedLinear:
     scheme: Scheme
     codes: Tensor  # int8, or bytes
     scale: Tensor  # float32: one for the layer or for each row, [1 or outputs, 1]
@@ -74,10 +74,10 @@ class Quantised:
     smoothing: Tensor | None
     margins: tuple[int, int]  # inputs before and after the slice that complete its first and last group
     bias: Tensor | None = None
-    device_has: LowBits = LowBits.NONE
+    quant_kernels: QuantKernels = QuantKernels.NONE
 
     @staticmethod
-    def read(scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range) -> Quantised:
+    def read(scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range) -> QuantisedLinear:
         """A slice of a layer, still on the host.
 
         Columns can be cut only between groups. So a slice takes the whole groups that it touches, and calls pad their
@@ -97,7 +97,7 @@ class Quantised:
         else:
             scale = torch.ones(()) if scheme.scale is None else read("weight_scale", *scheme.scale)
         scale = scale.view(-1, 1).float()
-        return Quantised(
+        return QuantisedLinear(
             scheme,
             codes if scheme.format == INT8 else codes.view(torch.uint8),
             scale if len(scale) == 1 else scale[kept],
@@ -108,7 +108,7 @@ class Quantised:
             (columns.start - first, last - columns.stop),
         )
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Quantised:
+    def map(self, change: Callable[[Tensor], Tensor]) -> QuantisedLinear:
         tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors)
 
@@ -121,7 +121,11 @@ class Quantised:
     def _scaled(self, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
         """Still rotated and smoothed."""
         codes, format = self.codes[rows], self.scheme.format
-        if LowBits.UNPACK in self.device_has and isinstance(rows, slice) and (tiles := self._swizzled()) is not None:
+        if (
+            QuantKernels.UNPACK in self.quant_kernels
+            and isinstance(rows, slice)
+            and (tiles := self._swizzled()) is not None
+        ):
             return _kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
         scale = self.scale.expand(len(self.codes), 1)[rows]
         weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if format == NVFP4 else 1), dtype=dtype)
@@ -146,20 +150,20 @@ class Quantised:
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         scheme = self.scheme
-        has = LowBits.NONE if scheme.full_precision else self.device_has
+        has = QuantKernels.NONE if scheme.full_precision else self.quant_kernels
         x = x if self.smoothing is None else x * self.smoothing.to(x.dtype)
         x = F.pad(x, self.margins) if any(self.margins) else x
-        if scheme.format == INT8 and LowBits.INT8 in has:
+        if scheme.format == INT8 and QuantKernels.INT8 in has:
             rotation = {"convrot": True, "convrot_groupsize": scheme.group} if scheme.group > 1 else {}
             y = _kitchen().int8_linear(x.contiguous(), self.codes, self.scale, self.bias, x.dtype, **rotation)
             return y if out is None else out.copy_(y)
         aligned = all(side % 16 == 0 for side in self.codes.shape)
-        if scheme.format == "float8_e4m3fn" and LowBits.FLOAT8 in has and self.input_scale is not None and aligned:
+        if scheme.format == "float8_e4m3fn" and QuantKernels.FLOAT8 in has and self.input_scale is not None and aligned:
             codes = _kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
             y = torch._scaled_mm(
                 codes, self.codes.view(codes.dtype).T, self.input_scale, self.scale.view(()), out_dtype=x.dtype
             )
-        elif LowBits.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
+        elif QuantKernels.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
             y = self._in_four_bits(x, tiles)
         else:
             return matmul(rotated(x, scheme.group), self._scaled(x.dtype), self.bias, out)
