@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import re
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ log = logging.getLogger("h3_pool")
 REMOTE = "remote"  # stands for a device that another machine brings
 EXAMPLES = '"auto", "cuda:0,cuda:1", "npu:0,npu:1" or "cpu,cpu"'
 MAX_DEVICES = 64
+CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 UPLOAD_PROBE_BYTES = 2**26
 
 SideStream = Callable[[], AbstractContextManager[None]]
@@ -134,8 +136,19 @@ def _all_devices() -> list[str]:
     for family in ("cuda", "npu") if importlib.util.find_spec("torch_npu") else ("cuda",):
         if count := _count(family):
             return [f"{family}:{index}" for index in range(count)]
-    log.warning("No GPU or NPU is visible, so H3 runs on the CPU.")
+    log.warning("No GPU or NPU is visible, so H3 runs on the CPU. %s", _why_no_gpu())
     return ["cpu"]
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda:
+        return f"If there is an NVIDIA card, check that its driver supports CUDA {torch.version.cuda}."
+    if torch.version.hip:
+        return f"If there is an AMD card, check that ROCm {torch.version.hip} supports it."
+    return (
+        f"This torch ({torch.__version__}) is a CPU-only build. For an NVIDIA card, run: "
+        f'"{sys.executable}" -m pip install --upgrade torch torchvision --index-url {CUDA_INDEX}'
+    )
 
 
 def _checked(name: str) -> str:
@@ -145,7 +158,10 @@ def _checked(name: str) -> str:
     family, index = match[1], int(match[2] or 0)
     if family == "cpu":
         return family
-    if index >= (count := _count(family)):
+    count = _count(family)
+    if family == "cuda" and not count and not (torch.version.cuda or torch.version.hip):
+        raise H3Error(f"{name} cannot be used. {_why_no_gpu()}")
+    if index >= count:
         raise H3Error(
             f"{name} does not exist: this process sees {count} {family} device(s), numbered from 0. Use devices=auto, "
             f"or check {_FAMILIES[family].masks}. If ComfyUI hides a card, start it with --cuda-device all."

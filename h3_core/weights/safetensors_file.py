@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..errors import H3Error
+from ..runtime.host_memory import trim_working_set
 
 DTYPES = {
     "F64": torch.float64,
@@ -89,9 +90,15 @@ class Mapper:
 
     def forget(self, stored: Stored) -> None:
         """Stop counting a tensor as this process's memory. Views stay valid, and the page cache may keep the data."""
-        if stored.nbytes and stored.path in self._maps and sys.platform != "win32":
-            start = stored.offset - stored.offset % mmap.PAGESIZE
-            self._maps[stored.path][0].madvise(mmap.MADV_DONTNEED, start, stored.offset + stored.nbytes - start)
+        if not stored.nbytes or stored.path not in self._maps:
+            return
+        mapped, data = self._maps[stored.path]
+        start = stored.offset - stored.offset % mmap.PAGESIZE
+        length = stored.offset + stored.nbytes - start
+        if sys.platform == "win32":
+            trim_working_set(data.data_ptr() + start, length)
+        else:
+            mapped.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def file_stamp(path: Path) -> tuple[int, int] | None:

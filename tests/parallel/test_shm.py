@@ -1,25 +1,31 @@
 """The host-staged transport's own corners. Members are threads here."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
 from h3_core.parallel.comm import shm, shm_barrier
 from h3_core.runtime.devices import Device
+from support import ROOT
 
 SIZE = 3
 
 
-@pytest.fixture(params=["shared memory", "none"])
+@pytest.fixture(params=["shared memory", "memfd", "a file"])
 def together(request, monkeypatch, tmp_path):
     """Runs a function on three links whose slots hold one page, so that exchanges take many rounds."""
     (tmp_path / "shm").mkdir()
     monkeypatch.setattr(
         shm_barrier, "SHARED_MEMORY", tmp_path / ("shm" if request.param == "shared memory" else "absent")
     )
+    if request.param == "a file":
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.setattr(shm, "OUTBOX_BYTES", 2 * SIZE * shm.mmap.PAGESIZE)
 
     def member(rank, work):
@@ -72,3 +78,22 @@ def test_a_stranger_with_another_key_takes_nobodys_place(tmp_path):
         with pytest.raises(ConnectionError):
             join(1, b"wrong").any(False)
         assert join(1, b"right").any(False) and first.result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memfd")
+def test_without_dev_shm_two_processes_share_memory_that_is_on_no_disk(monkeypatch, tmp_path):
+    monkeypatch.setattr(shm_barrier, "SHARED_MEMORY", tmp_path / "absent")
+    script = """if True:
+        import pathlib, sys
+        from h3_core.parallel.comm.shm_barrier import ShmBarrier
+        barrier = ShmBarrier(1, 2, "outboxes", b"key", 5, pathlib.Path(sys.argv[1]), 60)
+        barrier.memory[:5] = b"hello"
+        barrier.any(False)
+    """
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], cwd=ROOT):
+        barrier = shm_barrier.ShmBarrier(0, 2, "outboxes", b"key", 5, tmp_path, 60)
+        barrier.any(False)
+    mapped = [region.path for region in psutil.Process().memory_maps()]
+    assert barrier.memory[:5] == b"hello" and not list(tmp_path.iterdir())
+    assert any("memfd:h3-pool-exchange" in path for path in mapped)
+    assert not any(str(tmp_path) in path for path in mapped)

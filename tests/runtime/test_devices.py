@@ -1,5 +1,6 @@
 """The device interface. The accelerator APIs are mocks limited to functions that their vendors publish."""
 
+import re
 import subprocess
 import sys
 from unittest.mock import create_autospec
@@ -164,3 +165,15 @@ def test_a_race_is_fair_while_the_machine_slows_down(monkeypatch):
         patch.setattr("h3_core.runtime.devices.time.perf_counter", lambda: now[0])
         seconds = Device("cpu").race([lambda: work(3), lambda: work(2)])
     assert seconds == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "cause"), [(None, "CPU-only build.*whl/cu130"), ("13.0", "driver supports CUDA 13.0")]
+)
+def test_the_warning_that_there_is_no_gpu_names_the_likely_cause(monkeypatch, caplog, cuda, cause):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert resolve_devices("auto") == ("cpu",) and re.search(cause, caplog.text)
+    with pytest.raises(H3Error, match="does not exist" if cuda else cause):
+        resolve_devices("cuda:0")

@@ -5,16 +5,20 @@ need the host-staged transport most.
 """
 
 import hmac
+import logging
 import mmap
 import os
 import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
 from ...runtime.sockets import read
+
+log = logging.getLogger("h3_pool")
 
 SHARED_MEMORY = Path("/dev/shm")
 KEY_SECONDS = 5.0
@@ -23,33 +27,20 @@ T = TypeVar("T")
 
 
 class ShmBarrier:
-    """The first member creates the memory and announces its loopback port there; the others connect to it with `key`.
+    """A group's shared memory, and a barrier over loopback sockets.
 
+    The first member creates the memory and writes its port at the end of it. The others connect there with `key`.
     `name` is the same for all members and unique to the group. It leaves the file system when all have arrived, or
     after an earlier crash with `scratch`.
     """
 
     def __init__(self, rank: int, size: int, name: str, key: bytes, length: int, scratch: Path, seconds: float) -> None:
-        self._first, self._seconds = rank == 0, seconds
-        paths = SHARED_MEMORY / f"{scratch.name}-{name}", scratch / name
-        port = slice(length, length + 2)
-        try:
-            self.memory = self._map(name, paths, port.stop)
-            if self._first:
-                with socket.create_server(("127.0.0.1", 0)) as listener:
-                    listener.settimeout(seconds)
-                    self.memory[port] = listener.getsockname()[1].to_bytes(2, "big")
-                    self._peers = [_accept(listener, key) for _ in range(size - 1)]
-            else:
-                self._wait_for(lambda: any(self.memory[port]))
-                time.sleep(0.001)  # the two bytes need not have become visible together
-                self._peers = [
-                    socket.create_connection(("127.0.0.1", int.from_bytes(self.memory[port], "big")), seconds)
-                ]
-                self._peers[0].sendall(key)
-        finally:
-            for path in paths if self._first else ():
-                path.unlink(missing_ok=True)
+        self._first = rank == 0
+        self._seconds = seconds
+        self._port = slice(length, length + 2)
+        with ExitStack() as until_all_arrive:
+            self.memory = self._map(name, scratch, self._port.stop, until_all_arrive)
+            self._peers = self._accept_members(size - 1, key) if self._first else [self._connect(key)]
         for peer in self._peers:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.settimeout(seconds)
@@ -64,27 +55,59 @@ class ShmBarrier:
             peer.sendall(bytes([any(flags)]))
         return any(flags)
 
-    def _map(self, name: str, paths: tuple[Path, Path], length: int) -> mmap.mmap:
+    def _map(self, name: str, scratch: Path, length: int, cleanup: ExitStack) -> mmap.mmap:
         if sys.platform == "win32":
             return mmap.mmap(-1, length, tagname=name)
+        in_memory = SHARED_MEMORY / f"{scratch.name}-{name}"
+        in_scratch = scratch / name
         if self._first:
+            cleanup.callback(in_scratch.unlink, missing_ok=True)
             try:
-                _create(paths[0], length)
-            except OSError:  # no /dev/shm, or a container's small one
-                _create(paths[1], length)
-        with self._wait_for(lambda: next((path for path in paths if path.exists()), None)).open("r+b") as file:
+                _create_file(in_memory, length)
+                cleanup.callback(in_memory.unlink, missing_ok=True)
+            except OSError:  # there is no /dev/shm, or only a container's small one
+                _create_outside_shm(in_scratch, length, cleanup)
+        path = self._wait_for(lambda: next(filter(Path.exists, (in_memory, in_scratch)), None))
+        with path.open("r+b") as file:
             return mmap.mmap(file.fileno(), length)
+
+    def _accept_members(self, count: int, key: bytes) -> list[socket.socket]:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.settimeout(self._seconds)
+            self.memory[self._port] = listener.getsockname()[1].to_bytes(2, "big")
+            return [_accept(listener, key) for _ in range(count)]
+
+    def _connect(self, key: bytes) -> socket.socket:
+        self._wait_for(lambda: any(self.memory[self._port]))
+        time.sleep(0.001)  # the two bytes need not have become visible together
+        port = int.from_bytes(self.memory[self._port], "big")
+        connection = socket.create_connection(("127.0.0.1", port), self._seconds)
+        connection.sendall(key)
+        return connection
 
     def _wait_for(self, look: Callable[[], T | None]) -> T:
         deadline = time.monotonic() + self._seconds
-        while not (found := look()):
+        while not (result := look()):
             if time.monotonic() > deadline:
                 raise TimeoutError("the first rank of the group did not arrive")
             time.sleep(0.005)
-        return found
+        return result
 
 
-def _create(path: Path, length: int) -> None:
+def _create_outside_shm(path: Path, length: int, cleanup: ExitStack) -> None:
+    """Make `path` a link to anonymous memory, because a GPU's driver cannot page-lock a file on a disk."""
+    try:
+        descriptor = os.memfd_create("h3-pool-exchange")
+    except (AttributeError, OSError):  # macOS has none, and a sandbox may forbid it
+        log.warning("There is no shared memory, so ranks exchange through a file. Enlarge /dev/shm if there is one.")
+        _create_file(path, length)
+        return
+    cleanup.callback(os.close, descriptor)
+    os.ftruncate(descriptor, length)
+    path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+
+def _create_file(path: Path, length: int) -> None:
     """Write every page now: touching one that a full file system cannot back would kill the process."""
     draft = path.with_suffix(".draft")
     try:
