@@ -51,6 +51,7 @@ def _mean(branches: Sequence[Layer]) -> Layer:
 
 
 def _snake(x: Tensor, frequency: Tensor, damping: Tensor) -> Tensor:
+    """Apply the periodic Snake activation, `x + sin²(αx) / β`."""
     return x + torch.sin(frequency * x).square() / (damping + 1e-9)
 
 
@@ -60,52 +61,66 @@ def _encoder_snake(weights: Weights, width: int) -> Layer:
 
 
 class SmoothSnake:
-    """The snake activation at twice the sample rate, between two low-pass filters, so that it does not alias."""
+    """The Snake activation, applied at twice the sample rate between two low-pass filters so that it does not alias."""
 
     def __init__(self, weights: Weights, width: int) -> None:
-        self.log_alpha, self.log_beta = weights.tensor("act.alpha", width), weights.tensor("act.beta", width)
+        self.log_alpha = weights.tensor("act.alpha", width)
+        self.log_beta = weights.tensor("act.beta", width)
         self.up = weights.tensor("upsample.filter", 1, 1, FILTER_TAPS)
         self.down = weights.tensor("downsample.lowpass.filter", 1, 1, FILTER_TAPS)
 
     def __call__(self, x: Tensor) -> Tensor:
-        width, reach = x.shape[1], FILTER_TAPS // 2 - 1
-        x = F.pad(x, (reach, reach), mode="replicate")
-        x = 2 * F.conv_transpose1d(x, self.up.repeat(width, 1, 1), stride=2, groups=width)[..., 3 * reach : -3 * reach]
+        width = x.shape[1]
+        pad = FILTER_TAPS // 2 - 1
+        x = F.pad(x, (pad, pad), mode="replicate")
+        x = F.conv_transpose1d(x, self.up.repeat(width, 1, 1), stride=2, groups=width)
+        x = 2 * x[..., 3 * pad : -3 * pad]  # cuts off the doubled padding and the filter's overhang
         x = _snake(x, self.log_alpha.exp()[:, None], self.log_beta.exp()[:, None])
-        return F.conv1d(
-            F.pad(x, (reach, reach + 1), mode="replicate"), self.down.repeat(width, 1, 1), stride=2, groups=width
-        )
+        x = F.pad(x, (pad, pad + 1), mode="replicate")
+        return F.conv1d(x, self.down.repeat(width, 1, 1), stride=2, groups=width)
 
 
-def _statistics(config: AudioVAEConfig, like: Tensor) -> Sequence[Tensor]:
-    return torch.tensor((config.mean, config.std), device=like.device)[..., None].unbind()
+def _latent_statistics(config: AudioVAEConfig, device: torch.device) -> Sequence[Tensor]:
+    """Return the latent channels' mean and standard deviation, each [C, 1]."""
+    return torch.tensor((config.mean, config.std), device=device)[..., None].unbind()
 
 
 class AudioDecoder:
+    """Turns audio latents into a waveform. Each stage upsamples, halves the width and averages residual blocks."""
+
     def __init__(self, config: AudioVAEConfig, weights: Weights) -> None:
         weights = weights.in_float32()
-        decoder, width = weights.at("decoder"), config.decoder_width
+        decoder = weights.at("decoder")
+        width = config.decoder_width
         layers = [
             _conv(weights.at("dec_in_proj"), len(config.mean), config.trunk_width, 1),
             _conv(decoder.at("conv_pre"), config.trunk_width, width, 7),
         ]
+        block_sizes = list(zip(config.block_kernels, config.block_dilations, strict=True))
         for stage, (stride, kernel) in enumerate(zip(config.decoder_strides, config.decoder_kernels, strict=True)):
-            up, width, inputs = decoder.at(f"ups.{stage}.0"), width // 2, width
-            weight, bias = up.tensor("weight", inputs, width, kernel), up.tensor("bias", width)
-            layers.append(
-                partial(F.conv_transpose1d, weight=weight, bias=bias, stride=stride, padding=(kernel - stride) // 2)
-            )
-            blocks = enumerate(
-                zip(config.block_kernels, config.block_dilations, strict=True), stage * len(config.block_kernels)
-            )
-            layers.append(
-                _mean([self._block(decoder.at(f"resblocks.{index}"), width, *sizes) for index, sizes in blocks])
-            )
+            layers.append(self._upsample(decoder.at(f"ups.{stage}.0"), width, kernel, stride))
+            width //= 2
+            blocks = [
+                self._block(decoder.at(f"resblocks.{index}"), width, block_kernel, dilations)
+                for index, (block_kernel, dilations) in enumerate(block_sizes, start=stage * len(block_sizes))
+            ]
+            layers.append(_mean(blocks))
         layers += [
             SmoothSnake(decoder.at("activation_post"), width),
             _conv(decoder.at("conv_post"), width, 1, 7, bias=False),
         ]
-        self.config, self.network = config, _chain(layers)
+        self.config = config
+        self.network = _chain(layers)
+
+    @staticmethod
+    def _upsample(weights: Weights, width: int, kernel: int, stride: int) -> Layer:
+        return partial(
+            F.conv_transpose1d,
+            weight=weights.tensor("weight", width, width // 2, kernel),
+            bias=weights.tensor("bias", width // 2),
+            stride=stride,
+            padding=(kernel - stride) // 2,
+        )
 
     @staticmethod
     def _block(weights: Weights, width: int, kernel: int, dilations: Sequence[int]) -> Layer:
@@ -122,8 +137,8 @@ class AudioDecoder:
         )
 
     def __call__(self, latents: Tensor) -> Tensor:
-        """Normalised [1, 32, 2, A] -> [2, 800 A] in -1..1."""
-        mean, std = _statistics(self.config, latents)
+        """Decode normalised latents [1, 32, 2, A] to a waveform [2, 800 A] in -1..1."""
+        mean, std = _latent_statistics(self.config, latents.device)
         return self.network(latents[0].transpose(0, 1) * std + mean)[:, 0].clamp(-1, 1)
 
 
@@ -140,8 +155,12 @@ class Bottleneck:
     """Narrows the encoder's trunk to the latent width with one causal attention block."""
 
     def __init__(self, config: AudioVAEConfig, weights: Weights) -> None:
-        trunk, self.channels, self.heads = config.trunk_width, len(config.mean), config.heads
-        channels, attention, mlp = self.channels, weights.at("attn"), weights.at("mlp")
+        trunk = config.trunk_width
+        channels = len(config.mean)
+        attention = weights.at("attn")
+        mlp = weights.at("mlp")
+        self.channels = channels
+        self.heads = config.heads
         self.skip = _chain(
             [_layer_norm(weights.at("norm3"), trunk), weights.linear("proj", trunk, channels, bias=True)]
         )
@@ -154,7 +173,8 @@ class Bottleneck:
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.transpose(1, 2)
-        q, k, v = (self.qkv(x) + torch.cat(self.qkv_bias)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(x) + torch.cat(self.qkv_bias)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each [2, heads, T, head_dim]
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).mean(1)  # heads are averaged, not joined
         x = self.skip(x) + self.out(F.adaptive_avg_pool1d(attended, self.channels))
         h = self.mlp_norm(x)
@@ -162,9 +182,13 @@ class Bottleneck:
 
 
 class AudioEncoder:
+    """Turns a waveform into audio latents. Each stage has three residual units, downsamples and doubles the width."""
+
     def __init__(self, config: AudioVAEConfig, weights: Weights) -> None:
         weights = weights.in_float32()
-        encoder, width, stages = weights.at("encoder.block"), config.encoder_width, len(config.encoder_strides)
+        encoder = weights.at("encoder.block")
+        width = config.encoder_width
+        stages = len(config.encoder_strides)
         layers = [_conv(encoder.at("0"), 1, width, 7)]
         for index, stride in enumerate(config.encoder_strides, 1):
             stage = encoder.at(f"{index}.block")
@@ -180,7 +204,8 @@ class AudioEncoder:
             Bottleneck(config, weights.at("pre_block")),
             _conv(weights.at("mean_proj"), len(config.mean), len(config.mean), 1),
         ]
-        self.config, self.network = config, _chain(layers)
+        self.config = config
+        self.network = _chain(layers)
 
     @staticmethod
     def _unit(weights: Weights, width: int, dilation: int) -> Layer:
@@ -192,7 +217,7 @@ class AudioEncoder:
         )
 
     def __call__(self, waveform: Tensor) -> Tensor:
-        """[2, N] at 32 kHz -> the posterior's mean, normalised, [1, 32, 2, ceil(N / 800)]."""
-        mean, std = _statistics(self.config, waveform)
+        """Encode a waveform [2, N] at 32 kHz to the posterior's mean, normalised: [1, 32, 2, ceil(N / 800)]."""
+        mean, std = _latent_statistics(self.config, waveform.device)
         latents = self.network(F.pad(waveform, (0, -waveform.shape[1] % AUDIO_HOP))[:, None])
         return ((latents - mean) / std).transpose(0, 1)[None]

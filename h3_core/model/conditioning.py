@@ -1,7 +1,6 @@
 """What the DiT is conditioned on: text states, keyframe and reference latents, and inpainting masks."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -14,7 +13,7 @@ from ..geometry import MAX_TOKENS, PATCH, ClipShape
 
 
 class Modality(IntEnum):
-    """Picks one of a block's three sets of modulation. The values are fixed by the checkpoint."""
+    """What a token carries, which picks one of a block's three sets of modulation. The checkpoint fixes the values."""
 
     VIDEO = 0
     TEXT = 1
@@ -22,17 +21,17 @@ class Modality(IntEnum):
 
 
 class TimestepIndex(IntEnum):
-    """Picks a token's time among those given for a step. Each distinct value of a mask adds one after these."""
+    """Which of a step's timesteps a token takes. Each distinct value of a mask adds one more index after these."""
 
-    VIDEO = 0  # text follows it
+    VIDEO = 0  # text tokens take it too
     AUDIO = 1
-    VIDEO_ANCHOR = 2
-    AUDIO_ANCHOR = 3
+    VIDEO_CONDITION = 2  # for keyframes and references
+    AUDIO_CONDITION = 3
 
 
 @dataclass(frozen=True)
 class KeyframeLatent:
-    """Clean latents pinned to the clip from a frame on: a keyframe, a short clip, sound, or both."""
+    """Clean latents that the clip must show from `frame` on: a picture, a short video, audio, or video with audio."""
 
     frame: int
     video: Tensor | None = None  # [1, 24, T, h, w]
@@ -41,7 +40,7 @@ class KeyframeLatent:
 
 @dataclass(frozen=True)
 class ReferenceLatent:
-    """A reference's clean latents, at a size of their own: a picture, a video with or without its sound, or sound."""
+    """A reference's clean latents: a picture, a video with or without audio, or audio. Any size will do."""
 
     video: Tensor | None = None
     audio: Tensor | None = None
@@ -53,41 +52,58 @@ class ReferenceLatent:
 
 @dataclass(frozen=True)
 class Conditioning:
+    """Everything that the DiT reads besides the noisy latents. Keyframes and references together are "conditions".
+
+    A timestep is `1 − sigma`, so 1 is clean.
+    """
+
     text: Tensor  # [L, 5120]
-    tags: Tensor  # [L] of Modality: the tokens of a picture count as video
+    tags: Tensor  # [L], each text token's Modality. Those that stand for a picture count as video.
     anchors: tuple[KeyframeLatent, ...] = ()
-    video_anchor_time: float = 0.999  # 1 is clean; H3 was trained with a trace of noise on its keyframes
-    audio_anchor_time: float = 1.0
-    references: tuple[ReferenceLatent, ...] = ()  # as clean as the anchors
-    video_mask: Tensor | None = None  # for each of the clip's tokens, its share of the stream's sigma
+    video_condition_timestep: float = 0.999  # H3 was trained with a trace of noise on its keyframes
+    audio_condition_timestep: float = 1.0
+    references: tuple[ReferenceLatent, ...] = ()
+    # For each of the clip's tokens, the fraction of its stream's sigma that it is noised to.
+    video_mask: Tensor | None = None
     audio_mask: Tensor | None = None
 
     def unmasked(self) -> "Conditioning":
         return replace(self, video_mask=None, audio_mask=None)
 
     def times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
-        """By level. An anchor is never noisier than its stream, and a masked token is no cleaner than an anchor."""
-        video, audio = 1 - video_sigma, 1 - audio_sigma
-        times = [video, audio, max(video, self.video_anchor_time), max(audio, self.audio_anchor_time)]
-        for mask, sigma, cleanest in (
-            (self.video_mask, video_sigma, max(video, Conditioning.video_anchor_time)),
-            (self.audio_mask, audio_sigma, Conditioning.audio_anchor_time),
-        ):
-            times += [] if mask is None else [min(1 - share * sigma, cleanest) for share in mask.unique().tolist()]
-        return tuple(times)
+        """Return one step's timesteps, in the order of their indices.
 
-    def levels(self) -> list[Tensor | int]:
-        """Of the clip's video tokens and its audio tokens."""
-        found: list[Tensor | int] = []
-        first = len(TimestepIndex)
-        for mask, level in ((self.video_mask, TimestepIndex.VIDEO), (self.audio_mask, TimestepIndex.AUDIO)):
-            shares, which = ((), None) if mask is None else mask.unique(return_inverse=True)
-            found.append(int(level) if which is None else first + which)
-            first += len(shares)
-        return found
+        A condition is never noisier than its stream, and a masked token is no cleaner than a condition is by default.
+        """
+        video = 1 - video_sigma
+        audio = 1 - audio_sigma
+        timesteps = [video, audio, max(video, self.video_condition_timestep), max(audio, self.audio_condition_timestep)]
+        for mask, sigma, cleanest in (
+            (self.video_mask, video_sigma, max(video, Conditioning.video_condition_timestep)),
+            (self.audio_mask, audio_sigma, Conditioning.audio_condition_timestep),
+        ):
+            if mask is not None:
+                timesteps += [min(1 - fraction * sigma, cleanest) for fraction in mask.unique().tolist()]
+        return tuple(timesteps)
+
+    def timestep_indices(self) -> dict[Modality, Tensor | int]:
+        """Return the timestep index of the clip's video and audio: one for the stream, or under a mask one a token."""
+        indices: dict[Modality, Tensor | int] = {}
+        next_free = len(TimestepIndex)
+        for modality, mask, unmasked_index in (
+            (Modality.VIDEO, self.video_mask, TimestepIndex.VIDEO),
+            (Modality.AUDIO, self.audio_mask, TimestepIndex.AUDIO),
+        ):
+            if mask is None:
+                indices[modality] = int(unmasked_index)
+            else:
+                fractions, fraction_of_token = mask.unique(return_inverse=True)
+                indices[modality] = next_free + fraction_of_token
+                next_free += len(fractions)
+        return indices
 
     def check(self, dit: DiTConfig, shape: ClipShape) -> None:
-        """Raise unless it suits this transformer and this clip. It may come from anybody's nodes."""
+        """Raise an H3Error unless this conditioning suits the DiT and the clip. It may come from third-party nodes."""
         if self.text.ndim != 2 or not len(self.text) or self.text.shape[1] != dit.text_dim:
             raise H3Error(
                 f"The conditioning is shaped {list(self.text.shape)}, but this transformer takes [tokens, "
@@ -95,22 +111,21 @@ class Conditioning:
             )
         if self.tags.shape != self.text.shape[:1] or not set(self.tags.tolist()) <= set(Modality):
             raise H3Error("The conditioning's token tags do not match its tokens. Use it as H3's text encoder made it.")
-        for anchor in self.anchors:
-            if not 0 <= anchor.frame < shape.frames:
+        for keyframe in self.anchors:
+            if not 0 <= keyframe.frame < shape.frames:
                 raise H3Error(
-                    f"A keyframe is at frame {anchor.frame}, outside a clip of {shape}. Use the latent made with it."
+                    f"A keyframe is at frame {keyframe.frame}, outside a clip of {shape}. Use the latent made with it."
                 )
-            if not _sound(anchor, dit) or (
-                anchor.video is not None and anchor.video.shape[3:] != shape.latent_size[1:]
-            ):
+            fills_canvas = keyframe.video is None or keyframe.video.shape[3:] == shape.latent_size[1:]
+            if not (_has_valid_shapes(keyframe, dit) and fills_canvas):
                 raise H3Error(
-                    f"The keyframe at frame {anchor.frame} was not encoded for {shape}. Use the latent made with it."
+                    f"The keyframe at frame {keyframe.frame} was not encoded for {shape}. Use the latent made with it."
                 )
         for mask, tokens in ((self.video_mask, shape.video_tokens), (self.audio_mask, shape.audio_tokens)):
             if mask is not None and mask.shape != (tokens,):
                 raise H3Error(f"The mask was not made for {shape}. Set it on the latent that is sampled.")
         for number, reference in enumerate(self.references, 1):
-            if not _sound(reference, dit):
+            if not _has_valid_shapes(reference, dit):
                 raise H3Error(f"Reference {number} is not shaped like H3's latents. Encode it with H3's own VAEs.")
         if (tokens := self.tokens(shape)) > MAX_TOKENS:
             raise H3Error(
@@ -119,30 +134,38 @@ class Conditioning:
             )
 
     def segments(self, shape: ClipShape) -> list[Segment]:
-        """The packed sequence in the pieces that sparse attention keeps apart. Videos are given by their grids."""
-        anchored = sum(_tokens(x) for anchor in self.anchors for x in (anchor.video, anchor.audio))
-        found: list[Segment] = [len(self.text), anchored]
-        for own in self.references:
-            found += [
-                _tokens(own.audio),
-                _grid(own.video.shape[2:]) if own.video is not None and own.is_video else _tokens(own.video),
-            ]
-        return [*filter(None, found), shape.audio_tokens, shape.grid]
+        """Split the packed sequence into the pieces that sparse attention keeps apart.
+
+        A video is given as its grid of tokens, and anything else as a number of tokens. Empty pieces are left out.
+        """
+        keyframe_tokens = sum(_token_count(keyframe.video) + _token_count(keyframe.audio) for keyframe in self.anchors)
+        segments: list[Segment] = [len(self.text), keyframe_tokens]
+        for reference in self.references:
+            segments.append(_token_count(reference.audio))
+            if reference.video is not None and reference.is_video:
+                segments.append(_token_grid(reference.video))
+            else:
+                segments.append(_token_count(reference.video))
+        return [segment for segment in segments if segment] + [shape.audio_tokens, shape.grid]
 
     def tokens(self, shape: ClipShape) -> int:
-        """The length of the packed sequence."""
-        return sum(own if isinstance(own, int) else math.prod(own) for own in self.segments(shape))
+        """Return the length of the packed sequence."""
+        return sum(segment if isinstance(segment, int) else math.prod(segment) for segment in self.segments(shape))
 
 
-def _grid(size: Sequence[int]) -> Grid:
-    return size[0], size[1] // PATCH, size[2] // PATCH
+def _token_grid(video: Tensor) -> Grid:
+    frames, height, width = video.shape[2:]
+    return frames, height // PATCH, width // PATCH
 
 
-def _tokens(latents: Tensor | None) -> int:
-    return 0 if latents is None else math.prod(_grid(latents.shape[2:]) if latents.ndim == 5 else latents.shape[2:])
+def _token_count(latents: Tensor | None) -> int:
+    """Count the tokens of video latents [1, C, T, h, w] or of audio latents [1, C, 2, A]."""
+    if latents is None:
+        return 0
+    return math.prod(_token_grid(latents) if latents.ndim == 5 else latents.shape[2:])
 
 
-def _sound(latents: KeyframeLatent | ReferenceLatent, dit: DiTConfig) -> bool:
+def _has_valid_shapes(latents: KeyframeLatent | ReferenceLatent, dit: DiTConfig) -> bool:
     video, audio = latents.video, latents.audio
     if video is not None and (video.ndim != 5 or video.shape[:2] != (1, dit.video_channels) or not video.numel()):
         return False

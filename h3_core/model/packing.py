@@ -1,8 +1,12 @@
-"""The packed sequence, `[text | anchors | references | audio | video]`: each token's content, place and noise."""
+"""The packed sequence, `[text | keyframes | references | audio | video]`, which the DiT attends over as a whole.
+
+This module turns latents into tokens and back, and gives every token its RoPE position, modality and timestep index.
+"""
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -13,32 +17,39 @@ from ..ops.adaln_index import AdaLNRun
 from ..runtime.memory import chunks
 from .conditioning import Conditioning, Modality, ReferenceLatent, TimestepIndex
 
-TICKS_PER_FRAME = 5 / 3  # the rotary clock ticks once per audio latent: 40 Hz against 24 frames a second
-SPATIAL_SPAN = 32  # rotary units across a square of the frame's area
+# RoPE's time axis counts in "ticks", one for each audio latent: 40 a second, against 24 video frames.
+TICKS_PER_FRAME = 5 / 3
+SPATIAL_SPAN = 32  # RoPE positions along one side of a square that has the frame's area
 
 
-def _in_pairs(x: Tensor) -> Tensor:
-    """Two neighbours across stay together, and moving them as one 8-byte value takes a sixth of the time."""
+def _as_pairs(x: Tensor) -> Tensor:
+    """View every two float32 neighbours along the last dimension as one int64.
+
+    A patch is two latents wide, so they never part, and moving them as one 8-byte value takes a sixth of the time.
+    """
     flat = x.to("cpu", torch.float32).reshape(-1)
-    flat = flat.clone() if flat.storage_offset() % 2 else flat
+    if flat.storage_offset() % 2:  # an int64 must start at a multiple of 8 bytes
+        flat = flat.clone()
     return flat.view(torch.int64).view(*x.shape[:-1], -1)
 
 
-def _apart(pairs: Tensor) -> Tensor:
+def _from_pairs(pairs: Tensor) -> Tensor:
     return pairs.reshape(-1).view(torch.float32).view(*pairs.shape[:-1], -1)
 
 
 def video_to_tokens(video: Tensor) -> Tensor:
-    """In float32 on the host, like its inverse."""
-    return _apart(rearrange(_in_pairs(video), "1 c t (h p) w -> (t h w) (c p)", p=PATCH))
+    """Patchify video latents: [1, C, T, h, w] -> [T × h/2 × w/2, 4C], in float32 on the host."""
+    return _from_pairs(rearrange(_as_pairs(video), "1 c t (h p) w -> (t h w) (c p)", p=PATCH))
 
 
 def tokens_to_video(tokens: Tensor, height: int, width: int) -> Tensor:
-    pairs = rearrange(_in_pairs(tokens), "(t h w) (c p) -> 1 c t (h p) w", h=height // PATCH, w=width // PATCH, p=PATCH)
-    return _apart(pairs)
+    """Undo `video_to_tokens`, also in float32 on the host. `height` and `width` count latents."""
+    pairs = rearrange(_as_pairs(tokens), "(t h w) (c p) -> 1 c t (h p) w", h=height // PATCH, w=width // PATCH, p=PATCH)
+    return _from_pairs(pairs)
 
 
 def audio_to_tokens(audio: Tensor) -> Tensor:
+    """Flatten audio latents: [1, C, 2, A] -> [2A, C], with the whole left channel before the right."""
     return rearrange(audio, "1 c side t -> (side t) c")
 
 
@@ -51,108 +62,138 @@ def latents_to_tokens(latents: Latents) -> Latents:
 
 
 def tokens_to_latents(video: Tensor, audio: Tensor, shape: ClipShape) -> Latents:
-    """Copies."""
-    latents = tokens_to_video(video, *shape.latent_size[1:]), tokens_to_audio(audio)
-    return Latents(latents[0], latents[1].clone(memory_format=torch.contiguous_format))
+    """Undo `latents_to_tokens`. The result is a copy, so the tokens may be overwritten afterwards."""
+    return Latents(
+        tokens_to_video(video, *shape.latent_size[1:]),
+        tokens_to_audio(audio).clone(memory_format=torch.contiguous_format),
+    )
 
 
 def overlap(segment: range, tokens: range) -> range:
-    """The part of `segment` within `tokens`, counted from the segment's start."""
+    """Return the part of `segment` that lies within `tokens`, counted from the segment's start."""
     start, stop = (min(max(edge - segment.start, 0), len(segment)) for edge in (tokens.start, tokens.stop))
     return range(start, stop)
 
 
+class PackedCondition(NamedTuple):
+    """The video or the audio of one keyframe or reference."""
+
+    tokens: range  # its place in the packed sequence
+    modality: Modality
+    values: Tensor  # [tokens, channels]
+
+
 class Packing:
-    """Every token of one run. Positions are float64, as in the official pipeline, and stay on the host."""
+    """The layout of one run's packed sequence.
+
+    `text`, `audio` and `video` are ranges of its tokens. `positions` holds every token's RoPE position; they are
+    float64, as in the official pipeline, and stay on the host.
+    """
 
     def __init__(self, conditioning: Conditioning, shape: ClipShape) -> None:
         self._positions: list[Tensor] = []
-        self._kinds: list[tuple[int, int]] = []
-        self.anchors: list[tuple[range, Modality, Tensor]] = []  # and references
-        self.segments, size = conditioning.segments(shape), shape.latent_size
+        self._adaln_keys: list[tuple[int, int]] = []  # each token's timestep index and modality
+        self._timestep_indices = conditioning.timestep_indices()
+        self.anchors: list[PackedCondition] = []
+        self.segments = conditioning.segments(shape)
+        clip_size = shape.latent_size
 
-        # Text takes one tick a token. Each reference follows for as long as it lasts, and then the clip's clock starts.
-        text = torch.zeros(len(conditioning.tags), 3, dtype=torch.float64)
-        text[:, 0] = torch.arange(len(text))
-        self.text = self._add(text, TimestepIndex.VIDEO, conditioning.tags.tolist())
-        *starts, origin = accumulate(map(_ticks, conditioning.references), initial=float(len(text)))
-        for anchor in conditioning.anchors:
-            self._pin_video(origin + TICKS_PER_FRAME * anchor.frame, anchor.video)
-            self._pin_audio(origin + TICKS_PER_FRAME * anchor.frame, anchor.audio, size)
-        for start, reference in zip(starts, conditioning.references, strict=True):
-            self._pin_audio(start, reference.audio, size if reference.video is None else reference.video.shape[2:])
-            self._pin_video(start, reference.video)
-        self.audio = self._add_audio(origin, shape.audio_frames, size, TimestepIndex.AUDIO)
-        self.video = self._add_video(origin, size, TimestepIndex.VIDEO)
-        self.levels = conditioning.levels()
+        # On RoPE's time axis, each text token takes one tick. The references follow one another, each for as long as
+        # it lasts, and then the clip starts. A keyframe shares the time of the frame that it stands for.
+        text_positions = torch.zeros(len(conditioning.tags), 3, dtype=torch.float64)
+        text_positions[:, 0] = torch.arange(len(text_positions))
+        self.text = self._add(text_positions, TimestepIndex.VIDEO, conditioning.tags.tolist())
+        durations = map(_duration_in_ticks, conditioning.references)
+        *reference_starts, clip_start = accumulate(durations, initial=float(len(self.text)))
+        for keyframe in conditioning.anchors:
+            start = clip_start + TICKS_PER_FRAME * keyframe.frame
+            self._add_video_condition(start, keyframe.video)
+            self._add_audio_condition(start, keyframe.audio, clip_size)
+        for start, reference in zip(reference_starts, conditioning.references, strict=True):
+            video_size = clip_size if reference.video is None else reference.video.shape[2:]
+            self._add_audio_condition(start, reference.audio, video_size)
+            self._add_video_condition(start, reference.video)
+        self.audio = self._add_audio(clip_start, shape.audio_frames, clip_size, TimestepIndex.AUDIO)
+        self.video = self._add_video(clip_start, clip_size, TimestepIndex.VIDEO)
         self.positions = torch.cat(self._positions)  # [tokens, (t, h, w)]
 
     def __len__(self) -> int:
-        return len(self._kinds)
+        return len(self._adaln_keys)
 
     def runs(self, tokens: range) -> list[AdaLNRun]:
-        """Those of `tokens`, counted from their start."""
-        runs, start = [], 0
-        for kind, members in groupby(self._kinds[tokens.start : min(tokens.stop, self.audio.start)]):
+        """Group `tokens` into runs that share their AdaLN modulation. The runs count from the first of `tokens`."""
+        runs = []
+        start = 0
+        text_and_conditions = self._adaln_keys[tokens.start : min(tokens.stop, self.audio.start)]
+        for key, members in groupby(text_and_conditions):
             stop = start + len(list(members))
-            runs.append(AdaLNRun(slice(start, stop), *kind))
+            runs.append(AdaLNRun(slice(start, stop), *key))
             start = stop
-        streams = (self.audio, self.levels[1], Modality.AUDIO), (self.video, self.levels[0], Modality.VIDEO)
-        for segment, levels, modality in streams:
-            own = overlap(segment, tokens)
-            for part in chunks(len(own)) if own else ():
-                level = levels if isinstance(levels, int) else levels[own.start : own.stop][part]
-                runs.append(AdaLNRun(slice(start + part.start, start + part.stop), level, int(modality)))
-            start += len(own)
+        for segment, modality in ((self.audio, Modality.AUDIO), (self.video, Modality.VIDEO)):
+            local = overlap(segment, tokens)
+            if not local:
+                continue
+            indices = self._timestep_indices[modality]
+            for chunk in chunks(len(local)):
+                index = indices if isinstance(indices, int) else indices[local.start : local.stop][chunk]
+                runs.append(AdaLNRun(slice(start + chunk.start, start + chunk.stop), index, int(modality)))
+            start += len(local)
         return runs
 
-    def _add(self, positions: Tensor, level: TimestepIndex, modalities: Sequence[int]) -> range:
+    def _add(self, positions: Tensor, timestep_index: TimestepIndex, modalities: Sequence[int]) -> range:
+        """Append tokens to the sequence, and return their range."""
         self._positions.append(positions)
-        self._kinds += [(int(level), int(modality)) for modality in modalities]
+        self._adaln_keys += [(int(timestep_index), int(modality)) for modality in modalities]
         return range(len(self) - len(positions), len(self))
 
-    def _pin_video(self, start: float, latents: Tensor | None) -> None:
+    def _add_video_condition(self, start: float, latents: Tensor | None) -> None:
         if latents is not None:
-            tokens = self._add_video(start, latents.shape[2:], TimestepIndex.VIDEO_ANCHOR)
-            self.anchors.append((tokens, Modality.VIDEO, video_to_tokens(latents)))
+            tokens = self._add_video(start, latents.shape[2:], TimestepIndex.VIDEO_CONDITION)
+            self.anchors.append(PackedCondition(tokens, Modality.VIDEO, video_to_tokens(latents)))
 
-    def _pin_audio(self, start: float, latents: Tensor | None, picture: Sequence[int]) -> None:
+    def _add_audio_condition(self, start: float, latents: Tensor | None, video_size: Sequence[int]) -> None:
         if latents is not None:
-            tokens = self._add_audio(start, latents.shape[3], picture, TimestepIndex.AUDIO_ANCHOR)
-            self.anchors.append((tokens, Modality.AUDIO, audio_to_tokens(latents)))
+            tokens = self._add_audio(start, latents.shape[3], video_size, TimestepIndex.AUDIO_CONDITION)
+            self.anchors.append(PackedCondition(tokens, Modality.AUDIO, audio_to_tokens(latents)))
 
-    def _add_video(self, start: float, size: Sequence[int], level: TimestepIndex) -> range:
-        spans = _spans(size[0])
-        positions = torch.cartesian_prod(start + TICKS_PER_FRAME * (spans.cumsum(0) - spans), *_axes(size))
-        return self._add(positions, level, [Modality.VIDEO] * len(positions))
+    def _add_video(self, start: float, size: Sequence[int], timestep_index: TimestepIndex) -> range:
+        """Append video latents of `size`, (T, h, w), that begin at the tick `start`."""
+        covered = _frames_covered(size[0])
+        first_frames = covered.cumsum(0) - covered
+        positions = torch.cartesian_prod(start + TICKS_PER_FRAME * first_frames, *_spatial_positions(size))
+        return self._add(positions, timestep_index, [Modality.VIDEO] * len(positions))
 
-    def _add_audio(self, start: float, frames: int, picture: Sequence[int], level: TimestepIndex) -> range:
-        # Left, then right, placed at the two edges of the picture.
+    def _add_audio(self, start: float, frames: int, video_size: Sequence[int], timestep_index: TimestepIndex) -> range:
+        """Append the left channel and then the right, placed at the left and right edges of the video."""
+        _, across = _spatial_positions(video_size)
         positions = torch.zeros(2, frames, 3, dtype=torch.float64)
         positions[..., 0] = start + torch.arange(frames, dtype=torch.float64)
-        positions[..., 2] = _axes(picture)[1][[0, -1], None]
-        return self._add(positions.flatten(0, 1), level, [Modality.AUDIO] * 2 * frames)
+        positions[0, :, 2] = across[0]
+        positions[1, :, 2] = across[-1]
+        return self._add(positions.flatten(0, 1), timestep_index, [Modality.AUDIO] * 2 * frames)
 
 
-def _spans(frames: int) -> Tensor:
-    """The first latent frame of each VAE chunk covers one frame, and the others four."""
-    return torch.tensor([4 if index % CHUNK_LATENTS else 1 for index in range(frames)], dtype=torch.float64)
+def _frames_covered(latent_frames: int) -> Tensor:
+    """Return how many video frames each latent frame stands for: one for the first of a VAE chunk, else four."""
+    return torch.tensor([4 if index % CHUNK_LATENTS else 1 for index in range(latent_frames)], dtype=torch.float64)
 
 
-def _ticks(reference: ReferenceLatent) -> float:
-    """A picture lasts one tick."""
-    video, heard = reference.video, 0 if reference.audio is None else reference.audio.shape[3]
-    if video is None:
-        return heard
-    return max(heard, TICKS_PER_FRAME * float(_spans(video.shape[2]).sum()) if reference.is_video else 1)
+def _duration_in_ticks(reference: ReferenceLatent) -> float:
+    audio_ticks = 0 if reference.audio is None else reference.audio.shape[3]
+    if reference.video is None:
+        return audio_ticks
+    if not reference.is_video:  # a picture lasts one tick
+        return max(audio_ticks, 1)
+    return max(audio_ticks, TICKS_PER_FRAME * float(_frames_covered(reference.video.shape[2]).sum()))
 
 
-def _axes(size: Sequence[int]) -> list[Tensor]:
-    """Where a frame's patches sit, down and across, centred on a square of its area."""
-    found = []
-    for side in size[1:]:
-        extent, patches = side / math.sqrt(size[1] * size[2]), side // PATCH
-        found.append(
-            ((1 - extent) / 2 + torch.arange(patches, dtype=torch.float64) * (extent / patches)) * SPATIAL_SPAN
-        )
-    return found
+def _spatial_positions(size: Sequence[int]) -> list[Tensor]:
+    """Return the RoPE positions of a frame's patches, down and across. The frame is centred on a square of its area."""
+    _, height, width = size
+    axes = []
+    for side in (height, width):
+        extent = side / math.sqrt(height * width)  # in sides of that square
+        patches = side // PATCH
+        offsets = torch.arange(patches, dtype=torch.float64) * (extent / patches)
+        axes.append(((1 - extent) / 2 + offsets) * SPATIAL_SPAN)
+    return axes

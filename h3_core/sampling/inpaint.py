@@ -12,12 +12,12 @@ from ..model.conditioning import Conditioning
 from ..model.packing import latents_to_tokens
 from .samplers import Predict
 
-MASK_LEVELS = 256  # each distinct value of a mask costs a token of modulation
+MASK_LEVELS = 256  # masks are quantised, since each distinct value costs a row of the AdaLN table
 
 
 @dataclass(frozen=True)
 class Source:
-    """Masks are shaped as the latents, with 1 where they are generated and 0 where they are kept."""
+    """The latents that a run starts from. Masks have their shapes, with 1 for "generate" and 0 for "keep"."""
 
     latents: Latents
     masks: Latents | None = None
@@ -28,37 +28,45 @@ class Source:
 
 
 def masked(conditioning: Conditioning, video: Tensor | None, audio: Tensor | None) -> Conditioning:
-    """A token is as noisy as the noisiest of its values, rounded up."""
+    """Add masks over the latents to the conditioning. A token takes its patch's highest mask value, rounded up."""
 
-    def tokens(mask: Tensor | None, pattern: str, **sizes: int) -> Tensor | None:
+    def per_token(mask: Tensor | None, pattern: str, **sizes: int) -> Tensor | None:
         if mask is None:
             return None
-        levels = (reduce(mask.to("cpu", torch.float32), pattern, "max", **sizes).clamp(0, 1) * MASK_LEVELS).ceil()
-        return None if levels.min() == MASK_LEVELS else levels / MASK_LEVELS
+        highest = reduce(mask.to("cpu", torch.float32), pattern, "max", **sizes)
+        quantised = (highest.clamp(0, 1) * MASK_LEVELS).ceil() / MASK_LEVELS
+        return None if quantised.min() == 1 else quantised
 
     return replace(
         conditioning,
-        video_mask=tokens(video, "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH),
-        audio_mask=tokens(audio, "1 c side t -> (side t)"),
+        video_mask=per_token(video, "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH),
+        audio_mask=per_token(audio, "1 c side t -> (side t)"),
     )
 
 
 def inpainting(predict: Predict, conditioning: Conditioning, source: Source, noise: Latents) -> Predict:
-    """The model sees each token at `mask × sigma`, and what it makes of it is blended with the source by the mask.
+    """Wrap `predict` so that sampling keeps what the source's masks protect.
 
-    `noise`, and the latents of both predictions, are tokens.
+    The model sees each token at `mask × sigma`, and its estimate of the clean clip is blended with the source by the
+    mask. `noise` is given as tokens, and both `predict` and the wrapper work on tokens.
     """
     assert source.masks is not None
-    clean, masks = latents_to_tokens(source.latents), latents_to_tokens(source.masks)
-    strengths = [
-        torch.ones(()) if own is None else own[:, None] for own in (conditioning.video_mask, conditioning.audio_mask)
+    clean = latents_to_tokens(source.latents)
+    value_masks = latents_to_tokens(source.masks)
+    token_masks = [
+        torch.ones(()) if mask is None else mask[:, None] for mask in (conditioning.video_mask, conditioning.audio_mask)
     ]
-    pinned = noise.video.lerp(clean.video, Conditioning.video_anchor_time), clean.audio
+    # What the model sees of a token that is wholly kept. Video has the same trace of noise as a keyframe.
+    kept = Latents(noise.video.lerp(clean.video, Conditioning.video_condition_timestep), clean.audio)
 
-    def blended(x: Latents, *sigmas: float) -> Latents:
-        seen = Latents(*map(torch.lerp, pinned, x, strengths))
-        moves = zip(seen, predict(seen, *sigmas), strengths, sigmas, strict=True)
-        denoised = map(torch.lerp, clean, [own + sigma * strength * v for own, v, strength, sigma in moves], masks)
-        return Latents(*((target - own) / sigma for target, own, sigma in zip(denoised, x, sigmas, strict=True)))
+    def predict_masked(x: Latents, video_sigma: float, audio_sigma: float) -> Latents:
+        model_input = Latents(kept.video.lerp(x.video, token_masks[0]), kept.audio.lerp(x.audio, token_masks[1]))
+        predicted = predict(model_input, video_sigma, audio_sigma)
+        velocities = []
+        for stream, sigma in enumerate((video_sigma, audio_sigma)):
+            denoised = model_input[stream] + sigma * token_masks[stream] * predicted[stream]
+            blended = clean[stream].lerp(denoised, value_masks[stream])
+            velocities.append((blended - x[stream]) / sigma)
+        return Latents(*velocities)
 
-    return blended
+    return predict_masked

@@ -14,15 +14,16 @@ from ..model.packing import audio_to_tokens, tokens_to_audio, tokens_to_video, v
 
 MAX_SEED = 2**64 - 1
 
-Clean = TypeVar("Clean", KeyframeLatent, ReferenceLatent)
+ConditionLatent = TypeVar("ConditionLatent", KeyframeLatent, ReferenceLatent)
 
 
 def latent_shapes(dit: DiTConfig, shape: ClipShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shapes of a clip's video latents and audio latents."""
     return (1, dit.video_channels, *shape.latent_size), (1, dit.audio_channels, 2, shape.audio_frames)
 
 
 def initial_noise(dit: DiTConfig, shape: ClipShape, seed: int, given: object = None) -> Latents:
-    """The caller's own noise if there is one, else one generator's: video, then audio."""
+    """Draw the starting noise from one generator, video and then audio. Noise that is `given` is used instead."""
     sizes = latent_shapes(dit, shape)
     if given is None:
         generator = torch.Generator().manual_seed(seed)
@@ -34,25 +35,30 @@ def initial_noise(dit: DiTConfig, shape: ClipShape, seed: int, given: object = N
 
 
 def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
-    """Bring anchors and references to their time. As in ComfyUI, each restarts the generator, as packed tokens."""
+    """Noise the keyframes and references to their timestep.
 
-    def noised(tokens: Tensor, time: float, seed: int) -> Tensor:
-        noise = torch.randn(
-            tokens.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
-        )
-        return time * tokens.to("cpu", torch.float32) + (1 - time) * noise
+    As in ComfyUI, the generator restarts for each of them, and the noise is drawn in the order of the packed tokens.
+    """
+    audio_seed = (seed + 1) & MAX_SEED
 
-    def both(latents: Clean) -> Clean:
-        video, audio = latents.video, latents.audio
+    def add_noise(condition: ConditionLatent) -> ConditionLatent:
+        video, audio = condition.video, condition.audio
         if video is not None:
-            video = tokens_to_video(
-                noised(video_to_tokens(video), conditioning.video_anchor_time, seed), *video.shape[3:]
-            )
+            tokens = _noised(video_to_tokens(video), conditioning.video_condition_timestep, seed)
+            video = tokens_to_video(tokens, *video.shape[3:])
         if audio is not None:
-            audio = tokens_to_audio(
-                noised(audio_to_tokens(audio), conditioning.audio_anchor_time, (seed + 1) & MAX_SEED)
-            )
-        return replace(latents, video=video, audio=audio)
+            tokens = _noised(audio_to_tokens(audio), conditioning.audio_condition_timestep, audio_seed)
+            audio = tokens_to_audio(tokens)
+        return replace(condition, video=video, audio=audio)
 
-    anchors, references = [both(own) for own in conditioning.anchors], [both(own) for own in conditioning.references]
-    return replace(conditioning, anchors=tuple(anchors), references=tuple(references))
+    return replace(
+        conditioning,
+        anchors=tuple(add_noise(keyframe) for keyframe in conditioning.anchors),
+        references=tuple(add_noise(reference) for reference in conditioning.references),
+    )
+
+
+def _noised(tokens: Tensor, timestep: float, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(tokens.shape, generator=generator, dtype=torch.float32, device="cpu")
+    return timestep * tokens.to("cpu", torch.float32) + (1 - timestep) * noise

@@ -78,8 +78,8 @@ def from_conditioning(entries: list[Any]) -> Conditioning:
             KeyframeLatent(int(keyframe["resolved_frame_index"]), keyframe.get("latent"), keyframe.get("audio_latent"))
             for keyframe in option("minimax_keyframes", ())
         ),
-        video_anchor_time=float(option("minimax_visual_cond_noise_aug", Conditioning.video_anchor_time)),
-        audio_anchor_time=float(option("minimax_audio_cond_noise_aug", Conditioning.audio_anchor_time)),
+        video_condition_timestep=float(option("minimax_visual_cond_noise_aug", Conditioning.video_condition_timestep)),
+        audio_condition_timestep=float(option("minimax_audio_cond_noise_aug", Conditioning.audio_condition_timestep)),
         references=tuple(
             ReferenceLatent(own.get("latent"), own.get("audio_latent")) for own in option("minimax_refs", ())
         ),
