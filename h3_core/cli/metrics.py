@@ -1,4 +1,4 @@
-"""How close two clips are, and how close they must be when only rounding should separate them."""
+"""Measuring how close two clips are, with the bounds for clips that should differ only by rounding."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,14 @@ from ..clip import Clip
 MIN_SSIM = 0.97
 MIN_SPECTRUM_COSINE = 0.80
 LOUDNESS_RATIOS = (0.5, 2.0)
-# Relative, for the demo model. Pictures and sound can survive a misrouted shard; these bounds do not.
+# The relative error that the demo model may show. A misrouted shard can pass the bounds above, but not this one.
 MAX_LATENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
 
 
 @dataclass(frozen=True)
 class Likeness:
+    """How close a clip is to a reference clip."""
+
     latent_error: float
     ssim: float
     spectrum_cosine: float
@@ -32,7 +34,7 @@ class Likeness:
 
 
 def compare(clip: Clip, reference: Clip) -> Likeness:
-    """The latent error is that of the worse stream: audio is too few rows to show in a joint figure."""
+    """Compare two clips. The latent error is the worse stream's: audio has too few tokens to show in a joint one."""
     errors = torch.stack(
         [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(clip.latents, reference.latents, strict=True)]
     )
@@ -46,27 +48,28 @@ def compare(clip: Clip, reference: Clip) -> Likeness:
 
 
 def ssim(a: Tensor, b: Tensor) -> float:
-    """Structural similarity of [T, H, W, 3] in 0..1, with a Gaussian window, averaged over frames and channels."""
-    window = torch.exp(-((torch.arange(11) - 5) ** 2) / (2 * 1.5**2))
+    """Return the structural similarity of two videos, [T, H, W, 3] in 0..1, averaged over frames and channels."""
+    window = torch.exp(-((torch.arange(11) - 5) ** 2) / (2 * 1.5**2))  # the usual Gaussian: 11 wide, sigma 1.5
     window /= window.sum()
 
     def of_frame(x: Tensor, y: Tensor) -> Tensor:
+        # Five statistics of three channels are blurred at once, down and then across.
         terms = torch.cat((x, y, x * x, y * y, x * y), dim=-1).permute(2, 0, 1)[None]
         for shape in ((11, 1), (1, 11)):
             terms = F.conv2d(terms, window.view(shape).expand(15, 1, *shape), groups=15)
-        mean_x, mean_y, xx, yy, xy = terms[0].chunk(5)
-        product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
-        return (
-            (2 * product + 0.01**2)
-            * (2 * (xy - product) + 0.03**2)
-            / ((squares + 0.01**2) * (xx + yy - squares + 0.03**2))
-        ).mean()
+        mean_x, mean_y, mean_xx, mean_yy, mean_xy = terms[0].chunk(5)
+        squared_means = mean_x**2 + mean_y**2
+        covariance = mean_xy - mean_x * mean_y
+        variances = mean_xx + mean_yy - squared_means
+        numerator = (2 * mean_x * mean_y + 0.01**2) * (2 * covariance + 0.03**2)
+        denominator = (squared_means + 0.01**2) * (variances + 0.03**2)
+        return (numerator / denominator).mean()
 
     return float(torch.stack([of_frame(x, y) for x, y in zip(a, b, strict=True)]).mean())
 
 
 def spectrum_cosine(a: Tensor, b: Tensor) -> float:
-    """Between the short-time magnitude spectra of [2, N]."""
+    """Return the cosine similarity between the short-time magnitude spectra of two waveforms, [2, N]."""
     first, second = (
         torch.stft(x, 1024, 256, window=torch.hann_window(1024), return_complex=True).abs().flatten() for x in (a, b)
     )

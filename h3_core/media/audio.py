@@ -1,8 +1,9 @@
-"""Any sound as stereo at 32 kHz, from its very start."""
+"""Reading a waveform or a file's audio as float32 stereo at 32 kHz, which is what the audio VAE takes."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -15,90 +16,119 @@ from ..geometry import SAMPLE_RATE
 from .containers import opened
 
 MAX_CHANNELS = 8
-MAX_FILTER_PHASES = 2**22  # torchaudio's filter grows with both rates over their common factor
+# torchaudio's resampling filter grows with the product of the two rates, each divided by their common factor.
+MAX_FILTER_SIZE = 2**22
 
 Waveform = Tensor | np.ndarray
 
 
 def from_waveform(waveform: Waveform, rate: int | None, seconds: float) -> Tensor:
-    """[N], [C, N], [N, C] or [1, C, N] -> [2, N] for at most that long."""
+    """Convert the first `seconds` of a waveform shaped [N], [C, N], [N, C] or [1, C, N] to [2, N] at 32 kHz."""
     rate = whole_number("sample_rate", SAMPLE_RATE if rate is None else rate, 1000, 768_000)
-    sound = waveform.detach().cpu() if isinstance(waveform, Tensor) else torch.from_numpy(waveform.copy())
-    given = list(sound.shape)
-    sound = torch.atleast_2d(sound[0] if sound.ndim == 3 and len(sound) == 1 else sound)
-    sound = sound.T if sound.ndim == 2 and len(sound) > MAX_CHANNELS else sound
-    if sound.ndim != 2 or len(sound) > MAX_CHANNELS or not sound.numel():
-        raise H3Error(f"A waveform is shaped {given}. Give one sound, [channels, samples], of 1 to 8 channels.")
-    sound = sound[:, : int(seconds * rate)]
-    if sound.dtype in (torch.int16, torch.int32):
-        sound = sound / (torch.iinfo(sound.dtype).max + 1)
-    if not sound.is_floating_point() or not bool((sound.abs() < 16).all()):
+    audio = waveform.detach().cpu() if isinstance(waveform, Tensor) else torch.from_numpy(waveform.copy())
+    audio = _channels_first(audio)[:, : int(seconds * rate)]
+    if audio.dtype in (torch.int16, torch.int32):
+        audio = audio / (torch.iinfo(audio.dtype).max + 1)
+    if not audio.is_floating_point() or not bool((audio.abs() < 16).all()):
         raise H3Error("A waveform has values far outside -1..1. Scale it to that range.")
-    sound = sound.float()
-    if len(sound) > 2:
-        sound = _within_range(_converted([_frame(sound, rate)], rate, math.inf))
-    return _resampled(sound.expand(2, -1), rate)
+    audio = audio.float()
+    if len(audio) > 2:
+        audio = _limit_peak(_to_stereo([_av_frame(audio, rate)], rate))
+    return _resample(audio.expand(2, -1), rate)
 
 
 def from_file(path: str | os.PathLike[str], seconds: float, start: float | None = None) -> Tensor | None:
-    """None if it has no sound. `start` is the time in the file at which its picture begins."""
+    """Read the first `seconds` of a file's audio as [2, N] at 32 kHz, or return None if it has no audio.
+
+    `start` is the time in the file at which its video begins. The audio is padded or cut to begin then too.
+    """
     with opened(path) as container:
-        if (stream := container.streams.best("audio")) is None:
+        stream = container.streams.best("audio")
+        if stream is None:
             return None
         frames = container.decode(stream)
-        if (first := next(frames, None)) is None:
+        first = next(frames, None)
+        if first is None:
             return None
-        rate, channels = first.sample_rate, first.layout.nb_channels
-        late = 0 if start is None or first.time is None else round(min(first.time - start, seconds) * rate)
-        sound = _converted((frame for own in ([first], frames) for frame in own), rate, seconds * rate - late)
-    sound = F.pad(_within_range(sound) if channels > 2 else sound, (max(late, 0), 0))[:, max(-late, 0) :]
-    return from_waveform(sound, rate, seconds) if sound.numel() else None
+        rate = first.sample_rate
+        channels = first.layout.nb_channels
+        delay = 0  # in samples; negative if the audio begins before the video
+        if start is not None and first.time is not None:
+            delay = round(min(first.time - start, seconds) * rate)
+        audio = _to_stereo(chain([first], frames), rate, enough_samples=seconds * rate - delay)
+    if channels > 2:
+        audio = _limit_peak(audio)
+    audio = F.pad(audio, (delay, 0)) if delay >= 0 else audio[:, -delay:]
+    return from_waveform(audio, rate, seconds) if audio.numel() else None
 
 
-def _frame(sound: Tensor, rate: int) -> Any:
-    """With FFmpeg's usual order for that many channels."""
+def _channels_first(waveform: Tensor) -> Tensor:
+    """Bring any accepted shape to [channels, samples]."""
+    audio = waveform[0] if waveform.ndim == 3 and len(waveform) == 1 else waveform
+    audio = torch.atleast_2d(audio)
+    if audio.ndim == 2 and len(audio) > MAX_CHANNELS:
+        audio = audio.T
+    if audio.ndim != 2 or len(audio) > MAX_CHANNELS or not audio.numel():
+        raise H3Error(
+            f"A waveform is shaped {list(waveform.shape)}. Give one sound, [channels, samples], of 1 to 8 channels."
+        )
+    return audio
+
+
+def _av_frame(audio: Tensor, rate: int) -> Any:
+    """Wrap [channels, samples] in a PyAV frame, taking the channels to be in FFmpeg's default order for that many."""
     import av
 
-    frame = av.AudioFrame.from_ndarray(sound.T.reshape(1, -1).numpy(), format="flt", layout=f"{len(sound)}c")
+    frame = av.AudioFrame.from_ndarray(audio.T.reshape(1, -1).numpy(), format="flt", layout=f"{len(audio)}c")
     frame.sample_rate = rate
     return frame
 
 
-def _converted(frames: Iterable[Any], rate: int, samples: float) -> Tensor:
-    """Through FFmpeg, until there are that many samples. Mono stays mono, which FFmpeg would make quieter."""
+def _to_stereo(frames: Iterable[Any], rate: int, enough_samples: float = math.inf) -> Tensor:
+    """Join PyAV frames into [2, N] at `rate`. Reading stops once there are `enough_samples`."""
+    pieces = [torch.empty(2, 0)]
+    samples = 0
+    for frame in _ffmpeg_resample(frames, rate):
+        pieces.append(torch.from_numpy(frame.to_ndarray().copy()).expand(2, -1))
+        samples += frame.samples
+        if samples >= enough_samples:
+            break
+    return torch.cat(pieces, dim=1)
+
+
+def _ffmpeg_resample(frames: Iterable[Any], rate: int) -> Iterator[Any]:
+    """Convert PyAV frames to float stereo at `rate`. Mono stays mono, because FFmpeg's upmix would make it quieter."""
     import av
 
-    def pieces() -> Iterator[Any]:
-        resampler, form = None, None
-        for frame in frames:
-            if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):  # streams may change
-                yield from resampler.resample(None) if resampler else ()
-                resampler = av.AudioResampler("fltp", "mono" if frame.layout.nb_channels == 1 else "stereo", rate)
-            yield from resampler.resample(frame) if resampler else ()
-        yield from resampler.resample(None) if resampler else ()
-
-    found, count = [torch.empty(2, 0)], 0
-    for piece in pieces():
-        found.append(torch.from_numpy(piece.to_ndarray().copy()).expand(2, -1))
-        if (count := count + piece.samples) >= samples:
-            break
-    return torch.cat(found, dim=1)
+    # A stream may change its format part of the way through, and a resampler takes only one format.
+    for (channels, *_), same_format in groupby(frames, key=_audio_format):
+        resampler = av.AudioResampler("fltp", "mono" if channels == 1 else "stereo", rate)
+        for frame in same_format:
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)  # flushes it
 
 
-def _within_range(sound: Tensor) -> Tensor:
-    """Channels that are mixed down add up."""
-    return sound / sound.abs().max().clamp(min=1)
+def _audio_format(frame: Any) -> tuple[int, str, str, int]:
+    return frame.layout.nb_channels, frame.layout.name, frame.format.name, frame.sample_rate
 
 
-def _resampled(sound: Tensor, rate: int) -> Tensor:
-    """By torchaudio's filter, as in the official pipeline; by FFmpeg's where that is absent or would be huge."""
+def _limit_peak(audio: Tensor) -> Tensor:
+    """Scale audio down if it exceeds -1..1, as it may after a downmix, which adds channels up."""
+    return audio / audio.abs().max().clamp(min=1)
+
+
+def _resample(audio: Tensor, rate: int) -> Tensor:
+    """Resample to 32 kHz with torchaudio, like the official pipeline.
+
+    FFmpeg takes over where torchaudio is missing or its filter would be huge.
+    """
     if rate == SAMPLE_RATE:
-        return sound.contiguous()
-    if rate * SAMPLE_RATE <= MAX_FILTER_PHASES * math.gcd(rate, SAMPLE_RATE) ** 2:
+        return audio.contiguous()
+    if rate * SAMPLE_RATE <= MAX_FILTER_SIZE * math.gcd(rate, SAMPLE_RATE) ** 2:
         try:
             from torchaudio.transforms import Resample
         except (ImportError, OSError, RuntimeError):
             pass  # absent, or built for another torch
         else:
-            return Resample(rate, SAMPLE_RATE)(sound.contiguous())
-    return _converted([_frame(sound, rate)], SAMPLE_RATE, math.inf)
+            return Resample(rate, SAMPLE_RATE)(audio.contiguous())
+    return _to_stereo([_av_frame(audio, rate)], SAMPLE_RATE)

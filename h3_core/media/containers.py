@@ -1,4 +1,4 @@
-"""Opening a video or sound file."""
+"""Opening a video or audio file with PyAV."""
 
 import os
 from collections.abc import Iterator
@@ -11,11 +11,14 @@ from ..errors import H3Error
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Any]:
-    """Only ever a local file: FFmpeg would also take a URL for a name, and follow those in a playlist."""
+    """Open a file as a PyAV container, and turn any failure to read it into an H3Error.
+
+    Only local files are allowed. FFmpeg would otherwise take a URL for a name, and follow the URLs in a playlist.
+    """
     import av
 
     file = Path(path).expanduser().absolute()
-    # Tags need not be UTF-8. PyAV 19 takes any, and has dropped the argument.
+    # A file's tags need not be UTF-8. PyAV 19 accepts such tags by itself, and no longer has this argument.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         with av.open(f"file:{file}", options={"protocol_whitelist": "file"}, **lenient) as container:

@@ -1,4 +1,4 @@
-"""Any picture as upright 8-bit RGB."""
+"""Reading a picture, whether a file, a PIL image or an array, as upright 8-bit RGB."""
 
 import os
 
@@ -13,22 +13,22 @@ Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Tensor:
-    """uint8 [H, W, 3], by the official pipeline's filter."""
+    """Resize to `size`, (width, height), with the official pipeline's filter, and return uint8 [H, W, 3]."""
     return torch.from_numpy(np.array(image.resize(size, Image.Resampling.LANCZOS)))
 
 
 def rgb(picture: Picture) -> Image.Image:
+    """Load a picture as an RGB image, turned as its EXIF data says. Alpha is dropped."""
     if isinstance(picture, Tensor):
         return _from_array(picture.detach().cpu())
-    if not isinstance(picture, (np.ndarray, str, os.PathLike)) and not (
-        isinstance(picture, Image.Image) and all(picture.size)
-    ):
+    is_nonempty_image = isinstance(picture, Image.Image) and all(picture.size)
+    if not (is_nonempty_image or isinstance(picture, (np.ndarray, str, os.PathLike))):
         raise H3Error(f"A picture is given as {picture!r:.60}. Give a PIL image, a tensor or a path.")
     try:
         if isinstance(picture, np.ndarray):
             return _from_array(torch.from_numpy(picture.copy()))
         if isinstance(picture, Image.Image):
-            return _from_image(picture)  # which may read its file only now
+            return _from_image(picture)  # PIL loads lazily, so this too may fail on a file
         with Image.open(picture) as image:
             return _from_image(image)
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
@@ -40,18 +40,26 @@ def _from_image(picture: Image.Image) -> Image.Image:
     upright = ImageOps.exif_transpose(picture)
     if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
         return _from_array(torch.from_numpy(np.array(upright, dtype=np.float32)) / 65535)
-    if upright.mode == "F" and (values := np.array(upright)).max() < 1.5:  # convert() takes white to be 255
-        return _from_array(torch.from_numpy(values))
-    return upright.convert("RGBA" if upright.mode == "P" else upright.mode).convert("RGB")
+    if upright.mode == "F":
+        values = np.array(upright)
+        if values.max() < 1.5:  # these are in 0..1, and convert() would take white to be 255
+            return _from_array(torch.from_numpy(values))
+    if upright.mode == "P":  # a palette may hold transparency
+        upright = upright.convert("RGBA")
+    return upright.convert("RGB")
 
 
 def _from_array(pixels: Tensor) -> Image.Image:
+    """Convert [H, W], [H, W, C] or [1, H, W, C]. The values are uint8, uint16, or numbers in 0..1."""
     if pixels.ndim == 4 and len(pixels) != 1:
         raise H3Error(f"One picture is needed, but this is a batch of {len(pixels)}. Pick one from the batch.")
-    given = list(pixels.shape)
-    pixels = pixels[0] if pixels.ndim == 4 else pixels[..., None] if pixels.ndim == 2 else pixels
+    given_shape = list(pixels.shape)
+    if pixels.ndim == 4:
+        pixels = pixels[0]
+    elif pixels.ndim == 2:
+        pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.numel():
-        raise H3Error(f"A picture is shaped {given}. Give [height, width, channels], with 1 to 4 channels.")
+        raise H3Error(f"A picture is shaped {given_shape}. Give [height, width, channels], with 1 to 4 channels.")
     if pixels.dtype != torch.uint8:
         pixels = pixels.float() / (65535 if pixels.dtype == torch.uint16 else 1)
         if not bool(((pixels > -0.5) & (pixels < 1.5)).all()):  # resampling may overshoot a little

@@ -16,19 +16,20 @@ from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE
 from ..runtime.temp_cleanup import Sweeper
 
-BT709 = 1  # FFmpeg's code for these primaries, transfer and matrix
-# With AVX-512, x264's rate control reads stale memory on small frames, and one clip gives differing files.
-X264 = {"crf": "17", "x264-params": "cpu-independent=1"}
+BT709 = 1  # FFmpeg's code for BT.709's primaries, transfer function and matrix alike
+# With AVX-512, x264's rate control reads stale memory on small frames, so the same clip would give different files.
+# `cpu-independent` avoids that code.
+X264_OPTIONS = {"crf": "17", "x264-params": "cpu-independent=1"}
 
 
 class SaveError(H3Error):
-    """A clip could not be written. After `generate`, it is `clip`, to be saved somewhere else."""
+    """A clip could not be written. When `generate` raises it, `clip` holds the finished clip, to save elsewhere."""
 
     clip: Any = None
 
 
 def output_path(path: str | os.PathLike[str]) -> Path:
-    """Check where a clip is to go and make its folder. Cheap, so it can come before minutes of sampling."""
+    """Check where a clip is to go, and make its folder. Call it before sampling, so that a bad path fails early."""
     target = Path(path).expanduser().absolute()
     if target.suffix.lower() != ".mp4" or target.is_dir():
         raise H3Error(f"Clips are saved as MP4, but the output is {path}. Give a file name that ends in .mp4.")
@@ -44,80 +45,100 @@ def output_path(path: str | os.PathLike[str]) -> Path:
 
 
 class Mp4Writer:
-    """Takes frames as they come. A failure to write is kept for `finish`, so that it does not stop their source."""
+    """Encodes frames as they are decoded, into a temporary file that replaces `target` once it is complete.
+
+    Call `add` inside a `with` block, and `finish` after it. Only `finish` raises for a failure to write, so that a full
+    disk does not interrupt the decoding and lose the clip. `shape` is that of the whole video, [T, H, W, 3].
+    """
 
     def __init__(self, target: Path, audio: Tensor, shape: Sequence[int]) -> None:
-        self._target, self._frames, self._problem = target, 0, ""
+        frames, self._height, self._width = shape[:3]
+        self._target = target
         self._partial = target.with_name(f".h3-pool-{secrets.token_hex(4)}.partial")
-        self._shape, self._file = shape, ExitStack()
-        # Sound comes in whole latents of 25 ms, so it is cut or padded to end with the last frame.
-        self._edges = [round(index * SAMPLE_RATE / FPS) for index in range(shape[0] + 1)]
-        self._sound = F.pad(audio.float(), (0, self._edges[-1] - audio.shape[1]))
+        self._file = ExitStack()
+        self._frames_written = 0
+        self._failure = ""  # the first one; nothing is written after it
+        # The audio sample at which each frame starts, and the one at which the last frame ends.
+        self._frame_starts = [round(index * SAMPLE_RATE / FPS) for index in range(frames + 1)]
+        # Audio comes in whole latents of 25 ms, so it is cut or padded to end with the last frame.
+        self._audio = F.pad(audio.float(), (0, self._frame_starts[-1] - audio.shape[1]))
 
     def __enter__(self) -> "Mp4Writer":
         self._sweeper = Sweeper(self._partial)
         self._attempt(self._open)
         return self
 
-    def __exit__(self, kind: object, *exception: object) -> None:
+    def __exit__(self, error_type: object, *exception: object) -> None:
         try:
-            if kind is None:
+            if error_type is None:
                 self._attempt(self._complete)
-            with suppress(OSError, _av().FFmpegError):  # only after another failure is there anything left to close
+            with suppress(OSError, _av().FFmpegError):  # the file is still open only after an earlier failure
                 self._file.close()
         finally:
             self._sweeper.close()
 
     def add(self, frames: Tensor) -> None:
+        """Append frames, [T, H, W, 3] in 0..1, each with its stretch of the audio."""
         for pixels in frames:
-            self._attempt(partial(self._add, pixels))
+            self._attempt(partial(self._write_frame, pixels))
 
     def finish(self) -> Path:
-        if self._problem:
+        """Return the file's path, or raise a SaveError if it could not be written."""
+        if self._failure:
             raise SaveError(
-                f"Could not write {self._target}: {self._problem}. Free some space or choose another path, and save "
+                f"Could not write {self._target}: {self._failure}. Free some space or choose another path, and save "
                 "again."
             )
         return self._target
 
-    def _attempt(self, work: Callable[[], None]) -> None:
+    def _attempt(self, write: Callable[[], None]) -> None:
+        """Call `write` unless an earlier one failed, and keep its failure for `finish`."""
+        if self._failure:
+            return
         try:
-            if not self._problem:
-                work()
+            write()
         except (OSError, _av().FFmpegError) as error:
-            self._problem = error.strerror or repr(error)
+            self._failure = error.strerror or repr(error)
 
     def _open(self) -> None:
         options = {"movflags": "+faststart"}
         self._container = self._file.enter_context(_av().open(str(self._partial), "w", format="mp4", options=options))
-        self._pictures = self._container.add_stream("libx264", rate=FPS, options=dict(X264))
-        codec = self._pictures.codec_context
-        codec.height, codec.width, codec.pix_fmt = *self._shape[1:3], "yuv420p"
+        self._video_stream = self._container.add_stream("libx264", rate=FPS, options=dict(X264_OPTIONS))
+        codec = self._video_stream.codec_context
+        codec.height, codec.width = self._height, self._width
+        codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
-        self._samples = self._container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
-        self._samples.codec_context.bit_rate = 192_000
+        self._audio_stream = self._container.add_stream("aac", rate=SAMPLE_RATE, layout="stereo")
+        self._audio_stream.codec_context.bit_rate = 192_000
 
-    def _add(self, pixels: Tensor) -> None:
-        av, (start, stop) = _av(), self._edges[self._frames : self._frames + 2]
-        picture = av.VideoFrame.from_ndarray((pixels * 255).round_().clamp_(0, 255).byte().numpy(), format="rgb24")
-        picture = picture.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
-        picture.pts, picture.time_base = self._frames, Fraction(1, FPS)
-        self._container.mux(self._pictures.encode(picture))
-        piece = av.AudioFrame.from_ndarray(self._sound[:, start:stop].contiguous().numpy(), "fltp", "stereo")
-        piece.sample_rate, piece.pts, piece.time_base = SAMPLE_RATE, start, Fraction(1, SAMPLE_RATE)
-        self._container.mux(self._samples.encode(piece))
-        self._frames += 1
+    def _write_frame(self, pixels: Tensor) -> None:
+        av = _av()
+        index = self._frames_written
+        video_frame = av.VideoFrame.from_ndarray((pixels * 255).round_().clamp_(0, 255).byte().numpy(), format="rgb24")
+        video_frame = video_frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+        video_frame.pts = index
+        video_frame.time_base = Fraction(1, FPS)
+        self._container.mux(self._video_stream.encode(video_frame))
+
+        start, stop = self._frame_starts[index : index + 2]
+        audio_frame = av.AudioFrame.from_ndarray(self._audio[:, start:stop].contiguous().numpy(), "fltp", "stereo")
+        audio_frame.sample_rate = SAMPLE_RATE
+        audio_frame.pts = start
+        audio_frame.time_base = Fraction(1, SAMPLE_RATE)
+        self._container.mux(self._audio_stream.encode(audio_frame))
+        self._frames_written += 1
 
     def _complete(self) -> None:
-        for stream in (self._pictures, self._samples):
-            self._container.mux(stream.encode(None))
+        for stream in (self._video_stream, self._audio_stream):
+            self._container.mux(stream.encode(None))  # flushes the encoder
         self._file.close()
         with self._partial.open("r+b") as file:
-            os.fsync(file.fileno())  # some file systems tell of a full disk only now
+            os.fsync(file.fileno())  # some file systems report a full disk only now
         self._partial.replace(self._target)
 
 
 def _av() -> Any:
+    """Import PyAV on first use, so that the package loads without it."""
     import av
 
     return av

@@ -1,4 +1,4 @@
-"""Any video at 24 frames a second, upright, from its very start."""
+"""Reading the start of a video, from a file or a list of pictures, as upright frames at 24 a second."""
 
 import math
 import os
@@ -15,77 +15,90 @@ from ..geometry import FPS
 from .containers import opened
 from .images import Picture, resized, rgb
 
-Sizer = Callable[[tuple[int, int]], tuple[int, int]]  # a frame's width and height -> those to use
-Poll = Callable[[], None]  # raises to cancel: a large video takes a minute to read and resize
+Sizer = Callable[[tuple[int, int]], tuple[int, int]]  # maps the source's (width, height) to the size to resize it to
+Poll = Callable[[], None]  # is called often, and raises to cancel: a large video takes a minute to read and resize
 
 
-class Shown(NamedTuple):
-    picture: Callable[[], Image.Image]  # many are never needed
-    until: float  # in frames at 24 a second, from the start
+class SourceFrame(NamedTuple):
+    """A frame of the source, at the source's frame rate."""
+
+    load: Callable[[], Image.Image]  # deferred, since many frames are dropped
+    end: float  # when it stops being shown, in 24ths of a second from the start
 
 
 class Video(NamedTuple):
     frames: Tensor  # uint8 [T, H, W, 3]
-    cut: bool  # it went on
+    truncated: bool  # the source was longer than `max_frames`
 
 
-def from_frames(frames: Sequence[Picture], fps: float, most: int, size: Sizer, poll: Poll) -> Video:
-    shown = (Shown(partial(rgb, frame), (index + 1) * (FPS / fps)) for index, frame in enumerate(frames))
-    return _at_our_rate(shown, most, size, poll)
+def from_frames(frames: Sequence[Picture], fps: float, max_frames: int, size: Sizer, poll: Poll) -> Video:
+    """Convert pictures that play at `fps`."""
+    source = (SourceFrame(partial(rgb, frame), (index + 1) * (FPS / fps)) for index, frame in enumerate(frames))
+    return _resample(source, max_frames, size, poll)
 
 
-def from_file(path: str | os.PathLike[str], fps: float | None, most: int, size: Sizer, poll: Poll) -> Video:
-    """By each frame's own time, so that a variable rate is right too, unless `fps` overrules those."""
+def from_file(path: str | os.PathLike[str], fps: float | None, max_frames: int, size: Sizer, poll: Poll) -> Video:
+    """Read a video file by its frames' timestamps, so that a variable frame rate works. `fps` overrides them."""
     with opened(path) as container:
-        stream = _stream(path, container)
+        stream = _video_stream(path, container)
         stream.codec_context.thread_type = "AUTO"
-        usual = 1 / float(fps or stream.average_rate or stream.guessed_rate or FPS)
-
-        def shown() -> Iterator[Shown]:
-            previous, start, now = None, 0.0, 0.0
-            for frame in container.decode(stream):
-                if previous is None:
-                    start = frame.time or 0.0
-                else:
-                    now = now + usual if fps or frame.time is None else frame.time - start
-                    yield Shown(partial(_upright, previous), round(now * FPS, 6))
-                previous = frame
-            if previous is not None:
-                lasts = usual if fps or not previous.duration else float(previous.duration * stream.time_base)
-                yield Shown(partial(_upright, previous), round((now + lasts) * FPS, 6))
-
-        return _at_our_rate(shown(), most, size, poll)
+        return _resample(_decode(container, stream, fps), max_frames, size, poll)
 
 
 def first_frame(path: str | os.PathLike[str]) -> tuple[tuple[int, int], float]:
-    """Its upright size, and its time in the file."""
+    """Return the upright (width, height) of a file's first frame, and that frame's timestamp in seconds."""
     with opened(path) as container:
-        if (frame := next(container.decode(_stream(path, container)), None)) is None:
+        frame = next(container.decode(_video_stream(path, container)), None)
+        if frame is None:
             raise H3Error(f"{path} has no frames. Give a whole video file.")
         return _upright(frame).size, frame.time or 0.0
 
 
-def _stream(path: str | os.PathLike[str], container: Any) -> Any:
+def _video_stream(path: str | os.PathLike[str], container: Any) -> Any:
     if (stream := container.streams.best("video")) is None:
         raise H3Error(f"{path} has no picture. Give it as an audio reference instead.")
     return stream
 
 
+def _decode(container: Any, stream: Any, fps: float | None) -> Iterator[SourceFrame]:
+    """Yield a stream's frames. A frame ends when the next begins, so each is yielded only once the next is decoded."""
+    usual_duration = 1 / float(fps or stream.average_rate or stream.guessed_rate or FPS)
+    frames = container.decode(stream)
+    current = next(frames, None)
+    if current is None:
+        return
+    first_timestamp = current.time or 0.0
+    elapsed = 0.0
+    for following in frames:
+        if fps or following.time is None:
+            elapsed += usual_duration
+        else:
+            elapsed = following.time - first_timestamp
+        yield SourceFrame(partial(_upright, current), round(elapsed * FPS, 6))
+        current = following
+    last_duration = usual_duration if fps or not current.duration else float(current.duration * stream.time_base)
+    yield SourceFrame(partial(_upright, current), round((elapsed + last_duration) * FPS, 6))
+
+
 def _upright(frame: Any) -> Image.Image:
-    # PyAV 16 heeds a frame's range only when told, and its matrix only when asked for another, which RGB ignores.
+    # PyAV 16 uses a frame's colour range only if it is passed in. It uses the frame's colour matrix only if another
+    # one is asked for, and which one does not matter for RGB.
     image = frame.to_image(src_color_range=frame.color_range, dst_colorspace="ITU601")
-    return image.rotate(90 * round(frame.rotation / 90), expand=True)  # both angles are anticlockwise
+    return image.rotate(90 * round(frame.rotation / 90), expand=True)  # PyAV and PIL both measure anticlockwise
 
 
-def _at_our_rate(shown: Iterable[Shown], most: int, size: Sizer, poll: Poll) -> Video:
-    """Each frame lasts until the slot nearest its end, as under FFmpeg's fps filter. Nothing is blended."""
-    frames, canvas = list[Tensor](), None
-    for picture, until in shown:
+def _resample(source: Iterable[SourceFrame], max_frames: int, size: Sizer, poll: Poll) -> Video:
+    """Repeat or drop frames to reach 24 a second, as FFmpeg's fps filter does, and resize them. Nothing is blended."""
+    frames: list[Tensor] = []
+    target_size = None
+    for frame in source:
         poll()
-        if (repeats := math.floor(until + 0.5) - len(frames)) > 0:
-            image = picture()
-            canvas = canvas or size(image.size)
-            frames += [resized(image, canvas)] * min(repeats, most + 1)
-            if len(frames) > most:
+        repeats = math.floor(frame.end + 0.5) - len(frames)  # up to the output frame that is nearest to its end
+        if repeats > 0:
+            image = frame.load()
+            target_size = target_size or size(image.size)
+            frames += [resized(image, target_size)] * min(repeats, max_frames + 1)
+            if len(frames) > max_frames:
                 break
-    return Video(torch.stack(frames[:most]) if frames else torch.empty(0, 0, 0, 3), len(frames) > most)
+    pixels = torch.stack(frames[:max_frames]) if frames else torch.empty(0, 0, 0, 3)
+    return Video(pixels, truncated=len(frames) > max_frames)

@@ -2,13 +2,17 @@
 
 import socket
 
+MAX_BYTES_PER_CALL = 2**30
+
 
 def fill(connection: socket.socket, buffer: memoryview) -> None:
-    done = 0
-    while done < len(buffer):
-        if not (count := connection.recv_into(buffer[done : done + 2**30])):
+    """Receive until `buffer` is full. Raise ConnectionError if the connection closes first."""
+    filled = 0
+    while filled < len(buffer):
+        received = connection.recv_into(buffer[filled : filled + MAX_BYTES_PER_CALL])
+        if not received:
             raise ConnectionError("the other side closed the connection")
-        done += count
+        filled += received
 
 
 def read(connection: socket.socket, count: int) -> bytes:

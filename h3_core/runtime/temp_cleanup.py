@@ -1,6 +1,7 @@
-"""Removing temporary files even when their owner is killed.
+"""Removing temporary files even when the process that made them, their owner, is killed.
 
-A small process waits for the owner to end. This file is its script too, so it imports only the standard library.
+A small watcher process waits for the owner to end. This file is also the watcher's script, so it imports only the
+standard library.
 """
 
 import glob
@@ -15,17 +16,21 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-LOOK_SECONDS = 1.0
-SWEEPS = 5  # workers outlive their owner a little: they may still write, and on Windows they lock what they have open
+POLL_SECONDS = 1.0
+# The watcher sweeps several times, because workers outlive the owner a little. They may still write, and on Windows a
+# file that they have open cannot be removed.
+SWEEPS = 5
 
 
 class Sweeper:
-    """Whatever starts with one of `prefixes` is removed by `close`, or else when this process ends."""
+    """Removes every path that starts with one of `prefixes`, on `close` or else when this process ends."""
 
     def __init__(self, *prefixes: os.PathLike[str]) -> None:
-        self._prefixes, self._process = [os.path.abspath(prefix) for prefix in prefixes], None
+        self._prefixes = [os.path.abspath(prefix) for prefix in prefixes]
+        self._process = None
         command = [sys.executable, "-I", "-S", __file__, *self._prefixes]
-        try:  # outside our process group and console, which are often ended as one
+        try:
+            # The watcher stays outside our process group and console, whose processes are often killed together.
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -45,23 +50,30 @@ class Sweeper:
 
 
 def sweep(prefixes: Iterable[str]) -> None:
-    for path in (path for prefix in prefixes for path in glob.glob(f"{glob.escape(prefix)}*")):
-        shutil.rmtree(path, ignore_errors=True)
-        with suppress(OSError):
-            os.unlink(path)
+    """Remove the files and folders whose paths start with one of `prefixes`, as far as that is possible."""
+    for prefix in prefixes:
+        for path in glob.glob(f"{glob.escape(prefix)}*"):
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.unlink(path)
 
 
-def _outlive_owner() -> None:
-    """The pipe closes as the owner ends, unless it has forked. Where it can fork, an orphan gets a new parent."""
-    parent, pipe = os.getppid(), threading.Thread(target=os.read, args=(0, 1), daemon=True)
-    pipe.start()
-    while pipe.is_alive() and os.getppid() == parent:
-        pipe.join(LOOK_SECONDS)
+def _wait_for_owner_to_end() -> None:
+    """Block until our standard input, a pipe from the owner, closes.
+
+    A fork of the owner would hold the pipe open. So also watch for a new parent process, which an orphan gets on every
+    system that can fork.
+    """
+    owner = os.getppid()
+    pipe_reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+    pipe_reader.start()
+    while pipe_reader.is_alive() and os.getppid() == owner:
+        pipe_reader.join(POLL_SECONDS)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all of a service's processes
-    _outlive_owner()
+    _wait_for_owner_to_end()
     for _ in range(SWEEPS):
         sweep(sys.argv[1:])
-        time.sleep(LOOK_SECONDS)
+        time.sleep(POLL_SECONDS)
