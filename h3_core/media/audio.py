@@ -79,7 +79,8 @@ def _av_frame(audio: Tensor, rate: int) -> Any:
     """Wrap [channels, samples] in a PyAV frame, taking the channels to be in FFmpeg's default order for that many."""
     import av
 
-    frame = av.AudioFrame.from_ndarray(audio.T.reshape(1, -1).numpy(), format="flt", layout=f"{len(audio)}c")
+    interleaved = audio.T.contiguous().view(1, -1)
+    frame = av.AudioFrame.from_ndarray(interleaved.numpy(), format="flt", layout=f"{len(audio)}c")
     frame.sample_rate = rate
     return frame
 

@@ -240,11 +240,12 @@ PICTURE, CLIP, SOUND = Reference.image(torch.ones(32, 32)), Reference.video(numb
         (lambda: [PICTURE, Reference.audio(tone(32_000) * torch.nan)], "far outside"),
         (lambda: [PICTURE, Reference.audio(tone(32_000), 44)], "sample_rate is 44"),
         (lambda: [PICTURE, Reference.audio(torch.ones(1, 100))], "less than 25 ms"),
+        (lambda: [PICTURE, Reference.audio(torch.ones(1), 44_101)], "less than 25 ms"),
         (lambda: [PICTURE, Reference.audio("a.wav", 44_100)], "of its own"),
         (lambda: [PICTURE, Reference.audio(3)], "a waveform or a path"),
     ],
 )
-def test_a_mistake_is_named_before_any_worker_starts(no_workers, diffusers_folder, make, message):
+def test_a_mistake_is_named_before_any_worker_starts(no_workers, pipeline, diffusers_folder, make, message):
     with H3.load(diffusers_folder, devices="cpu") as h3, pytest.raises(H3Error, match=message):
         h3.generate("A", **SIZE, conditions=make())
 
