@@ -14,38 +14,53 @@ class Part(Enum):
 
     @property
     def title(self) -> str:
-        return {"model": "transformer", "text_encoder": "text encoder"}.get(self.value, f"{self.value[:5]} VAE")
+        """The network's name in messages."""
+        return _TITLES[self]
+
+
+_TITLES = {
+    Part.DIT: "transformer",
+    Part.TEXT_ENCODER: "text encoder",
+    Part.VIDEO_VAE: "video VAE",
+    Part.AUDIO_VAE: "audio VAE",
+}
 
 
 @dataclass(frozen=True)
 class DiTConfig:
+    """The sizes of the diffusion transformer."""
+
     hidden: int
     blocks: int
-    refiner_blocks: int
-    heads: int
+    refiner_blocks: int  # these run on the text tokens alone, before the main blocks
+    heads: int  # attention heads
     head_dim: int
-    ffn: int
-    video_channels: int
+    ffn: int  # the feed-forward layer's inner width
+    video_channels: int  # latent channels
     audio_channels: int
-    text_dim: int
-    time_features: int
-    time_hidden: int
-    time_dim: int
-    rope_frequencies: tuple[float, ...]  # for each of the three axes
+    text_dim: int  # the width of the text encoder's output
+    time_features: int  # the width of the timestep's sinusoidal features
+    time_hidden: int  # the time embedder's inner width
+    time_dim: int  # the width of the time embedding, which is AdaLN's input
+    rope_frequencies: tuple[float, ...]  # the same for each of the three axes: time, height and width
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
     final_norm_eps: float = 1e-5
-    time_table: int = 0  # a pruned transformer has a table of this many rows in place of the time embedder
-    time_basis: int = 0  # and may have a basis that leads from its rows back to the unpruned embedding, this wide
-    output_heads: int = 1  # PDD's
-    gated: bool = False  # its blocks have a gate for sparse attention's coarse result
+    # A pruned transformer replaces the time embedder with a table of this many short embeddings. Otherwise it is 0.
+    time_table: int = 0
+    # It may also hold a basis that maps those back to the unpruned embedding. This is that embedding's width, or 0.
+    time_basis: int = 0
+    output_heads: int = 1  # a model distilled by PDD has several copies of its output layers
+    gated: bool = False  # each block has a layer that gates the coarse branch of video sparse attention (VSA)
 
     def block_weights(self, heads: int, ffn: int) -> int:
-        """In one block's attention and feed-forward matrices, for this many heads and feed-forward channels."""
-        return self.hidden * ((4 + self.gated) * heads * self.head_dim + 3 * ffn)
+        """Count the weights in one block's matrices, given its attention heads and feed-forward channels."""
+        attention_matrices = 5 if self.gated else 4  # q, k, v and the output, and perhaps VSA's gate
+        return self.hidden * (attention_matrices * heads * self.head_dim + 3 * ffn)
 
 
 def rope_frequencies(count: int, theta: float) -> tuple[float, ...]:
+    """Return RoPE's `count` inverse frequencies for the base `theta`."""
     return tuple(theta ** (-index / count) for index in range(count))
 
 
@@ -68,14 +83,16 @@ PUBLISHED_DIT = DiTConfig(
 
 @dataclass(frozen=True)
 class VideoVAEConfig:
-    mean: tuple[float, ...]  # of each latent channel
+    """The sizes of the video VAE, which has a convolutional encoder and a transformer as its decoder."""
+
+    mean: tuple[float, ...]  # each latent channel's mean and standard deviation, which normalise the latents
     std: tuple[float, ...]
-    widths: tuple[int, ...]  # of each encoder level
+    widths: tuple[int, ...]  # the channels at each level of the encoder
     blocks_per_level: int
     decoder_blocks: int
     decoder_width: int
     decoder_ffn: int
-    registers: int
+    registers: int  # learned tokens that the decoder adds to its sequence
     head_dim: int = 64
     space_strides: tuple[int, ...] = (2, 2, 2, 2, 1, 1)
     time_strides: tuple[int, ...] = (1, 2, 2, 1, 1, 1)
@@ -83,13 +100,13 @@ class VideoVAEConfig:
     encoder_eps: float = 1e-6
     decoder_eps: float = 1e-5
     rope_theta: float = 100.0
-    rope_share: float = 0.75  # of a head's channels that rotate
-    tile: int = 256  # pixels
+    rope_share: float = 0.75  # the fraction of each attention head's channels that RoPE rotates
+    tile: int = 256  # the side of the tiles that a frame is cut into, in pixels
     tile_overlap: int = 64
 
     @property
     def block_weights(self) -> int:
-        """In one decoder block's matrices."""
+        """The number of weights in one decoder block's matrices."""
         return self.decoder_width * (4 * self.decoder_width + 3 * self.decoder_ffn)
 
 
@@ -107,24 +124,28 @@ PUBLISHED_VIDEO_VAE = VideoVAEConfig(
 
 @dataclass(frozen=True)
 class AudioVAEConfig:
-    mean: tuple[float, ...]
+    """The sizes of the audio VAE, which works on waveforms."""
+
+    mean: tuple[float, ...]  # each latent channel's mean and standard deviation, which normalise the latents
     std: tuple[float, ...]
     encoder_width: int
     encoder_strides: tuple[int, ...]
-    trunk_width: int
+    trunk_width: int  # the channels on either side of the latent bottleneck
     decoder_width: int
     decoder_strides: tuple[int, ...]
     decoder_kernels: tuple[int, ...]
-    block_kernels: tuple[int, ...]
+    block_kernels: tuple[int, ...]  # each upsampling is followed by one residual block for each of these kernel sizes
     block_dilations: tuple[tuple[int, ...], ...]
-    heads: int = 8
+    heads: int = 8  # attention heads, at the end of the encoder
 
 
 @dataclass(frozen=True)
 class TextEncoderConfig:
+    """The sizes of Qwen3-VL: its language model, its vision tower, and how images are prepared for it."""
+
     vocabulary: int
     hidden: int
-    layers: int  # those that run: at most CONDITIONING_LAYER
+    layers: int  # only the layers that H3 runs, so at most CONDITIONING_LAYER
     heads: int
     kv_heads: int
     head_dim: int
@@ -137,19 +158,19 @@ class TextEncoderConfig:
     vision_patch_frames: int = 2
     vision_merge: int = 2
     vision_heads: int = 16
-    deepstack_blocks: tuple[int, ...] = (8, 16, 24)
+    deepstack_blocks: tuple[int, ...] = (8, 16, 24)  # these vision blocks also feed the first language layers
     rope_theta: float = 5_000_000.0
-    rope_sections: tuple[int, ...] = (24, 20, 20)
+    rope_sections: tuple[int, ...] = (24, 20, 20)  # how many frequencies go to time, height and width
     norm_eps: float = 1e-6
     min_pixels: int = 65_536
     max_pixels: int = 16_777_216
-    min_video_pixels: int = 4096  # over all the frames that it is shown
+    min_video_pixels: int = 4096  # summed over all the frames that the encoder is shown
     max_video_pixels: int = 25_165_824
     pixel_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     pixel_std: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
-CONDITIONING_LAYER = 50  # H3 reads Qwen3-VL's unnormalised state after this many layers
+CONDITIONING_LAYER = 50  # H3 reads Qwen3-VL's unnormalised hidden state after this many layers
 PUBLISHED_TEXT_ENCODER = TextEncoderConfig(
     vocabulary=151_936,
     hidden=5120,

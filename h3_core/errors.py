@@ -3,8 +3,10 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import TypeGuard
 
-LARGEST = 1e30  # far above any setting, and low enough that sums and products of settings stay finite
+# The bound on a numeric setting. It is far above any real one, and low enough that sums and products stay finite.
+MAX_MAGNITUDE = 1e30
 
 
 class H3Error(Exception):
@@ -23,32 +25,47 @@ class OutOfMemoryError(WorkersLostError):
     """A worker ran out of memory, and the pool has stopped."""
 
 
-def whole_number(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise H3Error(f"{name} is {value!r:.80}. Give a whole number from {low} to {high}.")
-    return int(value)
+def is_integer(value: object) -> TypeGuard[int]:
+    """Return whether `value` is an integer of Python's or NumPy's. True and False do not count."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _as_float(value: Real) -> float:
+def is_number(value: object) -> TypeGuard[float]:
+    """Return whether `value` is a real number, which may be infinite or NaN. True and False do not count."""
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _as_float(value: float) -> float:
+    """Convert to a float. An integer that is too large for one becomes infinity."""
     try:
         return float(value)
     except OverflowError:
         return math.inf
 
 
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    """Return the argument called `name` as an int, or raise unless it is one from `low` to `high` inclusive."""
+    if not is_integer(value) or not low <= int(value) <= high:
+        raise H3Error(f"{name} is {value!r:.80}. Give a whole number from {low} to {high}.")
+    return int(value)
+
+
 def positive_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < _as_float(value) < LARGEST:
-        raise H3Error(f"{name} is {value!r:.80}. Give a number above 0 and below {LARGEST:g}.")
+    """Return the argument called `name` as a float, or raise unless it is above 0 and of ordinary size."""
+    if not is_number(value) or not 0 < _as_float(value) < MAX_MAGNITUDE:
+        raise H3Error(f"{name} is {value!r:.80}. Give a number above 0 and below {MAX_MAGNITUDE:g}.")
     return float(value)
 
 
 def finite_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(_as_float(value)) < LARGEST:
+    """Return the argument called `name` as a float, or raise unless it is a number of ordinary size."""
+    if not is_number(value) or not abs(_as_float(value)) < MAX_MAGNITUDE:
         raise H3Error(f"{name} is {value!r:.80}. Give a number of ordinary size.")
     return float(value)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return the argument called `name`, or raise unless it is among `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise H3Error(f"{name} is {value!r:.80}. Choose one of: {', '.join(choices)}.")
     return value

@@ -13,7 +13,7 @@ from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
-from ..h3_core.sampling.schedule import MAX_STEPS, STEPS
+from ..h3_core.sampling.schedule import AUDIO_SHIFT, MAX_STEPS, STEPS, VIDEO_SHIFT
 from ..h3_core.sampling.step_output import StepOutput
 from .host import convert
 from .host.handle import Handle, acquire_engine
@@ -29,9 +29,9 @@ def _share(name: str, tooltip: str) -> io.Input:
     )
 
 
-def _shift(stream: str, usual: int) -> io.Input:
+def _shift(stream: str, usual: float) -> io.Input:
     tooltip = f"Higher spends more of the {stream}'s steps at high noise. 0 is the LoRA's or the checkpoint's value, "
-    tooltip += f"usually {usual}."
+    tooltip += f"usually {usual:g}."
     return io.Float.Input(
         f"{stream}_shift", default=0.0, min=0.0, max=100.0, step=0.1, optional=True, advanced=True, tooltip=tooltip
     )
@@ -77,8 +77,8 @@ class ParallelSampler(io.ComfyNode):
                     tooltip=f"auto is the checkpoint's, usually {DEFAULT_SAMPLER}. res_multistep is second order at "
                     "the same cost.",
                 ),
-                _shift("video", 12),
-                _shift("audio", 3),
+                _shift("video", VIDEO_SHIFT),
+                _shift("audio", AUDIO_SHIFT),
                 _share("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
                 _share("vsa_ref_keep_rate", "The share of a reference video's tiles that FastH3 OmniRef keeps."),
                 io.Sigmas.Input(

@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from h3_core import H3Error, Latents, Lora
 from h3_core.architecture import Part
-from h3_core.checkpoint.fasth3 import METADATA_KEY, read_recipe
+from h3_core.checkpoint.contract import METADATA_KEY
+from h3_core.checkpoint.fasth3 import read_recipe
 from h3_core.checkpoint.loras import open_loras, recipe_of
 from h3_core.geometry import ClipShape, resolve_shape
 from h3_core.model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent

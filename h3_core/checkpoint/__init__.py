@@ -1,1 +1,1 @@
-"""A whole H3 on disk, checked from its headers. The caller opens it, and workers use the audit."""
+"""Opens a whole H3 on disk and checks it from its headers. This runs in the caller; workers reuse only the audit."""

@@ -22,12 +22,19 @@ from ..weights.quant.schemes import Scheme
 def needed_tensors(
     config: Config, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]
 ) -> dict[str, tuple[int, ...]]:
+    """Return the name and shape of every tensor that a network needs.
+
+    It builds the network on the meta device and records what the constructors ask for. Whatever a network loads
+    lazily has to be asked for here.
+    """
     inventory = Inventory(qkv, gated, schemes)
     weights = Weights(inventory, torch.device("meta"), torch.float32)
     match config:
         case DiTConfig():
             DiT(config, weights, offloaded_blocks(config, weights, TPShard.whole(config))).blocks.measure()
-            list(map(TextRefiner(config, weights).block, range(config.refiner_blocks)))
+            refiner = TextRefiner(config, weights)
+            for index in range(config.refiner_blocks):
+                refiner.block(index)
             table = AdaLNTable(config, weights)
             table.time_curve()
             table.unpruned(config.time_basis)
@@ -45,28 +52,32 @@ def needed_tensors(
 
 @functools.lru_cache(4)
 def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
-    """What a LoRA may change, whichever way the transformer's own file is laid out or quantised."""
-    config = replace(config, output_heads=1, gated=True)  # a LoRA changes all heads alike, and may bring gates
-    fused, apart = (
-        needed_tensors(config, order, FusedOrder.STACKED, {}) for order in (FusedOrder.STACKED, FusedOrder.SEPARATE)
-    )
-    return fused | apart
+    """Return the name and shape of every tensor that a LoRA may change.
+
+    The result does not depend on how the transformer's file is laid out or quantised.
+    """
+    # A LoRA changes all PDD heads alike, and may bring the VSA gates that the transformer lacks.
+    config = replace(config, output_heads=1, gated=True)
+    with_fused_qkv = needed_tensors(config, FusedOrder.STACKED, FusedOrder.STACKED, {})
+    with_separate_qkv = needed_tensors(config, FusedOrder.SEPARATE, FusedOrder.STACKED, {})
+    return with_fused_qkv | with_separate_qkv
 
 
 def audit(component: Component) -> None:
-    """Raise unless every needed tensor is there at its shape, and nothing else is."""
+    """Raise unless the component holds every tensor that its network needs, at the right shape, and no other."""
     needed = needed_tensors(component.config, component.qkv, component.gated, component.schemes)
-    held = {name: stored.shape for name, stored in component.tensors.items()}
+    present = {name: stored.shape for name, stored in component.tensors.items()}
     for name, shape in needed.items():
-        if held.get(f"{name}_g") == (*shape[:1], 1, 1) and f"{name}_v" in held:  # weight normalisation
-            del held[f"{name}_g"]
-            held[name] = held.pop(f"{name}_v")
+        # Weight normalisation stores a weight as a length, NAME_g, and a direction, NAME_v.
+        if present.get(f"{name}_g") == (*shape[:1], 1, 1) and f"{name}_v" in present:
+            del present[f"{name}_g"]
+            present[name] = present.pop(f"{name}_v")
     problems = {
-        "missing": [name for name in needed if name not in held],
+        "missing": [name for name in needed if name not in present],
         "misshapen": [
-            f"{name}, which is {list(held[name])} and not {list(shape)}"
+            f"{name}, which is {list(present[name])} and not {list(shape)}"
             for name, shape in needed.items()
-            if held.get(name, shape) != shape
+            if name in present and present[name] != shape
         ],
         "quantised without a scale": [
             name
@@ -75,10 +86,11 @@ def audit(component: Component) -> None:
             and not component.tensors[name].dtype.is_floating_point
             and name.rpartition(".")[0] not in component.schemes
         ],
-        "unknown": [name for name in held if name not in needed],
+        "unknown": [name for name in present if name not in needed],
     }
-    if found := [f"{len(names)} {kind}, starting with {names[0]}" for kind, names in problems.items() if names]:
+    summaries = [f"{len(names)} {kind}, starting with {names[0]}" for kind, names in problems.items() if names]
+    if summaries:
         raise H3Error(
-            f"The tensors in {component.path} do not make up H3's {component.part.title}: {'; '.join(found)}. "
+            f"The tensors in {component.path} do not make up H3's {component.part.title}: {'; '.join(summaries)}. "
             "Download it again, or use an unmodified MiniMax-H3 file."
         )

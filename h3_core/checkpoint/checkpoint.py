@@ -13,6 +13,7 @@ from ..errors import H3Error, one_of
 from ..sampling.distillation import REFERENCES, DistillSpec
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS, Component, open_component
+from ..weights.variants import FL2VA, REF2VA, variant_from_name
 from .audit import audit
 from .fasth3 import HEAD_LAYOUTS, read_recipe
 
@@ -23,17 +24,21 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The networks of one H3 on disk. Only the transformer is sure to be among them."""
+
     components: dict[Part, Component]
     tokenizer: Path | None
-    variant: str
-    recipe: DistillSpec
-    for_references: Callable[[], "Checkpoint"] | None = None  # opens the folder's other transformer
+    variant: str  # FL2VA or REF2VA
+    recipe: DistillSpec  # the sampling settings that the transformer was trained for
+    # If the folder also has a Ref2VA transformer and the variant was left open, this opens the checkpoint with that.
+    for_references: Callable[[], "Checkpoint"] | None = None
 
     @property
     def dit(self) -> DiTConfig:
         return cast(DiTConfig, self.components[Part.DIT].config)
 
     def need(self, part: Part) -> Component:
+        """Return a component, or raise an error that tells the user how to supply it."""
         if part not in self.components:
             raise H3Error(
                 f"This needs H3's {part.title}, and the model comes without one. Set {part.value} to its file."
@@ -47,9 +52,11 @@ class Checkpoint:
 
 
 def as_path(name: str, value: PathLike) -> Path:
+    """Return the argument called `name` as an absolute path, or raise if it is no path."""
     if not isinstance(value, (str, os.PathLike)) or not str(value) or "\0" in str(value):
         raise H3Error(f"{name} is {value!r}. Give the path of a file or folder.")
-    return Path(os.path.abspath(Path(value).expanduser()))  # links stay: a hub cache links each file to a nameless blob
+    # Symbolic links are not resolved: Hugging Face's cache links each file to a blob whose name says nothing.
+    return Path(os.path.abspath(Path(value).expanduser()))
 
 
 def open_checkpoint(
@@ -63,60 +70,71 @@ def open_checkpoint(
     *,
     second_transformer: bool = False,
 ) -> Checkpoint:
-    """`given` replaces parts of the model folder, or supplies them for a single file.
+    """Find and check H3's networks, without loading their weights.
 
-    The spare tokenizer is the last resort.
+    The paths in `given` replace parts of the `model` folder, or supply them if `model` is a single file.
+    `spare_tokenizer` is used if no other is given or found. `second_transformer` marks the call that
+    `Checkpoint.for_references` makes.
     """
     one_of("qkv_layout", qkv_layout, QKV_LAYOUTS)
     one_of("head_layout", head_layout, HEAD_LAYOUTS)
-    chosen = {part: as_path(part.value, path) for part, path in given.items() if path is not None}
+    given_paths = {part: as_path(part.value, path) for part, path in given.items() if path is not None}
     model = as_path("model", model)
-    found = folders.find(model, one_of("variant", variant, folders.VARIANTS), chosen)
-    paths = found.paths | chosen
+    contents = folders.find(model, one_of("variant", variant, folders.VARIANTS), given_paths)
+    paths = contents.paths | given_paths
     components = {}
     for part, path in paths.items():
         components[part] = open_component(part, path, qkv_layout if part is Part.DIT else "auto")
         audit(components[part])
-    _check_fit(components)
+    _check_channels_match(components)
 
-    words = None
+    tokenizer_folder = None
     if tokenizer is not None:
-        if not folders.is_tokenizer(words := as_path("tokenizer", tokenizer)):
-            raise H3Error(
-                f"{words} has neither tokenizer.json nor vocab.json and merges.txt. Give MiniMax-H3's tokenizer folder."
-            )
+        tokenizer_folder = _given_tokenizer(tokenizer)
     elif Part.TEXT_ENCODER in paths:
-        words = folders.find_tokenizer(paths[Part.TEXT_ENCODER], found.roots, spare_tokenizer)
+        tokenizer_folder = folders.find_tokenizer(paths[Part.TEXT_ENCODER], contents.roots, spare_tokenizer)
 
     dit = components[Part.DIT]
     if second_transformer and cast(DiTConfig, dit.config).output_heads == 1:
         head_layout = "auto"  # it was given for the folder's first transformer, and this one has no PDD heads
-    recipe = read_recipe(dit, found.shifts, head_layout)
-    kind, reason = _variant(variant, dit, recipe, found.variant)
-    log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, kind, reason)
-    other = None
-    if variant == "auto" and kind != "ref2va" and folders.has_reference_transformer(model):
-        arguments = model, given, tokenizer, "ref2va", qkv_layout, spare_tokenizer, head_layout
-        other = cache(partial(open_checkpoint, *arguments, second_transformer=True))
-    return Checkpoint(components, words, kind, recipe, other)
+    spec = read_recipe(dit, contents.shifts, head_layout)
+    dit_variant, reason = _decide_variant(variant, dit, spec, contents.variant)
+    log.info("H3 transformer %s: %s; %s (%s).", dit.path, dit.provenance, dit_variant, reason)
+    for_references = None
+    if variant == "auto" and dit_variant != REF2VA and folders.has_reference_transformer(model):
+        arguments = model, given, tokenizer, REF2VA, qkv_layout, spare_tokenizer, head_layout
+        for_references = cache(partial(open_checkpoint, *arguments, second_transformer=True))
+    return Checkpoint(components, tokenizer_folder, dit_variant, spec, for_references)
 
 
-def _variant(override: str, dit: Component, recipe: DistillSpec, by_folder: str | None) -> tuple[str, str]:
-    by_name = next((kind for kind in ("ref2va", "fl2va") if kind in dit.path.name.lower()), None)
-    if recipe.task == REFERENCES and override == "fl2va":
-        raise H3Error(f"variant is fl2va, but {recipe.source} is a Ref2VA model. Use auto or ref2va.")
-    clues = {
+def _given_tokenizer(tokenizer: PathLike) -> Path:
+    folder = as_path("tokenizer", tokenizer)
+    if not folders.is_tokenizer(folder):
+        raise H3Error(
+            f"{folder} has neither tokenizer.json nor vocab.json and merges.txt. Give MiniMax-H3's tokenizer folder."
+        )
+    return folder
+
+
+def _decide_variant(override: str, dit: Component, spec: DistillSpec, by_folder: str | None) -> tuple[str, str]:
+    """Return whether the transformer is FL2VA or Ref2VA, and for the log, which clue decided."""
+    if spec.task == REFERENCES and override == FL2VA:
+        raise H3Error(f"variant is fl2va, but {spec.source} is a Ref2VA model. Use auto or ref2va.")
+    clues = {  # the strongest first
         "from variant": override,
-        "from its contract": "ref2va" if recipe.task == REFERENCES else None,
+        "from its contract": REF2VA if spec.task == REFERENCES else None,
         "from its metadata": dit.metadata.get("partition", "").lower(),
         "from the folder": by_folder,
-        "from its file name": by_name,
-        "assumed": "fl2va",
+        "from its file name": variant_from_name(dit.path.name),
     }
-    return next((clue, reason) for reason, clue in clues.items() if clue in ("fl2va", "ref2va") and clue)
+    for reason, clue in clues.items():
+        if clue is not None and clue in (FL2VA, REF2VA):
+            return clue, reason
+    return FL2VA, "assumed"
 
 
-def _check_fit(components: dict[Part, Component]) -> None:
+def _check_channels_match(components: dict[Part, Component]) -> None:
+    """Raise unless the text encoder and the VAEs produce as many channels as the transformer takes."""
     transformer = components[Part.DIT]
     dit = cast(DiTConfig, transformer.config)
     for component in components.values():

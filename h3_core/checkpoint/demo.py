@@ -19,7 +19,7 @@ from .audit import needed_tensors
 NAME = "demo"
 NOTICE = "The demo model has random weights: its clips are noise. It shows only that everything runs."
 
-# Heads keep their true size, so that every attention kernel accepts them.
+# Attention heads keep their true size, so that every attention kernel accepts them.
 DIT = replace(
     PUBLISHED_DIT, hidden=128, blocks=3, refiner_blocks=1, heads=8, ffn=256, text_dim=64, time_hidden=64, time_dim=32
 )
@@ -63,7 +63,7 @@ TEXT_ENCODER = TextEncoderConfig(
 
 
 def build(parent: Path) -> Path:
-    """Write the folder, unless it is there."""
+    """Write the demo model into a folder in `parent`, unless it is already there, and return that folder."""
     folder = parent / NAME
     if (folder / "model_index.json").exists():
         return folder
@@ -91,34 +91,43 @@ def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
     random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
     tensors = {}
     for name, shape in needed_tensors(config, FusedOrder.INTERLEAVED, FusedOrder.STACKED, {}).items():
-        spread, centre = _range_of(name, shape)
+        spread, centre = _uniform_range(name, shape)
         tensors[prefix + name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
 
 
-def _range_of(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
-    """Half-width and centre, chosen so that signals neither die out nor blow up and every layer leaves its mark."""
+def _uniform_range(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
+    """Return the half-width and the centre of the range that a tensor's values are drawn from.
+
+    They are chosen so that activations neither vanish nor explode, and so that every layer affects the result.
+    """
     if name.endswith("filter"):
         return 0.0, 1 / shape[-1]
     if name.endswith(("q_norm.weight", "k_norm.weight")):
-        return 0.2, 1.6  # sharp attention: a row routed to the wrong place then shows
+        return 0.2, 1.6  # this makes attention sharp, so that a misplaced token changes the result
     if name.endswith("bias"):
-        return 0.5 if "adaln" in name else 0.02, 0.0
+        spread = 0.5 if "adaln" in name else 0.02
+        return spread, 0.0
     if len(shape) == 1 or name.endswith("alpha"):
         return 0.2, 1.0
-    gain = 0.1 if name.endswith("conv_post.weight") else 0.4 if ".convs" in name else 1.0  # keeps the sound unclipped
+    # The audio decoder's convolutions get lower gains, which keep its waveform from clipping.
+    if name.endswith("conv_post.weight"):
+        gain = 0.1
+    elif ".convs" in name:
+        gain = 0.4
+    else:
+        gain = 1.0
     return gain * math.sqrt(3 / math.prod(shape[1:])), 0.0
 
 
 def _write_tokenizer(folder: Path) -> None:
-    """One token per byte, in the files that Qwen's tokenizer reads."""
+    """Write a vocabulary of one token for each byte, in the files that Qwen's tokenizer reads."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     special = [*MARKS, *ADDED_TOKENS]
-    _write_json(
-        folder / "vocab.json", {token: index for index, token in enumerate(sorted(ByteLevel.alphabet()) + special)}
-    )
+    tokens = sorted(ByteLevel.alphabet()) + special
+    _write_json(folder / "vocab.json", {token: index for index, token in enumerate(tokens)})
     (folder / "merges.txt").write_text("#version: 0.2\n", encoding="utf-8")
     _write_json(
         folder / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": special}

@@ -1,21 +1,23 @@
-"""LoRAs as the caller names them: checked against the model, with the settings that the distilled ones bring."""
+"""Opens the user's LoRAs against a checkpoint, and reads the sampling settings that distilled ones come with."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import H3Error, finite_number, positive_number
 from ..sampling.distillation import DistillSpec, PDDHeads
-from ..sampling.schedule import falls
+from ..sampling.schedule import AUDIO_SHIFT, VIDEO_SHIFT, falls
 from ..weights.json_config import Settings, size
 from ..weights.lora.adapter import TURBO_NAME, Adapter, LoraAddress, listed, open_adapter
 from .audit import patchable_tensors
 from .checkpoint import Checkpoint, PathLike, as_path
-from .fasth3 import pdd, preview
+from .fasth3 import PDD_HEADS_PER_STEP, pdd_spec, preview_spec
+
+TURBO_768P_VIDEO_SHIFT = 6.0  # lightx2v's Turbo LoRAs with 768p in their names were trained at this shift
 
 
 @dataclass(frozen=True)
 class Lora:
-    """A LoRA file for the transformer. `alpha` replaces the file's own."""
+    """A LoRA file for the transformer. `alpha`, if given, replaces the alpha that the file declares."""
 
     path: PathLike
     strength: float = 1.0
@@ -23,52 +25,70 @@ class Lora:
 
 
 def open_loras(loras: Iterable[Lora] | None, checkpoint: Checkpoint) -> tuple[Adapter, ...]:
-    """One at strength 0 is checked like the others, and then left out with its settings."""
-    given = [] if loras is None else list(loras) if isinstance(loras, Iterable) else [loras]
+    """Check the LoRAs against the checkpoint's transformer, and return those that are switched on.
+
+    A LoRA at strength 0 is checked like the others. It is then left out, so its sampling settings do not apply either.
+    """
+    if loras is None:
+        return ()
+    given = list(loras) if isinstance(loras, Iterable) else [loras]
     if not all(isinstance(lora, Lora) for lora in given):
         raise H3Error("loras must be a list of Lora, like [Lora(path, strength=1.0)].")
-    return tuple(adapter for lora in given if (adapter := _open(lora, checkpoint)).address.strength)
+    adapters = [_open_lora(lora, checkpoint) for lora in given]
+    return tuple(adapter for adapter in adapters if adapter.address.strength != 0)
 
 
-def _open(lora: Lora, checkpoint: Checkpoint) -> Adapter:
-    path, strength = as_path("A LoRA's path", lora.path), finite_number("A LoRA's strength", lora.strength)
+def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
+    path = as_path("A LoRA's path", lora.path)
+    strength = finite_number("A LoRA's strength", lora.strength)
     alpha = None if lora.alpha is None else positive_number("A LoRA's alpha", lora.alpha)
     address = LoraAddress(str(path), strength, alpha, checkpoint.variant)
     adapter = open_adapter(path, address, checkpoint.dit, patchable_tensors(checkpoint.dit))
-    if adapter.gates and not checkpoint.dit.gated and not recipe_of(adapter).sparse:
+    if adapter.has_vsa_gates and not checkpoint.dit.gated and not recipe_of(adapter).sparse:
         raise H3Error(f"{path} has gates for sparse attention, but is no FastH3 release. Use FastVideo's own file.")
     return adapter
 
 
 def notices(adapter: Adapter, variant: str) -> list[str]:
-    found = []
+    """List the warnings that the user should see about applying this LoRA to a transformer of this variant."""
+    warnings = []
     if adapter.left_out:
-        found.append(
+        warnings.append(
             f"{adapter.name} applies only in part. This transformer has no place for {listed(adapter.left_out, 8)}."
         )
     if adapter.made_for not in (None, variant):
-        found.append(f"{adapter.name} was made for the {adapter.made_for} transformer, and this one is {variant}.")
-    return found
+        warnings.append(f"{adapter.name} was made for the {adapter.made_for} transformer, and this one is {variant}.")
+    return warnings
 
 
 def recipe_of(adapter: Adapter) -> DistillSpec:
+    """Return the sampling settings that a LoRA was distilled for. For an ordinary LoRA they are all unset."""
     metadata = adapter.metadata
-    if heads := adapter.heads:
-        stated = Settings([(f"The metadata of {adapter.address.path}", metadata)])
-        stated.require(str(heads.count), "pdd_num_steps")
-        block = stated.get(lambda text: size(int(text)), 4, "pdd_block_size")
-        return pdd(adapter.name, PDDHeads((*range(0, heads.count, block), heads.count), offsets=heads.offsets))
+    if carried := adapter.pdd_heads:
+        settings = Settings([(f"The metadata of {adapter.address.path}", metadata)])
+        settings.require(str(carried.count), "pdd_num_steps")
+        heads_per_step = settings.get(lambda text: size(int(text)), PDD_HEADS_PER_STEP, "pdd_block_size")
+        edges = (*range(0, carried.count, heads_per_step), carried.count)
+        return pdd_spec(adapter.name, PDDHeads(edges, offsets=carried.offsets))
     if metadata.get("format") == "fastvideo-lora-v2" and "fasth3" in metadata.get("finetuned_model", "").lower():
-        return preview(adapter.name, adapter.gates)
-    if (text := metadata.get("base_schedule")) is not None:
-        try:
-            base_sigmas = tuple(float(rung) for rung in text.strip("[] ").split(","))
-        except ValueError:
-            base_sigmas = ()
-        if len(base_sigmas) < 2 or base_sigmas[-1] or not falls(base_sigmas):
-            raise H3Error(f"{adapter.address.path} has an unusable base_schedule: {text!r:.80}. Download it again.")
-        return DistillSpec(adapter.name, base_sigmas=base_sigmas)
+        return preview_spec(adapter.name, sparse=adapter.has_vsa_gates)
+    if "base_schedule" in metadata:
+        return DistillSpec(adapter.name, base_sigmas=_parse_base_schedule(adapter))
     if turbo := TURBO_NAME.search(adapter.name):
-        steps, video_shift = int(turbo["steps"]), 6.0 if "768p" in turbo["rest"].lower() else 12.0
-        return DistillSpec(adapter.name, tuple(1 - index / steps for index in range(steps + 1)), video_shift, 3.0)
+        steps = int(turbo["steps"])
+        base_sigmas = tuple(1 - index / steps for index in range(steps + 1))
+        video_shift = TURBO_768P_VIDEO_SHIFT if "768p" in turbo["rest"].lower() else VIDEO_SHIFT
+        return DistillSpec(adapter.name, base_sigmas, video_shift, AUDIO_SHIFT)
     return DistillSpec(adapter.name)
+
+
+def _parse_base_schedule(adapter: Adapter) -> tuple[float, ...]:
+    """Parse the unshifted sigmas in a LoRA's metadata, which are written like `[1.0, 0.5, 0.0]`."""
+    text = adapter.metadata["base_schedule"]
+    try:
+        base_sigmas = tuple(float(sigma) for sigma in text.strip("[] ").split(","))
+    except ValueError:
+        base_sigmas = ()  # refused below
+    if len(base_sigmas) < 2 or base_sigmas[-1] != 0 or not falls(base_sigmas):
+        raise H3Error(f"{adapter.address.path} has an unusable base_schedule: {text!r:.80}. Download it again.")
+    return base_sigmas

@@ -29,7 +29,7 @@ from ..rpc.auth import LISTEN_VARIABLE, SECRET_VARIABLE, Rendezvous
 from ..rpc.worker_args import LORAS
 from ..runtime.devices import EXAMPLES, REMOTE, resolve_devices
 from ..sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
-from ..sampling.schedule import STEPS
+from ..sampling.schedule import AUDIO_SHIFT, STEPS, VIDEO_SHIFT
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS
 from . import doctor, download, plan
@@ -106,8 +106,8 @@ SAMPLING: Flags = {
     "steps": {"type": int, "help": f"default: the LoRA's or the checkpoint's, else {STEPS}"},
     "seed": {"type": int, "help": "default: 0"},
     "sampler": {"choices": SAMPLERS, "help": f"default: {DEFAULT_SAMPLER}"},
-    "video_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 12"},
-    "audio_shift": {"type": float, "help": "default: the LoRA's or the checkpoint's, usually 3"},
+    "video_shift": {"type": float, "help": f"default: the LoRA's or the checkpoint's, usually {VIDEO_SHIFT:g}"},
+    "audio_shift": {"type": float, "help": f"default: the LoRA's or the checkpoint's, usually {AUDIO_SHIFT:g}"},
     "sigmas": {"type": _numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
     "vsa_sparsity": {"type": float, "help": "the share of tiles that sparse attention skips (default: as trained)"},
     "vsa_ref_keep_rate": {

@@ -15,7 +15,17 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import H3Error, positive_number, whole_number
-from ..geometry import AUDIO_HOP, FPS, MAX_SIDE, SIDE_STEP, TAIL_FRAMES, WIDEST, ClipShape, canvas, nearest_side
+from ..geometry import (
+    AUDIO_HOP,
+    FPS,
+    MAX_ASPECT_RATIO,
+    MAX_SIDE,
+    SIDE_STEP,
+    TAIL_FRAMES,
+    ClipShape,
+    canvas,
+    nearest_side,
+)
 from ..media import audio as audio_io
 from ..media import video
 from ..media.images import Picture, resized, rgb
@@ -203,7 +213,7 @@ def _load_audio(reference: Reference, shape: ClipShape, name: str) -> Tensor:
 def _target_size(reference: Reference, shape: ClipShape, name: str, size: tuple[int, int]) -> tuple[int, int]:
     """Return the (width, height) to resize a reference of `size` to."""
     width, height = size
-    if max(size) > WIDEST * min(size):
+    if max(size) > MAX_ASPECT_RATIO * min(size):
         raise H3Error(f"{name} is {width}x{height}, but H3 takes shapes from 1:4 to 4:1. Crop or pad it.")
     if reference.short_edge is None:
         scale = min(1.0, math.sqrt(shape.width * shape.height / (width * height)))

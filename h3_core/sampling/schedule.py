@@ -8,6 +8,8 @@ from itertools import pairwise
 from ..errors import H3Error, positive_number, whole_number
 
 STEPS = 20
+VIDEO_SHIFT = 12.0  # the shifts that H3 was published with
+AUDIO_SHIFT = 3.0
 MAX_STEPS = 1000
 MAX_SHIFT_RATIO = 1e5  # between the video's shift and the audio's
 
@@ -68,14 +70,18 @@ def make_schedule(
     """
     shifts = positive_number("video_shift", video_shift), positive_number("audio_shift", audio_shift)
     if not 1 / MAX_SHIFT_RATIO <= shifts[0] / shifts[1] <= MAX_SHIFT_RATIO:
-        raise H3Error(f"Shifts of {video_shift} and {audio_shift} are too far apart. Use values nearer 12 and 3.")
+        raise H3Error(
+            f"Shifts of {video_shift} and {audio_shift} are too far apart. "
+            f"Use values nearer {VIDEO_SHIFT:g} and {AUDIO_SHIFT:g}."
+        )
     if sigmas is None:
         count = STEPS if steps is None else whole_number("steps", steps, 1, MAX_STEPS)
         base_sigmas = base_sigmas or [1 - index / count for index in range(count + 1)]
         video_sigmas = tuple(1.0 if sigma == 1 else shifted(sigma, shifts[0]) for sigma in base_sigmas)
         if not falls(video_sigmas):
             raise H3Error(
-                f"video_shift={video_shift} leaves no room between {len(base_sigmas) - 1} steps. Use a value nearer 12."
+                f"video_shift={video_shift} leaves no room between {len(base_sigmas) - 1} steps. "
+                f"Use a value nearer {VIDEO_SHIFT:g}."
             )
         return Schedule(video_sigmas, *shifts, scales_noise=False)
     try:

@@ -1,1 +1,1 @@
-"""From files on disk to layers on a device. The caller reads only headers, and workers read the weights."""
+"""Turns files on disk into layers on a device. The caller reads only headers, and workers read the weights."""

@@ -7,8 +7,9 @@ from ..architecture import Part
 from ..errors import H3Error
 from .key_maps import recognise
 from .safetensors_file import read_header
+from .variants import FL2VA, REF2VA, variants_in_name
 
-# What ComfyUI's own templates use, as Comfy-Org publishes it.
+# The files that ComfyUI's own templates use, under the names that Comfy-Org publishes them with.
 DEFAULT_FILES = {
     Part.DIT: "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors",
     Part.TEXT_ENCODER: "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors",
@@ -18,6 +19,7 @@ DEFAULT_FILES = {
 
 
 def subfolder(part: Part) -> str:
+    """Return the name of the folder in which ComfyUI keeps this kind of network."""
     return DEFAULT_FILES[part].partition("/")[0]
 
 
@@ -26,28 +28,42 @@ def is_models_folder(folder: Path) -> bool:
 
 
 def find_set(models: Path, variant: str, given: Collection[Part]) -> dict[Part, Path]:
-    """For each part that is not `given`: the default file, else the only one whose header is that part's."""
-    wanted, other = ("ref2va", "fl2va") if variant == "ref2va" else ("fl2va", "ref2va")
+    """Find a file for each part that is not `given`: the default file, else the only one that holds that network.
+
+    A missing transformer is an error. Any other missing part is left out of the result.
+    """
+    wanted = REF2VA if variant == REF2VA else FL2VA
     paths = {}
-    for part in (part for part in Part if part not in given):
-        default, folder = models / DEFAULT_FILES[part].replace("fl2va", wanted), models / subfolder(part)
-        files = (file for file in sorted(folder.rglob("*.safetensors")) if other not in file.name.lower())
-        found = [default] if default.exists() else [file for file in files if _holds(file, part)]
-        if len(found) > 1:
-            names = ", ".join(file.name for file in found)
+    for part in Part:
+        if part in given:
+            continue
+        folder = models / subfolder(part)
+        candidates = _candidates(models, part, wanted)
+        if len(candidates) > 1:
+            names = ", ".join(file.name for file in candidates)
             raise H3Error(f"{folder} has several of H3's {part.title} ({names}). Set {part.value} to the one you mean.")
-        if found:
-            paths[part] = found[0]
+        if candidates:
+            paths[part] = candidates[0]
         elif part is Part.DIT:
             raise H3Error(f"{folder} has no {wanted} transformer of H3's. Run `h3-pool download --models {models}`.")
     return paths
 
 
-def _holds(file: Path, part: Part) -> bool:
+def _candidates(models: Path, part: Part, variant: str) -> list[Path]:
+    """List the default file if it exists, else every file of this part that is not named after the other variant."""
+    default = models / DEFAULT_FILES[part].replace(FL2VA, variant)
+    if default.exists():
+        return [default]
+    other_variant = FL2VA if variant == REF2VA else REF2VA
+    files = sorted((models / subfolder(part)).rglob("*.safetensors"))
+    return [file for file in files if other_variant not in variants_in_name(file.name) and _holds_part(file, part)]
+
+
+def _holds_part(file: Path, part: Part) -> bool:
     try:
         naming = recognise(read_header(file).tensors)
     except H3Error:
         if "minimax_h3" in file.name.lower():
             raise
-        return False  # some other model's broken file is not our business
+        return False  # a broken file of some other model must not stop H3 from loading
     return naming is not None and naming.part is part

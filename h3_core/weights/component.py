@@ -1,9 +1,10 @@
-"""One network's weights on disk: recognised, translated and sized from headers, with no weight read."""
+"""Opens one network's files from their headers: recognises the layout, translates the names and infers the sizes."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,10 +19,17 @@ from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tenso
 
 QKV_LAYOUTS = ("auto", FusedOrder.STACKED.value, FusedOrder.INTERLEAVED.value)
 
+_DECLARED_ORDERS = {  # the values that qkv_layout may have in a file's metadata
+    "stacked": FusedOrder.STACKED,
+    "interleaved": FusedOrder.INTERLEAVED,
+    "grouped": FusedOrder.INTERLEAVED,
+}
+_H3_CLASS_NAMES = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
+
 
 @dataclass(frozen=True)
 class Address:
-    """How the caller names a component to a worker, which opens it for itself."""
+    """What a worker needs to open a component for itself, and to check that it has the same weights as the caller."""
 
     part: str
     path: str
@@ -31,112 +39,147 @@ class Address:
 
 @dataclass(frozen=True, eq=False)
 class Component:
+    """One network's weights on disk, as their headers and config files describe them."""
+
     part: Part
     path: Path
     config: Config
     tensors: dict[str, Stored]  # by internal name
-    schemes: dict[str, Scheme]  # of the quantised layers
+    schemes: dict[str, Scheme]  # how each quantised layer is stored, by the layer's name
     metadata: dict[str, str]
     qkv: FusedOrder
-    gated: FusedOrder
-    provenance: str  # the layout, and what decided the row order
-    digest: str
-    stamps: dict[Path, tuple[int, int] | None]
+    gated: FusedOrder  # the order of SwiGLU's gate and value
+    provenance: str  # for the log: the layout, what decided the QKV order, and the quantised formats
+    digest: str  # the same for copies of the same weights, on any machine
+    stamps: dict[Path, tuple[int, int] | None]  # each file's `file_stamp` when it was opened
 
     def changed_on_disk(self) -> bool:
         return any(file_stamp(path) != stamp for path, stamp in self.stamps.items())
 
     @property
     def address(self) -> Address:
-        return Address(
-            self.part.value, str(self.path), self.qkv.value if self.qkv.value in QKV_LAYOUTS else "auto", self.digest
-        )
+        qkv_layout = self.qkv.value if self.qkv.value in QKV_LAYOUTS else "auto"
+        return Address(self.part.value, str(self.path), qkv_layout, self.digest)
 
     def bytes_in(self, prefix: str = "") -> int:
-        """Of the tensors whose names match."""
+        """Return the total size of the tensors whose names start with `prefix`, a regular expression."""
         return sum(stored.nbytes for name, stored in self.tensors.items() if re.match(prefix, name))
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest tensor that is not quantised."""
-        return max(self.tensors.values(), key=lambda stored: stored.nbytes * (stored.dtype.itemsize > 1)).dtype
+        """The dtype of the largest tensor that is not quantised."""
+
+        def unquantised_bytes(stored: Stored) -> int:
+            return stored.nbytes if stored.dtype.itemsize > 1 else 0
+
+        return max(self.tensors.values(), key=unquantised_bytes).dtype
 
 
 def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Component:
-    """`path` is a safetensors file, or the folder of one network."""
+    """Describe the network at `path`, which is a safetensors file or that network's folder. No weights are loaded."""
     # The official video VAE keeps its weights in source/ and its latent statistics one level up.
     header = read_tensors(path / "source" if (path / "source").is_dir() else path)
-    naming = _recognised(part, path, header)
-    tensors = {ours: stored for name, stored in header.tensors.items() if (ours := naming.translate(name))}
+    naming = _require_naming(part, path, header)
+    tensors = {}
+    for name, stored in header.tensors.items():
+        if internal_name := naming.translate(name):
+            tensors[internal_name] = stored
     schemes = take_schemes(path, tensors, header.metadata, naming)
-    settings = _settings(part, path, header)
+    settings = _read_settings(part, path, header)
     config = READERS[part](HeaderView(path, tensors, settings))
-    qkv, reason = _row_order(naming, path, header, settings, qkv_layout)
+    qkv, qkv_reason = _qkv_order(naming, path, header, settings, qkv_layout)
 
-    digest = hashlib.sha256(repr((config, qkv, naming.gated, sorted(schemes.items()))).encode())
-    for index, (name, stored) in enumerate(sorted(tensors.items())):
-        digest.update(repr((name, stored.dtype, stored.shape)).encode())
-        if index % 8 == 0:  # a sample of the values tells apart files that share a header, as FL2VA and Ref2VA do
-            digest.update(stored.first_bytes(64))
-    provenance = f"{naming.label} layout" + (f", {qkv.value} QKV ({reason})" if reason else "")
-    provenance += "".join(f", {name}" for name in sorted({scheme.format for scheme in schemes.values()}))
-    stamps = {file: file_stamp(file) for file in {stored.path for stored in tensors.values()}}
+    provenance = [f"{naming.label} layout"]
+    if qkv_reason:
+        provenance.append(f"{qkv.value} QKV ({qkv_reason})")
+    provenance += sorted({scheme.format for scheme in schemes.values()})
+    files = {stored.path for stored in tensors.values()}
     return Component(
-        part, path, config, tensors, schemes, header.metadata, qkv, naming.gated, provenance, digest.hexdigest(), stamps
+        part=part,
+        path=path,
+        config=config,
+        tensors=tensors,
+        schemes=schemes,
+        metadata=header.metadata,
+        qkv=qkv,
+        gated=naming.gated,
+        provenance=", ".join(provenance),
+        digest=_digest((config, qkv, naming.gated, sorted(schemes.items())), tensors),
+        stamps={file: file_stamp(file) for file in files},
     )
 
 
-def _recognised(part: Part, path: Path, header: Header) -> Naming:
+def _digest(description: object, tensors: dict[str, Stored]) -> str:
+    """Hash the description, every tensor's name, dtype and shape, and a sample of the values."""
+    digest = hashlib.sha256(repr(description).encode())
+    for index, (name, stored) in enumerate(sorted(tensors.items())):
+        digest.update(repr((name, stored.dtype, stored.shape)).encode())
+        if index % 8 == 0:  # the sample tells apart files that share a header, as FL2VA and Ref2VA do
+            digest.update(stored.first_bytes(64))
+    return digest.hexdigest()
+
+
+def _require_naming(part: Part, path: Path, header: Header) -> Naming:
+    """Return the file's layout, or raise an error that says what the file holds instead of `part`."""
     naming = recognise(header.tensors)
-    if naming is not None and naming.part is part:
-        return naming
-    if naming is not None:
+    if naming is None:
+        is_lora = any("lora" in name for name in header.tensors)
+        hint = "a LoRA, which goes in loras or the H3 LoRA node, and " if is_lora else ""
+        raise H3Error(f"{path} is {hint}not MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
+    if naming.part is not part:
         raise H3Error(
             f"{path} is H3's {naming.part.title}, not its {part.title}. Give it as {naming.part.value} instead."
         )
-    what = "a LoRA, which goes in loras or the H3 LoRA node, and " * any("lora" in name for name in header.tensors)
-    raise H3Error(f"{path} is {what}not MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
+    return naming
 
 
-def _settings(part: Part, path: Path, header: Header) -> Settings:
+def _read_settings(part: Part, path: Path, header: Header) -> Settings:
+    """Gather the JSON configuration that comes with a network, from the files around it and from its metadata."""
     folder = path if path.is_dir() else path.parent
-    homes = [folder, folder / "source"] + ([folder.parent] if folder.name == "source" else [])
-    # A single file may share its folder with another model's config.json, which its class gives away.
-    settings = Settings.read(*(home / "config.json" for home in homes))
-    classes = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
-    settings.sources = [
-        (source, values)
-        for source, values in settings.sources
-        if path.is_dir()
-        or any(name in str(values.get("_class_name", values.get("model_type", name))) for name in classes)
-    ]
+    config_files = [folder / "config.json", folder / "source" / "config.json"]
+    if folder.name == "source":
+        config_files.append(folder.parent / "config.json")
+    sources = Settings.read(*config_files).sources
+    if not path.is_dir():  # a single file may share its folder with another model's config.json
+        sources = [(source, values) for source, values in sources if not _describes_another_model(values)]
     if part is Part.TEXT_ENCODER:
-        for home in (folder.parent / "processor", folder):
-            settings.sources += Settings.read(home / "preprocessor_config.json", home / "processor_config.json").sources
-            for_video = Settings.read(home / "video_preprocessor_config.json").sources  # with the pictures' key names
-            settings.sources += [(source, {"video_processor": values}) for source, values in for_video]
+        for place in (folder.parent / "processor", folder):
+            sources += Settings.read(place / "preprocessor_config.json", place / "processor_config.json").sources
+            # The video's settings have the same keys as the images', so they go under a key of their own.
+            for source, values in Settings.read(place / "video_preprocessor_config.json").sources:
+                sources.append((source, {"video_processor": values}))
     if part is Part.DIT and "config" in header.metadata:
         source = f"The config metadata in {path}"
-        settings.sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
-    return settings
+        sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
+    return Settings(sources)
+
+
+def _describes_another_model(config: dict[str, Any]) -> bool:
+    """Return whether a config.json names a class, and that class is none of H3's."""
+    for key in ("_class_name", "model_type"):
+        if key in config:
+            return not any(name in str(config[key]) for name in _H3_CLASS_NAMES)
+    return False
 
 
 def declared_order(path: Path, metadata: dict[str, str]) -> FusedOrder | None:
-    known = {
-        None: None,
-        "stacked": FusedOrder.STACKED,
-        "interleaved": FusedOrder.INTERLEAVED,
-        "grouped": FusedOrder.INTERLEAVED,
-    }
-    if (declared := metadata.get("qkv_layout")) not in known:
+    """Return the QKV order that a file's metadata states, or None if it states none."""
+    declared = metadata.get("qkv_layout")
+    if declared is None:
+        return None
+    if declared not in _DECLARED_ORDERS:
         raise H3Error(
             f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
         )
-    return known[declared]
+    return _DECLARED_ORDERS[declared]
 
 
-def _row_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[FusedOrder, str]:
-    """Official and ComfyUI transformers have the same names and shapes, so only provenance separates them."""
+def _qkv_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[FusedOrder, str]:
+    """Decide the order of the fused QKV rows. Also return the reason, which is empty if the names alone decide.
+
+    The official transformer and ComfyUI's differ in this order but have the same names and shapes, so the only
+    evidence is where the file came from.
+    """
     if naming.qkv is not None:
         if override != "auto" and naming.part is Part.DIT:
             raise H3Error(f"qkv_layout={override} does not apply to {path}, which stores q, k and v apart. Use auto.")

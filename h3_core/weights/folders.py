@@ -8,95 +8,126 @@ from ..architecture import Part
 from ..errors import H3Error
 from .comfy_folders import find_set, is_models_folder, subfolder
 from .json_config import Settings, positive
+from .variants import FL2VA, REF2VA, variants_in_name
 
-VARIANTS = ("auto", "fl2va", "ref2va")
+VARIANTS = ("auto", FL2VA, REF2VA)
 INDEX = "model_index.json"
-_TRANSFORMERS = {
-    "transformer": "fl2va",
-    "FL2VA/transformer": "fl2va",
-    "transformer_ref": "ref2va",
-    "Ref2VA/transformer": "ref2va",
+# Where the diffusers and official releases keep each network.
+_TRANSFORMER_FOLDERS = {
+    "transformer": FL2VA,
+    "FL2VA/transformer": FL2VA,
+    "transformer_ref": REF2VA,
+    "Ref2VA/transformer": REF2VA,
 }
-_HOMES = {Part.TEXT_ENCODER: ("text_encoder",), Part.VIDEO_VAE: ("video_vae", "vae"), Part.AUDIO_VAE: ("audio_vae",)}
+_PART_FOLDERS = {
+    Part.TEXT_ENCODER: ("text_encoder",),
+    Part.VIDEO_VAE: ("video_vae", "vae"),
+    Part.AUDIO_VAE: ("audio_vae",),
+}
 
 
 @dataclass(frozen=True)
-class Found:
+class FolderContents:
+    """The networks in a model folder, and what the folder says about them. None means that it does not say."""
+
     paths: dict[Part, Path]
-    variant: str | None = None  # None where the layout does not say
-    shifts: tuple[float | None, float | None] = (None, None)  # of the video and the audio, likewise
-    roots: tuple[Path, ...] = ()
+    variant: str | None = None
+    shifts: tuple[float | None, float | None] = (None, None)  # the video's and the audio's
+    roots: tuple[Path, ...] = ()  # the folders that were searched, nearest to the transformer first
 
 
-def _first_complete(folders: list[Path]) -> Path | None:
-    """People download one of the release's layouts, so a folder with weights beats one with only an index."""
-    tiers = (("*.safetensors", "source/*.safetensors"), ("*.safetensors.index.json",))
-    return next((folder for tier in tiers for folder in folders if any(any(folder.glob(name)) for name in tier)), None)
+def _first_with_weights(folders: list[Path]) -> Path | None:
+    """Return the first folder that holds weights, else the first that holds a shard index.
+
+    People download the weights for only one of the release's layouts, so the others may have just their indexes.
+    """
+    for folder in folders:
+        if any(folder.glob("*.safetensors")) or any(folder.glob("source/*.safetensors")):
+            return folder
+    for folder in folders:
+        if any(folder.glob("*.safetensors.index.json")):
+            return folder
+    return None
 
 
-def _transformers(model: Path) -> dict[Path, str]:
-    return {model / place: variant for place, variant in _TRANSFORMERS.items() if (model / place).is_dir()}
+def _transformer_folders(model: Path) -> dict[Path, str]:
+    """Map each transformer folder in `model` to the variant that a folder of that name usually holds."""
+    return {model / name: variant for name, variant in _TRANSFORMER_FOLDERS.items() if (model / name).is_dir()}
+
+
+def _declared_variant(transformer: Path, usual: str) -> str:
+    """Return a transformer folder's variant: from the model index beside it, else from the folders' names."""
+    by_name = REF2VA if transformer.parent.name.lower() == REF2VA else usual
+    return Settings.read(transformer.parent / INDEX).get(str, by_name, "_minimax_h3.partition")
+
+
+def _declared_shift(root: Path, scheduler: str, stream: str) -> float | None:
+    settings = Settings.read(root / scheduler / "scheduler_config.json", root / INDEX)
+    return settings.get(positive, None, "shift", f"_minimax_h3.sigma_shift_scales.{stream}")
 
 
 def is_release_folder(folder: Path) -> bool:
-    """A cheap guess, for menus."""
-    roots = [place.parent for place in _transformers(folder)]
+    """Guess whether a folder holds a release of H3. It opens no file, so it is cheap enough for filling menus."""
+    roots = [transformer.parent for transformer in _transformer_folders(folder)]
     return any((root / name).exists() for root in roots for name in ("audio_scheduler", "video_vae", "audio_vae"))
 
 
-def find(model: Path, variant: str, given: Collection[Part] = ()) -> Found:
-    """`model` is the release's root, one variant's folder, a diffusers or models folder, or one transformer."""
+def find(model: Path, variant: str, given: Collection[Part] = ()) -> FolderContents:
+    """Locate H3's networks under `model`.
+
+    `model` is the release's root, one variant's folder, a diffusers folder, ComfyUI's models folder, or a transformer.
+    A models folder is not searched for the parts in `given`, for which the user has named files.
+    """
     if not model.exists():
         raise H3Error(f"{model} does not exist. Give the path of a MiniMax-H3 folder or transformer file, or demo.")
-    places = _transformers(model)
-    if not places:
-        return Found(find_set(model, variant, given) if is_models_folder(model) else {Part.DIT: model})
-    for place in places:
-        index = Settings.read(place.parent / INDEX)
-        by_name = "ref2va" if place.parent.name.lower() == "ref2va" else places[place]
-        places[place] = index.get(str, by_name, "_minimax_h3.partition")
-    matching = [place for place, kind in places.items() if variant in ("auto", kind)]
+    variants = {folder: _declared_variant(folder, usual) for folder, usual in _transformer_folders(model).items()}
+    if not variants:
+        return FolderContents(find_set(model, variant, given) if is_models_folder(model) else {Part.DIT: model})
+    matching = [folder for folder, declared in variants.items() if variant in ("auto", declared)]
     if not matching:
         raise H3Error(f"{model} has no {variant} transformer. Download it, or set variant to auto.")
-    transformer = _first_complete(matching) or matching[0]
+    transformer = _first_with_weights(matching) or matching[0]
     roots = tuple(dict.fromkeys((transformer.parent, model, model / "FL2VA", model / "Ref2VA")))
 
     paths = {Part.DIT: transformer}
-    for part, names in _HOMES.items():
-        if folder := _first_complete([root / name for root in roots for name in names]):
+    for part, names in _PART_FOLDERS.items():
+        if folder := _first_with_weights([root / name for root in roots for name in names]):
             paths[part] = folder
 
-    def shift(stream: str, scheduler: str) -> float | None:
-        settings = Settings.read(roots[0] / scheduler / "scheduler_config.json", roots[0] / INDEX)
-        return settings.get(positive, None, "shift", f"_minimax_h3.sigma_shift_scales.{stream}")
-
-    shifts = shift("video", "scheduler"), shift("audio", "audio_scheduler")
-    return Found(paths, places[transformer], shifts, roots)
+    video_shift = _declared_shift(transformer.parent, "scheduler", "video")
+    audio_shift = _declared_shift(transformer.parent, "audio_scheduler", "audio")
+    return FolderContents(paths, variants[transformer], (video_shift, audio_shift), roots)
 
 
 def has_reference_transformer(model: Path) -> bool:
+    """Return whether a folder holds weights for Ref2VA, going by the names of its files and folders."""
     if is_models_folder(model):
-        return any("ref2va" in file.name.lower() for file in (model / subfolder(Part.DIT)).rglob("*.safetensors"))
-    return any(
-        variant == "ref2va" and any(place.glob("*.safetensors")) for place, variant in _transformers(model).items()
-    )
+        files = (model / subfolder(Part.DIT)).rglob("*.safetensors")
+        return any(REF2VA in variants_in_name(file.name) for file in files)
+    transformers = _transformer_folders(model)
+    return any(variant == REF2VA and any(folder.glob("*.safetensors")) for folder, variant in transformers.items())
 
 
 def every_path(model: Path) -> list[tuple[Part, Path]]:
-    """The networks of both variants."""
-    others = [find(model, "ref2va").paths[Part.DIT]] if has_reference_transformer(model) else []
-    return [*find(model, "auto").paths.items(), *((Part.DIT, place) for place in (*_transformers(model), *others))]
+    """List every network under `model`, with the transformers of both variants. A path may be listed twice."""
+    transformers = list(_transformer_folders(model))
+    if has_reference_transformer(model):
+        transformers.append(find(model, REF2VA).paths[Part.DIT])
+    return [*find(model, "auto").paths.items(), *((Part.DIT, path) for path in transformers)]
 
 
 def is_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").is_file() or all(
-        (folder / name).is_file() for name in ("vocab.json", "merges.txt")
-    )
+    if (folder / "tokenizer.json").is_file():
+        return True
+    return (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file()
 
 
-def find_tokenizer(text_encoder: Path, roots: tuple[Path, ...], spare: Path | None) -> Path | None:
-    """Beside the encoder, in the model folder, or in the ComfyUI whose models folder holds the encoder."""
+def find_tokenizer(text_encoder: Path, roots: tuple[Path, ...], fallback: Path | None) -> Path | None:
+    """Look for a tokenizer beside the text encoder, in the model folder, and in any ComfyUI that holds the encoder."""
     folder = text_encoder if text_encoder.is_dir() else text_encoder.parent
-    places = [folder.parent / "tokenizer", folder / "tokenizer", folder, *(root / "tokenizer" for root in roots)]
-    places += [parent / "comfy" / "text_encoders" / "qwen25_tokenizer" for parent in folder.parents]
-    return next((place for place in [*places, spare] if place and is_tokenizer(place)), None)
+    candidates = [folder.parent / "tokenizer", folder / "tokenizer", folder]
+    candidates += [root / "tokenizer" for root in roots]
+    candidates += [parent / "comfy" / "text_encoders" / "qwen25_tokenizer" for parent in folder.parents]
+    if fallback is not None:
+        candidates.append(fallback)
+    return next((candidate for candidate in candidates if is_tokenizer(candidate)), None)

@@ -1,4 +1,7 @@
-"""Each published layout's tensor names, and how they translate to ours. A new layout is a new row."""
+"""Each published layout's tensor names, and how they translate to our internal names.
+
+To support a new layout, add an entry to NAMINGS.
+"""
 
 import re
 from collections.abc import Collection
@@ -9,34 +12,41 @@ from ..architecture import CONDITIONING_LAYER, Part
 
 
 class FusedOrder(Enum):
-    """How a fused projection stores its parts (q, k, v; or gate, value)."""
+    """How a fused projection orders the rows of its parts: attention's q, k and v, or SwiGLU's gate and value."""
 
-    STACKED = "stacked"  # all of each part in turn
-    INTERLEAVED = "interleaved"  # the parts of head 0, then of head 1, ...
+    STACKED = "stacked"  # all rows of the first part, then all of the second, ...
+    INTERLEAVED = "interleaved"  # q, k and v of attention head 0, then of head 1, ...
     REVERSED = "reversed"  # stacked, last part first
     SEPARATE = "separate"  # one tensor each, named NAME.0, NAME.1, ...
 
 
 @dataclass(frozen=True)
 class Naming:
+    """How one published layout names and orders the tensors of one network."""
+
     part: Part
-    label: str
-    sign: str  # a name that only this layout has
-    renames: tuple[tuple[str, str], ...] = ()  # patterns, applied in order
-    unused: str = "(?!)"  # translated names that H3 never reads
-    qkv: FusedOrder | None = FusedOrder.STACKED  # None: the header cannot tell
-    gated: FusedOrder = FusedOrder.STACKED
+    label: str  # the layout's name in the log
+    telltale: str  # a tensor name that identifies this layout, once the entries before it are ruled out
+    renames: tuple[tuple[str, str], ...] = ()  # regular expressions and their replacements, applied in order
+    unused: str | None = None  # a regular expression for the internal names of tensors that H3 never reads
+    qkv: FusedOrder | None = FusedOrder.STACKED  # None if files with these names come in more than one order
+    gated: FusedOrder = FusedOrder.STACKED  # the order of SwiGLU's gate and value
 
     def translate(self, name: str) -> str | None:
+        """Return a tensor's internal name, or None if H3 never reads it."""
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
-        return None if re.match(self.unused, name) else name
+        if self.unused is not None and re.match(self.unused, name):
+            return None
+        return name
 
 
 def _separate_qkv(fused: str) -> tuple[tuple[str, str], ...]:
+    """Return the renames from to_q, to_k and to_v to parts 0, 1 and 2 of the layer called `fused`."""
     return tuple((rf"\.to_{letter}\.", f".{fused}.{index}.") for index, letter in enumerate("qkv"))
 
 
+# The parts of Qwen3-VL that come after the hidden state that H3 reads.
 _LATER_LAYERS = "|".join(str(layer) for layer in range(CONDITIONING_LAYER, 100))
 _AFTER_CONDITIONING = rf"lm_head\.|language_model\.(norm|layers\.({_LATER_LAYERS}))\."
 
@@ -98,7 +108,7 @@ NAMINGS = (
         qkv=FusedOrder.SEPARATE,
         gated=FusedOrder.REVERSED,
     ),
-    # Sound is encoded to the posterior's mean, so its spread is never needed.
+    # Audio is encoded to the posterior's mean, so the layer that gives its log standard deviation is never needed.
     Naming(Part.AUDIO_VAE, "native", "pre_block.attn.zero_k_bias", unused=r"logs_proj\."),
     Naming(
         Part.TEXT_ENCODER,
@@ -118,4 +128,5 @@ NAMINGS = (
 
 
 def recognise(names: Collection[str]) -> Naming | None:
-    return next((naming for naming in NAMINGS if naming.sign in names), None)
+    """Return the layout that a file with these tensor names has, or None if it holds no network of H3's."""
+    return next((naming for naming in NAMINGS if naming.telltale in names), None)

@@ -4,6 +4,7 @@ The safetensors package maps a file copy-on-write, which Linux refuses for a fil
 charges against the page file once per process. A read-only map costs nothing, and all ranks share its pages.
 """
 
+import codecs
 import json
 import math
 import mmap
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import H3Error
+from ..errors import H3Error, is_integer
 from ..runtime.host_memory import trim_working_set
 
 DTYPES = {
@@ -35,7 +36,8 @@ DTYPES = {
 }
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_IMPOSTORS = (
+# Files that get mistaken for safetensors: how each begins, in lower case, and what to tell the user.
+_OTHER_FILE_TYPES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself"),
     (b"gguf", "a GGUF file, which H3 Pool does not read. Use a .safetensors file"),
     (b"pk\x03\x04", "a pickled checkpoint, which can run code when opened. Use a .safetensors file"),
@@ -46,7 +48,7 @@ _IMPOSTORS = (
 
 @dataclass(frozen=True)
 class Stored:
-    """Where one tensor lies."""
+    """A tensor on disk: its file, its offset in bytes, its dtype and its shape."""
 
     path: Path
     offset: int
@@ -65,18 +67,20 @@ class Stored:
 
 @dataclass(frozen=True)
 class Header:
+    """The tensors and metadata of one safetensors file, or of all the shards of an index."""
+
     tensors: dict[str, Stored]
     metadata: dict[str, str]
 
 
 class Mapper:
-    """Gives stored tensors as views of their files. A file stays mapped while the mapper or a view of it lives."""
+    """A set of memory-mapped files. A file stays mapped for as long as the mapper or a view of the file lives."""
 
     def __init__(self) -> None:
-        self._maps: dict[Path, tuple[mmap.mmap, Tensor]] = {}
+        self._maps: dict[Path, tuple[mmap.mmap, Tensor]] = {}  # each file's map, and its bytes as a tensor
 
     def view(self, stored: Stored) -> Tensor:
-        """Read-only: writing to the result ends the process."""
+        """Return a tensor as a view of its file. The view is read-only: writing to it crashes the process."""
         if not stored.nbytes:
             return torch.empty(stored.shape, dtype=stored.dtype)
         if stored.path not in self._maps:
@@ -85,24 +89,27 @@ class Mapper:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The given buffer is not writable")
                 self._maps[stored.path] = mapped, torch.frombuffer(mapped, dtype=torch.uint8)
-        data = self._maps[stored.path][1][stored.offset : stored.offset + stored.nbytes]
-        return (data.clone() if stored.offset % stored.dtype.itemsize else data).view(stored.dtype).view(stored.shape)
+        _, file_bytes = self._maps[stored.path]
+        data = file_bytes[stored.offset : stored.offset + stored.nbytes]
+        if stored.offset % stored.dtype.itemsize:
+            data = data.clone()  # torch cannot view misaligned bytes as a wider dtype
+        return data.view(stored.dtype).view(stored.shape)
 
     def forget(self, stored: Stored) -> None:
-        """Stop counting a tensor as this process's memory. Views stay valid, and the page cache may keep the data."""
+        """Drop a tensor's pages from this process's memory. Views stay valid, and the page cache may keep the data."""
         if not stored.nbytes or stored.path not in self._maps:
             return
-        mapped, data = self._maps[stored.path]
+        mapped, file_bytes = self._maps[stored.path]
         start = stored.offset - stored.offset % mmap.PAGESIZE
         length = stored.offset + stored.nbytes - start
         if sys.platform == "win32":
-            trim_working_set(data.data_ptr() + start, length)
+            trim_working_set(file_bytes.data_ptr() + start, length)
         else:
             mapped.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def file_stamp(path: Path) -> tuple[int, int] | None:
-    """Changes when the file is replaced or removed."""
+    """Return a file's size and modification time, which show whether it was replaced, or None if it is gone."""
     try:
         status = path.stat()
     except OSError:
@@ -111,6 +118,7 @@ def file_stamp(path: Path) -> tuple[int, int] | None:
 
 
 def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
+    """Parse a JSON object. `source` names it in errors."""
     try:
         value = json.loads(text)  # given bytes, it also accepts a byte-order mark and UTF-16
     except (ValueError, RecursionError) as error:
@@ -128,13 +136,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_header(path: Path) -> Header:
+    """Read and check one file's header. The file holds 8 bytes of length, that much JSON, and then the tensors."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
             opening = file.read(64)
             length = int.from_bytes(opening[:8], "little")
             if opening[8:9] != b"{" or length > MAX_HEADER_BYTES:
-                raise H3Error(f"{path} is {_impostor(opening)}.")
+                raise H3Error(f"{path} is {_describe_other_file(opening)}.")
             file.seek(8)
             text = file.read(length)
     except OSError as error:
@@ -143,24 +152,30 @@ def read_header(path: Path) -> Header:
         raise H3Error(f"{path} is cut short inside its header. Download it again.")
     entries = parse_json(text, f"The header of {path}")
     metadata = entries.pop("__metadata__", None)
-    tensors = {name: _stored(path, name, entry, 8 + length) for name, entry in entries.items()}
-    if (needed := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+    tensors = {name: _parse_entry(path, name, entry, 8 + length) for name, entry in entries.items()}
+    needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+    if needed > size:
         raise H3Error(f"{path} is cut short: it has {size:,} of {needed:,} bytes. Download it again.")
-    return Header(tensors, {key: str(value) for key, value in metadata.items()} if isinstance(metadata, dict) else {})
+    if not isinstance(metadata, dict):
+        metadata = {}
+    return Header(tensors, {key: str(value) for key, value in metadata.items()})
 
 
-def _impostor(opening: bytes) -> str:
-    start = opening.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    unknown = "not a safetensors file. Choose a .safetensors file, or download it again"
-    return next((problem for sign, problem in _IMPOSTORS if start.startswith(sign)), unknown)
+def _describe_other_file(opening: bytes) -> str:
+    """Say what a file that is not safetensors seems to be, and what to do about it, from its first bytes."""
+    start = opening.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    for magic, description in _OTHER_FILE_TYPES:
+        if start.startswith(magic):
+            return description
+    return "not a safetensors file. Choose a .safetensors file, or download it again"
 
 
-def _stored(path: Path, name: str, entry: Any, data_start: int) -> Stored:
+def _parse_entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
             if dtype not in DTYPES:
                 raise H3Error(f"{path} stores {name} as {dtype}, which H3 Pool does not read. Use a bf16 file.")
-            if start >= 0 and all(type(side) is int and 0 <= side < 2**40 for side in shape):
+            if start >= 0 and all(is_integer(size) and 0 <= size < 2**40 for size in shape):
                 stored = Stored(path, data_start + start, DTYPES[dtype], tuple(shape))
                 if stored.nbytes == stop - start:
                     return stored
@@ -168,25 +183,25 @@ def _stored(path: Path, name: str, entry: Any, data_start: int) -> Stored:
 
 
 def read_tensors(path: Path) -> Header:
-    """All tensors of a file, or of a folder that holds one file or an index with its shards."""
+    """Read the header of a file, or of a folder that holds either one file or an index with its shards."""
     if not path.is_dir():
         return read_header(path)
-    found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
-    if not found:
+    files = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
+    if not files:
         raise H3Error(f"{path} holds no .safetensors file. Download the weights into it.")
-    if len(found) > 1:
+    if len(files) > 1:
         raise H3Error(
-            f"{path} holds {found[0].name}, {found[1].name} and no single index. Name the file you mean or, if they "
+            f"{path} holds {files[0].name}, {files[1].name} and no single index. Name the file you mean or, if they "
             "are shards, download their .safetensors.index.json."
         )
-    return _read_shards(found[0]) if found[0].suffix == ".json" else read_header(found[0])
+    return _read_shards(files[0]) if files[0].suffix == ".json" else read_header(files[0])
 
 
 def _read_shards(index: Path) -> Header:
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
+    weight_map = read_json(index).get("weight_map")  # tensor name -> the shard that holds it
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise H3Error(f"{index} has no usable weight_map. Download it again.")
-    shards = sorted(set(homes.values()))
+    shards = sorted(set(weight_map.values()))
     if strays := [shard for shard in shards if any(mark in shard for mark in "/\\:\0")]:
         raise H3Error(
             f"{index} names {strays[0]!r}, which is outside its folder. Download it again from a source you trust."
@@ -197,8 +212,8 @@ def _read_shards(index: Path) -> Header:
             "download."
         )
     headers = {shard: read_header(index.parent / shard) for shard in shards}
-    for name, shard in homes.items():
+    for name, shard in weight_map.items():
         if name not in headers[shard].tensors:
             raise H3Error(f"{index} puts {name} in {shard}, which lacks it. Download both again from the same release.")
     metadata = {key: value for header in headers.values() for key, value in header.metadata.items()}
-    return Header({name: headers[shard].tensors[name] for name, shard in homes.items()}, metadata)
+    return Header({name: headers[shard].tensors[name] for name, shard in weight_map.items()}, metadata)

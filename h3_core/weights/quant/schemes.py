@@ -1,4 +1,8 @@
-"""Which layers of a file are quantised, and how. ComfyUI has had three ways of saying so."""
+"""Reads which layers of a file are quantised, and how.
+
+ComfyUI has had three ways of recording that: a `comfy_quant` tensor of JSON beside each layer, one table in the file's
+metadata, and plain float8 weights with an optional `scaled_fp8` marker.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,76 +15,119 @@ from ..key_maps import Naming
 from ..safetensors_file import Stored, parse_json
 
 INT8, NVFP4 = "int8_tensorwise", "nvfp4"
-STORAGE = {INT8: torch.int8, NVFP4: torch.uint8, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
-FLOAT8 = {dtype: name for name, dtype in STORAGE.items() if dtype.is_floating_point}
-GROUPS = (4, 16, 64, 256, 1024, 4096)
+STORAGE = {  # the dtype in which each format stores its weights
+    INT8: torch.int8,
+    NVFP4: torch.uint8,
+    "float8_e4m3fn": torch.float8_e4m3fn,
+    "float8_e5m2": torch.float8_e5m2,
+}
+FLOAT8_FORMATS = {dtype: name for name, dtype in STORAGE.items() if dtype.is_floating_point}
+CONVROT_GROUP_SIZES = (4, 16, 64, 256, 1024, 4096)
 MAX_MARKER_BYTES = 4096
-_OLD_NAMES = {".scale_weight": ".weight_scale", ".scale_input": ".input_scale"}
+_OLD_SCALE_NAMES = {".scale_weight": ".weight_scale", ".scale_input": ".input_scale"}
+_SCALAR_SHAPES = ((), (1,))
 
 
 @dataclass(frozen=True)
 class Scheme:
-    format: str
-    group: int  # inputs are rotated in groups of this many; 1 for no rotation
-    full_precision: bool  # the file asks for weights to be dequantised, and activations left alone
-    scale: tuple[int, ...] | None  # the shape of its weight_scale
-    input_scale: tuple[int, ...] | None
+    """How one layer is quantised."""
+
+    format: str  # a key of STORAGE
+    group: int  # ConvRot rotates the input channels in groups of this many; 1 means no rotation
+    full_precision: bool  # the file asks for the weights to be dequantised, and the activations left unquantised
+    scale: tuple[int, ...] | None  # the shape of the layer's weight_scale, if it has one
+    input_scale: tuple[int, ...] | None  # the shape of its input_scale, if it has one
     smoothed: bool  # it has AWQ's pre_quant_scale
 
 
 def take_schemes(path: Path, tensors: dict[str, Stored], metadata: dict[str, str], naming: Naming) -> dict[str, Scheme]:
-    """By layer. Removes the markers from `tensors`, and gives old scale names their current ones."""
-    declared: dict[str | None, Any] = {}
-    if "_quantization_metadata" in metadata:
-        layers = parse_json(metadata["_quantization_metadata"], f"The quantisation metadata of {path}").get("layers")
-        for layer, options in layers.items() if isinstance(layers, dict) else ():
-            declared[(naming.translate(f"{layer}.weight") or "").removesuffix(".weight")] = options
+    """Return the scheme of each quantised layer, by the layer's name.
+
+    This also edits `tensors`: it removes the markers, and renames old-style scales to their current names.
+    """
+    declared = _options_in_metadata(path, metadata, naming)
     for name in list(tensors):
         layer, dot, suffix = name.rpartition(".")
         if suffix == "comfy_quant":
             declared[layer] = parse_json(tensors.pop(name).first_bytes(MAX_MARKER_BYTES), f"{name} in {path}")
         elif suffix == "scaled_fp8":
             del tensors[name]
-        elif dot + suffix in _OLD_NAMES:
-            tensors[layer + _OLD_NAMES[dot + suffix]] = tensors.pop(name)
+        elif dot + suffix in _OLD_SCALE_NAMES:
+            tensors[layer + _OLD_SCALE_NAMES[dot + suffix]] = tensors.pop(name)
 
     schemes = {}
     for name, stored in tensors.items():
-        layer = name.removesuffix(".weight")
-        if layer == name or (stored.dtype.itemsize > 1 and layer not in declared):
+        if not name.endswith(".weight"):
             continue
-        if layer in declared or not stored.dtype.is_floating_point or len(stored.shape) == 2:
-            schemes[layer] = _scheme(path, layer, declared.get(layer, {"format": FLOAT8.get(stored.dtype)}), tensors)
+        layer = name.removesuffix(".weight")
+        if layer in declared:
+            schemes[layer] = _parse_scheme(path, layer, declared[layer], tensors)
+        elif _looks_quantised(stored):
+            schemes[layer] = _parse_scheme(path, layer, {"format": FLOAT8_FORMATS.get(stored.dtype)}, tensors)
     return schemes
 
 
-def _scheme(path: Path, layer: str, options: Any, tensors: dict[str, Stored]) -> Scheme:
-    options = options if isinstance(options, dict) else {}
-    options = (options["params"] if isinstance(options.get("params"), dict) else {}) | options
-    name, weight = str(options.get("format") or "an unnamed format"), tensors[f"{layer}.weight"]
-    if name not in STORAGE:
+def _options_in_metadata(path: Path, metadata: dict[str, str], naming: Naming) -> dict[str, Any]:
+    """Return the quantisation options that the metadata declares, by each layer's internal name."""
+    if "_quantization_metadata" not in metadata:
+        return {}
+    layers = parse_json(metadata["_quantization_metadata"], f"The quantisation metadata of {path}").get("layers")
+    if not isinstance(layers, dict):
+        return {}
+    declared = {}
+    for layer, options in layers.items():
+        if weight_name := naming.translate(f"{layer}.weight"):
+            declared[weight_name.removesuffix(".weight")] = options
+    return declared
+
+
+def _looks_quantised(weight: Stored) -> bool:
+    """Return whether a weight holds one-byte integers or is a float8 matrix. Other float8 tensors are just cast."""
+    return weight.dtype.itemsize == 1 and (not weight.dtype.is_floating_point or len(weight.shape) == 2)
+
+
+def _parse_scheme(path: Path, layer: str, options: Any, tensors: dict[str, Stored]) -> Scheme:
+    if not isinstance(options, dict):
+        options = {}
+    if isinstance(options.get("params"), dict):
+        options = options["params"] | options
+    format_name = str(options.get("format") or "an unnamed format")
+    if format_name not in STORAGE:
         raise H3Error(
-            f"{path} is quantised as {name:.40}, which H3 Pool does not read. Use an int8_convrot, fp8_scaled or "
-            "NVFP4 file."
+            f"{path} is quantised as {format_name:.40}, which H3 Pool does not read. Use an int8_convrot, fp8_scaled "
+            "or NVFP4 file."
         )
-    scale, input_scale = (tensors.get(f"{layer}.{suffix}") for suffix in ("weight_scale", "input_scale"))
+    scale = tensors.get(f"{layer}.weight_scale")
+    input_scale = tensors.get(f"{layer}.input_scale")
     group = options.get("convrot_groupsize", 256) if options.get("convrot") else 1
-    sound = weight.dtype == STORAGE[name] and len(weight.shape) == 2
-    sound = sound and (input_scale is None or input_scale.shape in ((), (1,)))
-    if sound and name == INT8:
-        sound = (group == 1 or group in GROUPS) and weight.shape[1] % group == 0
-        sound = sound and scale is not None and scale.shape in ((), (1,), (weight.shape[0], 1), weight.shape[:1])
-    elif sound and name == NVFP4:
-        sound = group == 1 and weight.shape[1] % 8 == 0 and scale is not None and scale.dtype.itemsize == 1
-    elif sound:
-        sound = group == 1 and (scale is None or scale.shape in ((), (1,)))
-    if not sound:
-        raise H3Error(f"{path} marks {layer} as {name}, but its tensors or options do not fit that. Download it again.")
+    if not _fits_format(format_name, group, tensors[f"{layer}.weight"], scale, input_scale):
+        raise H3Error(
+            f"{path} marks {layer} as {format_name}, but its tensors or options do not fit that. Download it again."
+        )
     return Scheme(
-        name,
-        int(group),
-        bool(options.get("full_precision_matrix_mult")),
-        None if scale is None else scale.shape,
-        None if input_scale is None else input_scale.shape,
-        f"{layer}.pre_quant_scale" in tensors,
+        format=format_name,
+        group=int(group),
+        full_precision=bool(options.get("full_precision_matrix_mult")),
+        scale=None if scale is None else scale.shape,
+        input_scale=None if input_scale is None else input_scale.shape,
+        smoothed=f"{layer}.pre_quant_scale" in tensors,
     )
+
+
+def _fits_format(
+    format_name: str, group: Any, weight: Stored, scale: Stored | None, input_scale: Stored | None
+) -> bool:
+    """Return whether a layer's tensors and its ConvRot group size are valid for its format."""
+    if weight.dtype != STORAGE[format_name] or len(weight.shape) != 2:
+        return False
+    if input_scale is not None and input_scale.shape not in _SCALAR_SHAPES:
+        return False
+    rows, columns = weight.shape
+    if format_name == INT8:  # one scale for the whole matrix, or one for each row
+        group_fits = group in (1, *CONVROT_GROUP_SIZES) and columns % group == 0
+        return group_fits and scale is not None and scale.shape in (*_SCALAR_SHAPES, (rows, 1), (rows,))
+    if group != 1:  # only int8 is ever rotated
+        return False
+    if format_name == NVFP4:  # a one-byte scale for each block of 16 weights, which fill 8 bytes
+        return columns % 8 == 0 and scale is not None and scale.dtype.itemsize == 1
+    return scale is None or scale.shape in _SCALAR_SHAPES  # float8
