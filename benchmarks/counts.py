@@ -19,12 +19,13 @@ from h3_core.attention.backends import sdpa
 from h3_core.checkpoint.audit import needed_tensors
 from h3_core.geometry import ClipShape
 from h3_core.model.adaln import Modulation
-from h3_core.model.dit import DiT, TPShard, offloaded_blocks
-from h3_core.model.forward_context import plan_run
+from h3_core.model.dit import DiT, offloaded_blocks
 from h3_core.model.packing import Packing
+from h3_core.model.sequence_setup import set_up_sequence
 from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
 from h3_core.parallel.mesh import Mesh
+from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.runtime.devices import QuantKernels
 from h3_core.runtime.memory import GIB
 from h3_core.weights.key_maps import FusedOrder
@@ -100,15 +101,15 @@ def _ours(shape: ClipShape, layout: Layout, int8: bool = False) -> tuple[int, li
     dit, given, link = DiT(DIT, weights, blocks), conditioning(DIT), MetaCommunicator(layout.size)
     with _as_on_a_gpu(), Peak() as peak:
         mesh = Mesh(layout, 0, SingleRank(), link, SingleRank())
-        plan = plan_run(dit, weights, given.text, Packing(given, shape), mesh, sdpa.plain)
+        ctx = set_up_sequence(dit, weights, given.text, Packing(given, shape), mesh, sdpa.plain)
         peak.bytes = 0  # the refiner's weights came and went
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
         dit(
-            torch.empty(len(plan.video), 96, device=META),
-            torch.empty(len(plan.audio), 32, device=META),
+            torch.empty(len(ctx.video_tokens), 96, device=META),
+            torch.empty(len(ctx.audio_tokens), 32, device=META),
             modulation,
-            plan,
+            ctx,
         )
     return peak.bytes, link.sent
 

@@ -21,6 +21,10 @@ class WorkersLostError(H3Error):
     """A worker died, froze or failed, and the pool has stopped. New workers may well succeed."""
 
 
+class WorkerBugError(H3Error):
+    """A worker hit an error in H3 Pool's own code, and the pool has stopped. New workers would only repeat it."""
+
+
 class OutOfMemoryError(WorkersLostError):
     """A worker ran out of memory, and the pool has stopped."""
 

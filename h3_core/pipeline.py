@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .architecture import Part
+from .attention.config import AttentionConfig
 from .cache.config import CacheConfig
 from .checkpoint import demo
 from .checkpoint.checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
@@ -22,9 +23,10 @@ from .checkpoint.loras import Lora
 from .clip import Clip
 from .engine import vae_calls
 from .engine.encode import Encoder
-from .engine.execution import ExecutionConfig, Job, Model
+from .engine.execution import ExecutionConfig
 from .engine.params import ResolvedParams, SamplingParams, resolve_params
 from .engine.session import Session
+from .engine.workload import ModelSummary, RunSummary
 from .errors import H3Error
 from .geometry import ClipShape, Latents
 from .inputs.conditions import Condition, prepare_inputs
@@ -139,8 +141,19 @@ class H3:
         target = None if output is None else output_path(as_path("output", output))
         size: dict[str, Any] = {"width": width, "height": height, "frames": frames, "seconds": seconds}
         scene = prepare_inputs(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
-        sparse = vsa_sparsity, vsa_ref_keep_rate, vsa_tile_size
-        request = SamplingParams(seed, steps, sampler, video_shift, audio_shift, sigmas, *sparse, loras, cache)
+        request = SamplingParams(
+            seed=seed,
+            steps=steps,
+            sampler=sampler,
+            video_shift=video_shift,
+            audio_shift=audio_shift,
+            sigmas=sigmas,
+            vsa_sparsity=vsa_sparsity,
+            vsa_ref_keep_rate=vsa_ref_keep_rate,
+            vsa_tile_size=vsa_tile_size,
+            loras=loras,
+            cache=cache,
+        )
         shape, sampling = scene.shape, self.sampling(request, bool(scene.references))
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
@@ -174,9 +187,10 @@ class H3:
 
     def prepare(self, shape: ClipShape) -> None:
         """Start the pool, and refuse a kernel that does not work or a model that cannot fit before any weight loads."""
-        model, job = Model.of(self.checkpoint), Job(shape.video_tokens + shape.audio_tokens)
+        model = ModelSummary.of(self.checkpoint)
+        run = RunSummary([shape.audio_tokens, shape.grid], AttentionConfig(self.execution.dense_backend))
         with self.pool.stage("start"):
-            self.pool.run_with_restarts(lambda workers: self.execution.plan(workers, model, job))
+            self.pool.run_with_restarts(lambda workers: self.execution.plan(workers, model, run))
 
     def sampling(self, request: SamplingParams, references: bool = False) -> ResolvedParams:
         """A run with `references` takes the folder's other transformer, if it has one."""

@@ -128,11 +128,11 @@ class ParallelSampler(io.ComfyNode):
         model, shape = acquire_engine(h3), ClipShape.of(given)
         conditions = convert.from_conditioning(conditioning)
         request = SamplingParams(
-            seed,
-            steps or None,
-            None if sampler == "auto" else sampler,
-            video_shift or None,
-            audio_shift or None,
+            seed=seed,
+            steps=steps or None,
+            sampler=None if sampler == "auto" else sampler,
+            video_shift=video_shift or None,
+            audio_shift=audio_shift or None,
             sigmas=None if sigmas is None else sigmas.tolist(),
             denoise=None if denoise == 1 else denoise,
             vsa_sparsity=None if vsa_sparsity == AS_TRAINED else vsa_sparsity,

@@ -76,7 +76,7 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
         "pickle",
         "multiprocessing",
     }
-    deferred = {"av", "transformers", "tokenizers", "safetensors", "huggingface_hub", "torchaudio"}
+    deferred = {"av", "transformers", "tokenizers", "safetensors", "huggingface_hub", "torchaudio", "typing_extensions"}
     for path in CORE:
         for name, level, at_top in imports(path):
             assert (

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import H3Error, UnavailableError, one_of
 from ..runtime.devices import Device, Vendor
-from ..runtime.kernel_probe import trying
+from ..runtime.kernel_probe import Failure, probe, require_close
 from .backends import ascend, flash, laser, sage, sdpa
 from .kernel import Attend, Kernel
 
@@ -114,15 +114,12 @@ def _working(
         if device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations:
             failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
             continue
-        try:
-            with trying(kernel.label, device):
-                attend = kernel.load()
-                _trial(kernel, attend, device.torch, dtype, head_dim)
-        except Exception as error:  # third-party builds fail in every way; the next kernel may serve
-            failures.append(f"{kernel.label}: {error}")
-            log.info("Passing over %s on %s: %s", kernel.label, device.name, error)
+        result = probe(kernel.label, device, functools.partial(_load_and_try, kernel, device.torch, dtype, head_dim))
+        if isinstance(result, Failure):
+            failures.append(f"{kernel.label}: {result.reason}")
+            log.info("Passing over %s on %s: %s", kernel.label, device.name, result.reason)
         else:
-            found.append((kernel, attend))
+            found.append((kernel, result))
     if found:
         return tuple(found)
     raise H3Error(
@@ -131,8 +128,9 @@ def _working(
     )
 
 
-def _trial(kernel: Kernel, attend: Attend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
-    """Compare with the formula, on strided views like those that Ulysses hands over."""
+def _load_and_try(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_dim: int) -> Attend:
+    """Load a kernel and compare it with the formula, on strided views like those that Ulysses hands over."""
+    attend = kernel.load()
     packed = torch.randn(TRIAL_TOKENS, 3, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
     packed[:, 0, :, 0] += kernel.trial_offset
     packed[:, 1, :, 0] -= kernel.trial_offset
@@ -143,8 +141,11 @@ def _trial(kernel: Kernel, attend: Attend, device: torch.device, dtype: torch.dt
     on_device = packed.to(device).unbind(1)
     for want_lse in {False, kernel.lse}:
         out, lse = attend(on_device[0], on_device[1], on_device[2], want_lse)
-        error = float((out[checked].float().cpu() - expected).norm() / expected.norm())
+        require_close(out[checked], expected, kernel.tolerance)
         if want_lse:
-            error += float("inf") if lse is None else float((lse[checked].cpu() - scores.logsumexp(-1)).abs().mean())
-        if not error <= kernel.tolerance:
-            raise ValueError(f"a trial run was off by {error:.1%}")
+            if lse is None:
+                raise ValueError("it returned no log-sum-exp")
+            # Ring weighs its partial results by the sums, so it is their ratio to the exact ones that matters.
+            ratios = (lse[checked].cpu() - scores.logsumexp(-1)).exp()
+            require_close(ratios, torch.ones_like(ratios), kernel.tolerance)
+    return attend

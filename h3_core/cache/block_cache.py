@@ -5,7 +5,7 @@ is taken to have changed as little, and is added from memory.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -24,37 +24,37 @@ class Decision:
 
 
 class StepCache:
-    """`streams` counts this rank's fixed, audio and video tokens. `sum_ranks` must give all ranks the same bits.
+    """`streams` counts this rank's condition, audio and video tokens. `sum_ranks` must give all ranks the same bits.
 
-    A run that resumes after a crash has a `first` step above 0, and nothing to reuse there.
+    A run that resumes after a crash starts with an empty cache, so it computes its first step.
     """
 
     def __init__(
-        self, config: CacheConfig, streams: tuple[int, int, int], sum_ranks: Callable[[Tensor], Tensor], first: int = 0
+        self, config: CacheConfig, streams: tuple[int, int, int], sum_ranks: Callable[[Tensor], Tensor]
     ) -> None:
         self._config, self._streams, self._sum_ranks = config, streams, sum_ranks
-        self._step = self._last_computed = first - 1
+        self._step = self._last_computed = -1
         self._reference: Tensor | None = None  # the first blocks' effect at the last computed step
         self._derivatives: list[Tensor] = []  # of the middle blocks' effect, from order 0
         self.decision = Decision(False)  # of the latest step
 
-    def __call__(self, x: Tensor, run: Callable[[range], None], blocks: int) -> None:
-        """Take `x` through one step's blocks, in place."""
-        config, self._step = self._config, self._step + 1
+    def schedule(self, step: int, blocks: int, x: Tensor) -> Iterator[range]:
+        """Yield the runs of blocks that a step computes. The DiT applies each to `x`, in place, before the next."""
+        config, self._step = self._config, step
         middle = range(config.fn, blocks - config.bn)
         probe = None
         if config.mask is None:
-            probe = _effect(x, run, range(config.fn))
+            probe = yield from _effect(x, range(config.fn))
         else:
-            run(range(config.fn))
+            yield range(config.fn)
         self.decision = self._decide(probe)
         if self.decision.reused:
             del probe
             self._extrapolate_(x)
         else:
             self._reference = probe
-            self._remember(_effect(x, run, middle))
-        run(range(middle.stop, blocks))
+            self._remember((yield from _effect(x, middle)))
+        yield range(middle.stop, blocks)
 
     def _decide(self, probe: Tensor | None) -> Decision:
         if not self._derivatives:
@@ -86,9 +86,10 @@ class StepCache:
             x[tokens] += effect
 
 
-def _effect(x: Tensor, run: Callable[[range], None], blocks: range) -> Tensor:
+def _effect(x: Tensor, blocks: range) -> Generator[range, None, Tensor]:
+    """Have these blocks computed, and return what they added to `x`."""
     before = x.clone()
-    run(blocks)
+    yield blocks
     return torch.sub(x, before, out=before)
 
 

@@ -10,9 +10,11 @@ from ..architecture import AudioVAEConfig, Config, DiTConfig, TextEncoderConfig,
 from ..errors import H3Error
 from ..model.adaln import AdaLNTable
 from ..model.audio_vae import AudioDecoder, AudioEncoder
-from ..model.dit import DiT, TextRefiner, TPShard, offloaded_blocks
+from ..model.dit import DiT, offloaded_blocks
 from ..model.text_encoder import qwen3_vl
+from ..model.text_refiner import TextRefiner
 from ..model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
+from ..parallel.tensor_parallel import TPShard
 from ..weights.component import Component
 from ..weights.key_maps import FusedOrder
 from ..weights.loader import Inventory, Weights

@@ -16,14 +16,17 @@ from ..architecture import (
     TextEncoderConfig,
     VideoVAEConfig,
 )
+from ..attention.config import AttentionConfig
+from ..attention.pattern import Segment
 from ..attention.registry import KERNELS
-from ..attention.sparse.vsa_tiles import Sparsity, Tiling
+from ..attention.sparse.vsa import VSA
 from ..cache.config import CacheConfig
 from ..checkpoint import demo
 from ..checkpoint.checkpoint import open_checkpoint
 from ..checkpoint.loras import Lora, open_loras, recipe_of
-from ..engine.execution import SPARSE, ExecutionConfig, Job, Model
+from ..engine.execution import SPARSE, ExecutionConfig
 from ..engine.params import UNTRAINED
+from ..engine.workload import ModelSummary, RunSummary
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import ClipShape, resolve_shape
 from ..planner import footprints, search
@@ -48,7 +51,7 @@ PROMPT_TOKENS = 256
 class Files:
     """As much of a set of files as a plan needs."""
 
-    model: Model
+    model: ModelSummary
     nbytes: int
     text_encoder: TextEncoderConfig | None
     video_vae: VideoVAEConfig | None
@@ -59,9 +62,9 @@ class Files:
 
 _OTHERS = PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE
 NAMED = {  # the published sets, so that nothing has to be downloaded to plan for them
-    "bf16": Files(Model(PUBLISHED_DIT, torch.bfloat16, 2), int(115.1 * GIB), *_OTHERS, int(4.51 * GIB)),
+    "bf16": Files(ModelSummary(PUBLISHED_DIT, torch.bfloat16, 2), int(115.1 * GIB), *_OTHERS, int(4.51 * GIB)),
     "default": Files(
-        Model(PUBLISHED_DIT, torch.bfloat16, 1.0006, int8=True), int(37.3 * GIB), *_OTHERS, int(2.26 * GIB)
+        ModelSummary(PUBLISHED_DIT, torch.bfloat16, 1.0006, int8=True), int(37.3 * GIB), *_OTHERS, int(2.26 * GIB)
     ),
 }
 
@@ -77,7 +80,7 @@ def files_of(model: str | None, parts: dict[str, Any], loras: Sequence[Lora]) ->
     adapters, found = open_loras(loras, checkpoint), checkpoint.components
     encoder, vae = found.get(Part.TEXT_ENCODER), found.get(Part.VIDEO_VAE)
     return Files(
-        Model.of(checkpoint),
+        ModelSummary.of(checkpoint),
         sum(own.bytes_in() for own in found.values()) + sum(adapter.bytes_in("") for adapter in adapters),
         cast(TextEncoderConfig, encoder.config) if encoder else None,
         cast(VideoVAEConfig, vae.config) if vae else None,
@@ -114,19 +117,20 @@ def advise(
         with Pool(transport=layout.get("transport", "auto"), **devices) as pool:
             execution.check(pool.devices, model.dit)
             with pool.use() as workers:
-                ring_allowed = execution.choose_kernels(workers, model).lse
+                ring_allowed = execution.choose_kernels(
+                    workers, model, AttentionConfig(execution.dense_backend)
+                ).supports_ring
                 hardware, value_bytes = workers.hardware(), execution.precision(workers, model.stored).itemsize
 
-    recipe, tiling = files.recipe, None
+    recipe, attention = files.recipe, AttentionConfig(execution.dense_backend)
     if recipe.sparse or execution.attention == SPARSE:
         execution.check_sparse(len(hardware.cards), model.dit, recipe.source if recipe.sparse else "attention=vsa")
         share = UNTRAINED.sparsity if recipe.sparsity is None else recipe.sparsity
-        sparsity = Sparsity(recipe.tile or UNTRAINED.tile, share)
-        tiling, ring_allowed = Tiling([PROMPT_TOKENS, shape.audio_tokens, shape.grid], sparsity), False
-    hardware, work = (
-        hardware.within(execution.memory),
-        model.workload(value_bytes, Job(rows, files.loras, cache, tiling)),
-    )
+        attention = replace(attention, pattern=VSA(recipe.tile or UNTRAINED.tile, share))
+        ring_allowed = False
+    hardware = hardware.within(execution.memory)
+    segments: list[Segment] = [PROMPT_TOKENS, shape.audio_tokens, shape.grid]
+    work = model.workload(value_bytes, RunSummary(segments, attention, files.loras, cache))
     chosen = search.plan(work, hardware, parallel, ring_allowed)
     link = (
         ""

@@ -13,6 +13,7 @@ from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
 from ..model.text_encoder.tokenizer import check_prompt
 from ..model.text_encoder.vision_inputs import SHOWN_FPS
 from ..pool.pool import Pool, Workers
+from ..rpc import requests
 from . import vae_calls
 from .dit_run import finite
 from .execution import ExecutionConfig
@@ -58,13 +59,15 @@ class Encoder:
     def _text(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
         encoder = self._checkpoint.need(Part.TEXT_ENCODER)
 
-        def encode(workers: Workers) -> list[tuple[Tensor, Tensor]]:
+        def encode(workers: Workers) -> tuple[Tensor, Tensor]:
             self._execution.allot(workers)
-            order = {"model": encoder.address, "tokenizer": str(self._checkpoint.tokenizer), "prompt": prompt}
-            order |= {"dtype": self._execution.precision(workers, encoder.dtype), "shown": shown}
-            return workers.group.wait(workers.group.ask("encode_text", {0: order}))
+            dtype = self._execution.precision(workers, encoder.dtype)
+            tokenizer = str(self._checkpoint.tokenizer)
+            return workers.group.call_first(
+                requests.EncodeText(encoder.address, tokenizer, dtype, prompt, tuple(shown))
+            )
 
-        [(text, tags)] = self._pool.run_with_restarts(encode)
+        text, tags = self._pool.run_with_restarts(encode)
         return finite(text, "text encoder"), tags
 
     def _encoded(self, x: Tensor, digest: object) -> Tensor:

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ..attention.sparse.vsa_tiles import TILE_SHAPES, Sparsity
+from ..attention.config import AttentionConfig
+from ..attention.pattern import DENSE
+from ..attention.sparse.vsa import VSA
+from ..attention.sparse.vsa_tiles import TILE_SHAPES
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.loras import Lora, notices, open_loras, recipe_of
@@ -16,12 +19,12 @@ from ..sampling.schedule import Schedule
 from ..weights.lora.adapter import Adapter
 from .execution import SPARSE, ExecutionConfig
 
-UNTRAINED = Sparsity(64, 0.9)  # for a model that was trained dense
+UNTRAINED = VSA(64, 0.9)  # for a model that was trained dense
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """As the user gave it."""
+    """A run's settings as the user gave them."""
 
     seed: int = 0
     steps: int | None = None
@@ -35,14 +38,12 @@ class SamplingParams:
     loras: Iterable[Lora] | None = None
     cache: CacheConfig | None = None
     denoise: float | None = None
-    external_sampler: bool = (
-        False  # another program steps, on `sigmas` that need not fall, by the sampler that it names
-    )
+    external_sampler: bool = False  # another program's `sampler` steps, on `sigmas` that need not fall
 
 
 @dataclass(frozen=True)
 class ResolvedParams:
-    """Checked, and with every default filled in."""
+    """A run's settings, checked and with every default filled in."""
 
     checkpoint: Checkpoint
     recipe: DistillSpec
@@ -51,80 +52,103 @@ class ResolvedParams:
     seed: int
     loras: tuple[Adapter, ...]
     cache: CacheConfig | None
-    sparsity: Sparsity | None
+    attention: AttentionConfig
     notices: tuple[str, ...]
 
     @property
     def working_cache(self) -> CacheConfig | None:
-        """None also for one that could never reuse a step, which then costs nothing."""
+        """The cache, or None also if it could never reuse a step, so that it then costs nothing."""
         cache = self.cache
         return cache if cache and cache.most_saved(self.schedule.steps, self.checkpoint.dit.blocks) else None
 
     def warnings(self, conditioning: Conditioning) -> list[str]:
-        found, variant = list(self.notices), self.checkpoint.variant
-        task = REFERENCES if conditioning.references else KEYFRAMES if conditioning.anchors else TEXT
+        """Return the notices, and one more if the model was trained for another task than this conditioning's."""
+        warnings = list(self.notices)
+        variant = self.checkpoint.variant
+        task = TEXT
+        if conditioning.references:
+            task = REFERENCES
+        elif conditioning.anchors:
+            task = KEYFRAMES
         if self.recipe.task not in (None, task):
-            found.append(f"{self.recipe.source} was distilled for {self.recipe.task}, and this run has {task}.")
+            warnings.append(f"{self.recipe.source} was distilled for {self.recipe.task}, and this run has {task}.")
         elif (task, variant) in ((KEYFRAMES, "ref2va"), (REFERENCES, "fl2va")):
             other = "FL2VA" if task == KEYFRAMES else "Ref2VA"
-            found.append(f"{task.capitalize()} are what {other} was trained for, and this transformer is {variant}.")
-        return found
+            warnings.append(f"{task.capitalize()} are what {other} was trained for, and this transformer is {variant}.")
+        return warnings
 
 
 def resolve_params(
-    request: SamplingParams, checkpoint: Checkpoint, execution: ExecutionConfig, devices: int
+    params: SamplingParams, checkpoint: Checkpoint, execution: ExecutionConfig, devices: int
 ) -> ResolvedParams:
-    adapters, blocks, cache = open_loras(request.loras, checkpoint), checkpoint.dit.blocks, request.cache
-    brought = [recipe_of(adapter) for adapter in adapters]
-    recipe = governing(checkpoint.recipe, brought)
-    if request.external_sampler:
-        schedule = _external_schedule(request, recipe, brought)
+    adapters = open_loras(params.loras, checkpoint)
+    lora_recipes = [recipe_of(adapter) for adapter in adapters]
+    recipe = governing(checkpoint.recipe, lora_recipes)
+    if params.external_sampler:
+        schedule = _external_schedule(params, recipe, lora_recipes)
     else:
-        shifts = request.video_shift, request.audio_shift
-        schedule = schedule_for(recipe, brought, request.steps, request.sigmas, *shifts, request.denoise)
-    found = [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
-    found += [
-        f"{own.source} does not get its own steps, because {recipe.source} has a fixed schedule."
-        for own in brought
-        if recipe.fixed and own.base_sigmas and own is not recipe
+        shifts = params.video_shift, params.audio_shift
+        schedule = schedule_for(recipe, lora_recipes, params.steps, params.sigmas, *shifts, params.denoise)
+    notes = [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
+    notes += [
+        f"{lora.source} does not get its own steps, because {recipe.source} has a fixed schedule."
+        for lora in lora_recipes
+        if recipe.fixed and lora.base_sigmas and lora is not recipe
     ]
+    sampler = _sampler(params, recipe)
 
-    sampler = samplers.DEFAULT_SAMPLER if request.sampler is None else request.sampler
-    if not request.external_sampler:
+    cache = params.cache
+    if not isinstance(cache, CacheConfig | None):
+        raise H3Error(f'cache is {cache!r:.60}. Give a CacheConfig, like CacheConfig.preset("balanced").')
+    if cache:
+        cache = cache.fitted(schedule.steps, checkpoint.dit.blocks)
+        notes += cache.notices(schedule.steps, checkpoint.dit.blocks)
+
+    vsa = _vsa(params, recipe, execution.attention == SPARSE, notes)
+    if vsa is not None:
+        execution.check_sparse(devices, checkpoint.dit, recipe.source if recipe.sparse else "vsa_sparsity")
+    return ResolvedParams(
+        checkpoint=checkpoint,
+        recipe=recipe,
+        schedule=schedule,
+        sampler=sampler,
+        seed=whole_number("seed", params.seed, 0, MAX_SEED),
+        loras=adapters,
+        cache=cache,
+        attention=AttentionConfig(execution.dense_backend, vsa or DENSE),
+        notices=tuple(notes),
+    )
+
+
+def _sampler(params: SamplingParams, recipe: DistillSpec) -> str:
+    sampler = samplers.DEFAULT_SAMPLER if params.sampler is None else params.sampler
+    if not params.external_sampler:
         one_of("sampler", sampler, samplers.SAMPLERS)
     if sampler != "euler" and recipe.heads:
         raise H3Error(
             f"sampler is {sampler}, but the PDD heads of {recipe.source} are exact only under Euler. Use euler, or "
             "leave sampler unset (auto on the node)."
         )
-    if not isinstance(cache, CacheConfig | None):
-        raise H3Error(f'cache is {cache!r:.60}. Give a CacheConfig, like CacheConfig.preset("balanced").')
-    if cache:
-        cache = cache.fitted(schedule.steps, blocks)
-        found += cache.notices(schedule.steps, blocks)
-    if sparsity := _sparsity(request, recipe, execution.attention == SPARSE, found):
-        execution.check_sparse(devices, checkpoint.dit, recipe.source if recipe.sparse else "vsa_sparsity")
-    seed = whole_number("seed", request.seed, 0, MAX_SEED)
-    return ResolvedParams(checkpoint, recipe, schedule, sampler, seed, adapters, cache, sparsity, tuple(found))
+    return sampler
 
 
-def _external_schedule(request: SamplingParams, recipe: DistillSpec, brought: Sequence[DistillSpec]) -> Schedule:
+def _external_schedule(params: SamplingParams, recipe: DistillSpec, lora_recipes: Sequence[DistillSpec]) -> Schedule:
     """The schedule of another program's sampler. Before it has given its sigmas, only the shifts mean anything."""
-    sigmas = None if request.sigmas is None else tuple(request.sigmas)
-    shifts = request.video_shift, request.audio_shift
-    by_shifts = {(lora.video_shift, lora.audio_shift): lora.source for lora in brought if lora.video_shift}
+    sigmas = None if params.sigmas is None else tuple(params.sigmas)
+    shifts = params.video_shift, params.audio_shift
+    by_shifts = {(lora.video_shift, lora.audio_shift): lora.source for lora in lora_recipes if lora.video_shift}
     if len(by_shifts) > 1 and None in shifts and not recipe.fixed:
         raise H3Error(
             f"{' and '.join(by_shifts.values())} were trained for different shifts. Use only one of them, or load them "
             "with ComfyUI's own LoRA loader, which leaves the shifts to you."
         )
-    schedule = schedule_for(recipe, brought, None, sigmas if recipe.fixed else (1, 0), *shifts)
+    schedule = schedule_for(recipe, lora_recipes, None, sigmas if recipe.fixed else (1, 0), *shifts)
     return schedule if sigmas is None else replace(schedule, sigmas=sigmas, top=1.0)
 
 
-def _sparsity(request: SamplingParams, recipe: DistillSpec, by_name: bool, found: list[str]) -> Sparsity | None:
-    """Adds to the notices `found`."""
-    sparsity, keep, tile = request.vsa_sparsity, request.vsa_ref_keep_rate, request.vsa_tile_size
+def _vsa(params: SamplingParams, recipe: DistillSpec, by_name: bool, notes: list[str]) -> VSA | None:
+    """Return FastH3's sparse pattern if the model or the user asks for it. It adds its notices to `notes`."""
+    sparsity, keep, tile = params.vsa_sparsity, params.vsa_ref_keep_rate, params.vsa_tile_size
     if sparsity is not None and not 0 <= finite_number("vsa_sparsity", sparsity) < 1:
         raise H3Error(f"vsa_sparsity is {sparsity}. Give a number from 0 to below 1.")
     if keep is not None and recipe.ref_keep_rate is None:
@@ -138,10 +162,10 @@ def _sparsity(request: SamplingParams, recipe: DistillSpec, by_name: bool, found
     if not recipe.sparse:
         if sparsity is None and tile is None and not by_name:
             return None
-        found.append(f"{recipe.source} was trained with dense attention, so sparse attention will cost quality.")
+        notes.append(f"{recipe.source} was trained with dense attention, so sparse attention will cost quality.")
     elif sparsity is None and recipe.sparsity is None:
         instead = (
-            "use Parallel Sampler" if request.external_sampler else "set vsa_sparsity, steps and the shifts yourself"
+            "use Parallel Sampler" if params.external_sampler else "set vsa_sparsity, steps and the shifts yourself"
         )
         raise H3Error(
             f"{recipe.source} was trained with sparse attention, but does not record how. Restore its published name "
@@ -150,8 +174,8 @@ def _sparsity(request: SamplingParams, recipe: DistillSpec, by_name: bool, found
     trained = {"vsa_sparsity": recipe.sparsity, "vsa_ref_keep_rate": recipe.ref_keep_rate}
     for (name, value), given in zip(trained.items(), (sparsity, keep), strict=True):
         if value is not None and given not in (None, value):
-            found.append(f"{name} is {given}, and {recipe.source} was trained with {value}.")
+            notes.append(f"{name} is {given}, and {recipe.source} was trained with {value}.")
     sparsity = next(value for value in (sparsity, recipe.sparsity, UNTRAINED.sparsity) if value is not None)
-    return Sparsity(
+    return VSA(
         int(tile or recipe.tile or UNTRAINED.tile), float(sparsity), float(keep) if keep else recipe.ref_keep_rate
     )

@@ -1,43 +1,46 @@
 """What a run did, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ..cache.block_cache import Decision
 from ..cache.report import cache_report
 from ..parallel.layout import Layout
-from ..pool.pool import Workers
 from .dit_run import DiTRun
 from .params import ResolvedParams
 
 
-def run_report(
-    sampling: ResolvedParams, run: DiTRun, decisions: Sequence[Decision], workers: Workers, attention: str
-) -> dict[str, Any]:
-    schedule, work = sampling.schedule, run.work
+def run_report(params: ResolvedParams, run: DiTRun, decisions: Sequence[Decision]) -> dict[str, Any]:
+    schedule = params.schedule
     return {
-        **cache_report(sampling.cache, decisions, sampling.checkpoint.dit.blocks),
-        "worker_pids": [member.pid for member in workers.group.members],
-        "variant": sampling.checkpoint.variant,
+        **cache_report(params.cache, decisions, params.checkpoint.dit.blocks),
+        "worker_pids": [member.pid for member in run.workers.group.members],
+        "variant": params.checkpoint.variant,
         "steps": schedule.steps,
         "sigmas": list(schedule.sigmas),
         "video_shift": schedule.video_shift,
         "audio_shift": schedule.audio_shift,
         "loras": [
             {"path": lora.address.path, "strength": lora.address.strength, "left_out": list(lora.left_out)}
-            for lora in sampling.loras
+            for lora in params.loras
         ],
-        "vsa": asdict(work.sparsity) if work.sparsity else None,
-        "streamed_blocks": run.streamed_blocks,
-        "layout": _layout_report(work.layout),
-        "attention": attention,
-        "transport": workers.transport,
-        "dtype": str(work.dtype).removeprefix("torch."),
+        "vsa": None,
+        **run.config.attention.pattern.report(),
+        "streamed_blocks": [rank.streamed_blocks for rank in run.loaded],
+        "layout": _layout_report(run.config.layout),
+        "attention": run.kernels.label,
+        "kernels": [rank.op_providers for rank in run.loaded],
+        "transport": run.workers.transport,
+        "dtype": str(run.config.dtype).removeprefix("torch."),
     }
 
 
 def _layout_report(layout: Layout) -> dict[str, Any]:
-    fields = asdict(layout)
-    fields["waves"] = fields.pop("head_chunks")  # the released name
-    return fields | {"shares": list(layout.shares)}
+    return {
+        "tensor": layout.tensor,
+        "ulysses": layout.ulysses,
+        "ring": layout.ring,
+        "shares": list(layout.shares),
+        "exchange": layout.exchange,
+        "waves": layout.head_chunks,
+    }

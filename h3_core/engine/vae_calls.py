@@ -1,8 +1,6 @@
 """The caller's side of the two VAEs: cutting a clip into chunks for the workers, and joining what they return."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +9,28 @@ from ..architecture import VideoVAEConfig
 from ..geometry import ClipShape
 from ..model import vae_tiling
 from ..model.video_vae import sample_posterior
-from ..pool.worker_group import PendingCall, WorkerGroup
+from ..pool.worker_group import WorkerGroup
+from ..rpc import requests
 from ..weights.component import Address, Component
 from .dit_run import finite
 
 
-def _in_turns(group: WorkerGroup, job: str, turns: Sequence[dict[str, Any]]) -> Iterator[Tensor]:
-    """Each turn's one result. The next is always already asked for, so workers do not idle while we use this one."""
-    asked: deque[PendingCall] = deque()
-    for turn in range(len(turns) + 1):
-        if turn < len(turns):
-            asked.append(group.ask_all(job, turn=turn, collective=True, **turns[turn]))
-        if turn:
-            yield finite(next(result for result in group.wait(asked.popleft()) if result is not None), "video VAE")
+def _in_turns(group: WorkerGroup, turns: Sequence[requests.Request[Tensor | None]]) -> Iterator[Tensor]:
+    """Yield each request's one result. The next is already submitted, so workers do not idle while we use this one."""
+    pending = group.submit(turns[0])
+    for following in (*turns[1:], None):
+        current = pending
+        if following is not None:
+            pending = group.submit(following)
+        yield finite(next(reply for reply in group.wait(current) if reply is not None), "video VAE")
 
 
 def encode_video(group: WorkerGroup, vae: Component, frames: Tensor) -> Tensor:
     """uint8 [T, H, W, 3], one frame or 17k+5 -> normalised latents."""
     assert isinstance(vae.config, VideoVAEConfig)
-    turns = [{"model": vae.address, "pixels": chunk} for chunk in vae_tiling.pixel_chunks(frames.permute(3, 0, 1, 2))]
-    return sample_posterior(vae.config, vae_tiling.join_moments(list(_in_turns(group, "encode_video", turns))))
+    chunks = vae_tiling.pixel_chunks(frames.permute(3, 0, 1, 2))
+    turns = [requests.EncodeVideo(vae.address, chunk, turn) for turn, chunk in enumerate(chunks)]
+    return sample_posterior(vae.config, vae_tiling.join_moments(list(_in_turns(group, turns))))
 
 
 def decode_video(
@@ -42,9 +42,10 @@ def decode_video(
     on_frames: Callable[[Tensor, int], None],
 ) -> Tensor:
     """Normalised latents -> [T, H, W, 3] in 0..1. `on_frames` gets each new run of them, and how many are done."""
-    turns = [{"model": vae, "dtype": dtype, "latents": window} for window in vae_tiling.latent_windows(latents[0])]
+    windows = vae_tiling.latent_windows(latents[0])
+    turns = [requests.DecodeVideo(vae, dtype, window, turn) for turn, window in enumerate(windows)]
     video, done = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32), 0
-    for frames in vae_tiling.join_frames(_in_turns(group, "decode_video", turns)):
+    for frames in vae_tiling.join_frames(_in_turns(group, turns)):
         frames = frames[: shape.frames - done]  # the shortest clip is padded to a whole window
         frames, done = video[done : done + len(frames)].copy_(frames).clamp_(0, 1), done + len(frames)
         on_frames(frames, done)
@@ -52,8 +53,8 @@ def decode_video(
 
 
 def encode_audio(group: WorkerGroup, vae: Address, waveform: Tensor) -> Tensor:
-    return finite(group.wait(group.ask("encode_audio", {0: {"model": vae, "waveform": waveform}}))[0], "audio VAE")
+    return finite(group.call_first(requests.EncodeAudio(vae, waveform)), "audio VAE")
 
 
 def decode_audio(group: WorkerGroup, vae: Address, latents: Tensor) -> Tensor:
-    return finite(group.wait(group.ask("decode_audio", {0: {"model": vae, "latents": latents}}))[0], "audio VAE")
+    return finite(group.call_first(requests.DecodeAudio(vae, latents)), "audio VAE")

@@ -7,7 +7,7 @@ from enum import IntEnum
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..attention.sparse.vsa_tiles import Grid, Segment
+from ..attention.pattern import Grid, Segment
 from ..errors import H3Error
 from ..geometry import MAX_TOKENS, PATCH, ClipShape
 

@@ -1,219 +1,173 @@
-"""H3's diffusion transformer, written over this rank's tokens and this rank's slice of the weights."""
+"""H3's diffusion transformer (DiT): one stream of text, audio and video tokens through blocks with AdaLN.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+It is written once, over this rank's tokens and this rank's shard of the weights. One device is a mesh of size 1.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..attention.backends import sdpa
 from ..geometry import PATCH
-from ..ops.adaln_index import AdaLNIndex
-from ..ops.reference import REFERENCE_OPS, Ops
 from ..ops.rope import RoPE
-from ..parallel.attention import ShardedAttention
-from ..parallel.layout import INT8_INPUT, Layout
+from ..parallel.tensor_parallel import TPShard
 from ..runtime.memory import chunks
 from ..weights.loader import Weights
 from ..weights.offload import OffloadedBlocks
-from ..weights.quant.int8_input import Int8Activations
 from .adaln import Modulation
 from .conditioning import Modality
+from .feed_forward import FeedForward
+from .forward_context import ForwardContext
+from .gathered_input import GatheredInput
 from .norm import RMSNorm
 from .pdd_heads import output_layers
 
-# (tokens, what runs some of the blocks on them in place, the number of blocks). The step cache leaves some out.
-Traversal = Callable[[Tensor, Callable[[range], None], int], None]
+# The step cache: given the hidden states, it yields the runs of blocks to compute, and stands in for the others.
+BlockSchedule = Callable[[Tensor], Iterable[range]]
 
 
-def every_block(x: Tensor, run: Callable[[range], None], blocks: int) -> None:
-    run(range(blocks))
+class Attention:
+    """Self-attention with QK-norm and RoPE."""
 
+    def __init__(self, config: DiTConfig, weights: Weights, shard: TPShard) -> None:
+        inner = config.heads * config.head_dim
+        channels = range(shard.heads.start * config.head_dim, shard.heads.stop * config.head_dim)
+        self.qkv = weights.qkv("qkv_proj", config.hidden, config.heads, config.head_dim, keep=shard.projected_heads)
+        self.gathered_input = GatheredInput(self.qkv, shard.int8_input)
+        self.q_norm = RMSNorm(weights.at("q_norm"), config.head_dim, config.qk_norm_eps)
+        self.k_norm = RMSNorm(weights.at("k_norm"), config.head_dim, config.qk_norm_eps)
+        self.out = weights.linear("out_proj", inner, config.hidden, columns=channels)
+        # FastH3 has a gate for the coarse result of its sparse attention, in its checkpoint or in a LoRA.
+        self.coarse_gate = (
+            weights.linear("to_gate_compress", config.hidden, inner, rows=channels)
+            if config.gated
+            else weights.added("to_gate_compress", channels)
+        )
 
-@dataclass(frozen=True)
-class TPShard:
-    """The part of each block's weights that a rank holds. Without tensor parallelism it is all of them."""
+    def __call__(self, h: Tensor, ctx: ForwardContext) -> Iterator[tuple[slice, Tensor]]:
+        """Attend with `h` [tokens, hidden]. Yields the result a span of tokens at a time, as other ranks return it."""
+        gate_input = None if self.coarse_gate is None else h
+        qkv = self._project(h, ctx)
+        del h  # each of these is large, and is freed as soon as it has been used
+        results = ctx.attention.attend(qkv, ctx.position)
+        del qkv
+        for tokens, attended, coarse in results:
+            if coarse is not None and self.coarse_gate is not None and gate_input is not None:
+                attended.addcmul_(self.coarse_gate(gate_input[tokens]), coarse)
+            yield tokens, self.out(attended)
 
-    heads: range
-    ffn: range
-    projected: range  # the heads among those whose q, k and v it projects
-    rounded: bool = False  # their input arrives in int8, wherever they round it
+    def _project(self, h: Tensor, ctx: ForwardContext) -> Sequence[Tensor]:
+        """Return q, k and v, each [tokens, heads, D]."""
+        if not ctx.attention.gathers_input:
+            return self._norm_and_rotate_(self.qkv(h), ctx.rope, ctx)
+        # Ulysses sends `h` instead of q, k and v, and this rank projects every rank's tokens for its own heads.
+        projected = h.new_empty(len(ctx.rope), self.qkv.outputs)
+        for tokens in self.gathered_input.project(h, projected, ctx):
+            self._norm_and_rotate_(self.qkv.parts.split(projected[tokens]), ctx.rope[tokens], ctx)
+        return self.qkv.parts.split(projected)
 
-    @staticmethod
-    def whole(config: DiTConfig) -> "TPShard":
-        return TPShard(range(config.heads), range(config.ffn), range(config.heads))
-
-    @staticmethod
-    def of(layout: Layout, rank: int, config: DiTConfig) -> "TPShard":
-        heads, projected = layout.heads(rank, config.heads), layout.projected_heads(rank, config.heads)
-        return TPShard(heads, layout.ffn(rank, config.ffn), projected, layout.exchange == INT8_INPUT)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What stays the same for every step of a run, for this rank's tokens."""
-
-    fixed: Tensor  # [text and anchor tokens, hidden], already embedded
-    audio: range  # which of the clip's audio tokens follow them
-    video: range  # and which of its video tokens
-    adaln_index: AdaLNIndex
-    rope: RoPE  # of the tokens that this rank projects
-    attention: ShardedAttention
-    tp_all_reduce: Callable[[Tensor], Tensor]
-    ops: Ops = REFERENCE_OPS
-    tiles: Tensor | None = None  # of each token, under sparse attention
+    def _norm_and_rotate_(self, qkv: Sequence[Tensor], rope: RoPE, ctx: ForwardContext) -> Sequence[Tensor]:
+        q, k, _ = qkv
+        ctx.ops.rms_rope_(q, k, self.q_norm.weight, self.k_norm.weight, self.q_norm.eps, rope)
+        return qkv
 
 
 class Block:
-    def __init__(self, config: DiTConfig, weights: Weights, held: TPShard) -> None:
-        inner = config.heads * config.head_dim
-        hidden, head_dim = config.hidden, config.head_dim
-        attention, mlp = weights.at("attn"), weights.at("mlp")
-        held_channels = range(held.heads.start * head_dim, held.heads.stop * head_dim)
-        self.norm1 = RMSNorm(weights.at("norm1"), hidden, config.norm_eps)
-        self.qkv = attention.qkv("qkv_proj", hidden, config.heads, head_dim, keep=held.projected)
-        self.rounds_input = held.rounded
-        self.q_norm = RMSNorm(attention.at("q_norm"), head_dim, config.qk_norm_eps)
-        self.k_norm = RMSNorm(attention.at("k_norm"), head_dim, config.qk_norm_eps)
-        self.out = attention.linear("out_proj", inner, hidden, columns=held_channels)
-        self.coarse_gate = (
-            attention.linear("to_gate_compress", hidden, inner, rows=held_channels)
-            if config.gated
-            else attention.added("to_gate_compress", held_channels)
+    """Attention and then a feed-forward layer. AdaLN shifts and scales the input of each, and gates its result."""
+
+    def __init__(self, config: DiTConfig, weights: Weights, shard: TPShard) -> None:
+        self.norm1 = RMSNorm(weights.at("norm1"), config.hidden, config.norm_eps)
+        self.attn = Attention(config, weights.at("attn"), shard)
+        self.norm2 = RMSNorm(weights.at("norm2"), config.hidden, config.norm_eps)
+        self.mlp = FeedForward(
+            weights.gate_and_value("mlp.fc1", config.hidden, config.ffn, keep=shard.ffn),
+            weights.linear("mlp.fc2", config.ffn, config.hidden, columns=shard.ffn),
         )
-        self.norm2 = RMSNorm(weights.at("norm2"), hidden, config.norm_eps)
-        self.gate, self.value = mlp.gated("fc1", hidden, config.ffn, keep=held.ffn)
-        self.width = len(held.ffn)
-        self.down = mlp.linear("fc2", config.ffn, hidden, columns=held.ffn)
 
-    def feed_forward_(self, h: Tensor, ops: Ops = REFERENCE_OPS) -> Tensor:
-        for tokens in chunks(len(h)):
-            h[tokens] = self.down(ops.swiglu(h[tokens], self.gate, self.value, self.width))
-        return h
+    def __call__(self, x: Tensor, modulation: Tensor, ctx: ForwardContext) -> None:
+        """Update `x` [tokens, hidden] in place."""
+        ops = ctx.ops
+        attn_modulation, mlp_modulation = modulation
 
-    def update_(self, x: Tensor, modulation: Tensor, plan: Plan) -> None:
-        """`x` [tokens, hidden], in place."""
-        (first, second), fused, adaln_index = modulation, plan.ops, plan.adaln_index
-        projection = _Projection(self, x, first, plan)
-        h, coarse = plan.attention(projection)
-        if coarse is not None:
-            projection.add_coarse_(h, coarse)
-        h = self.out(h)
-        fused.gated_add_(x, plan.tp_all_reduce(h), first, adaln_index)
-        del h
-        h = self.feed_forward_(fused.rms_modulate(x, self.norm2.weight, self.norm2.eps, second, adaln_index), fused)
-        fused.gated_add_(x, plan.tp_all_reduce(h), second, adaln_index)
+        attended = self.attn(
+            ops.rms_modulate(x, self.norm1.weight, self.norm1.eps, attn_modulation, ctx.adaln_index), ctx
+        )
+        # From here on, tokens do not depend on each other. So each span goes on while later ones still travel.
+        for tokens, h in attended:
+            adaln_index = ctx.adaln_index[tokens]
+            ops.gated_add_(x[tokens], ctx.tp_all_reduce(h), attn_modulation, adaln_index)
+
+            h = ops.rms_modulate(x[tokens], self.norm2.weight, self.norm2.eps, mlp_modulation, adaln_index)
+            ops.gated_add_(x[tokens], ctx.tp_all_reduce(self.mlp(h, ops)), mlp_modulation, adaln_index)
 
 
-class _Projection:
-    """From a block's tokens to q, k and v, in the two parts between which Ulysses may exchange."""
-
-    def __init__(self, block: Block, x: Tensor, modulation: Tensor, plan: Plan) -> None:
-        self._block, self._plan, self._dtype = block, plan, x.dtype
-        self._rms_modulate = partial(plan.ops.rms_modulate, x, block.norm1.weight, block.norm1.eps, modulation)
-        self._rounded = Int8Activations.of(block.qkv) if block.rounds_input else None
-
-    def input(self) -> Tensor:
-        h = self._rms_modulate(self._plan.adaln_index)
-        return h if self._rounded is None else self._rounded.pack(h)
-
-    def qkv(self, h: Tensor, start: int, room: Tensor | None = None) -> Sequence[Tensor]:
-        block, tokens = self._block, slice(start, start + len(h))
-        own = None if room is None else room[:, tokens]
-        q, k, v = block.qkv(h, own) if self._rounded is None else self._rounded(h, self._dtype, own)
-        weights = block.q_norm.weight, block.k_norm.weight
-        self._plan.ops.rms_rope_(q, k, *weights, block.q_norm.eps, self._plan.rope[tokens])
-        return (q, k, v) if room is None else block.qkv.split(room)
-
-    def room(self, tokens: int) -> Tensor:
-        return self._block.qkv.room(tokens, self._dtype, self._plan.fixed.device)
-
-    def add_coarse_(self, out: Tensor, coarse: Tensor) -> None:
-        """Modulating again is cheaper than holding the gate through attention or exchanging it."""
-        if (gate := self._block.coarse_gate) is not None and (tiles := self._plan.tiles) is not None:
-            h = self._rms_modulate(self._plan.adaln_index)
-            for tokens in chunks(len(h)):
-                out[tokens].addcmul_(gate(h[tokens]), coarse[tiles[tokens]])
-
-
-def offloaded_blocks(config: DiTConfig, weights: Weights, held: TPShard) -> OffloadedBlocks[Block]:
-    return OffloadedBlocks(weights.at("blocks"), config.blocks, partial(Block, config, held=held))
+def offloaded_blocks(config: DiTConfig, weights: Weights, shard: TPShard) -> OffloadedBlocks[Block]:
+    return OffloadedBlocks(weights.at("blocks"), config.blocks, partial(Block, config, shard=shard))
 
 
 class DiT:
-    """The blocks outlast a run. The few other layers are small, and are read for each."""
+    """The whole network. Its blocks outlast a run; the few other layers are small, and are read for each run."""
 
     def __init__(
         self,
         config: DiTConfig,
         weights: Weights,
         blocks: OffloadedBlocks[Block],
-        mix: tuple[Tensor, Tensor] | None = None,
+        pdd_mix: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """`mix` weighs a PDD model's video heads and audio heads for each step."""
-        self.config, self.device, self.dtype = config, weights.device, weights.dtype
-        hidden, patch = config.hidden, config.video_channels * PATCH**2
-        exact = weights.in_float32()  # the checkpoint keeps what touches latents in float32
-        self.video_in = exact.linear("video_patch_proj", patch, hidden, bias=True)
-        self.audio_in = exact.linear("audio_patch_proj", config.audio_channels, hidden, bias=True)
+        """`pdd_mix` weighs a PDD model's video heads and audio heads for each step."""
+        self.config = config
+        self.device = weights.device
+        self.dtype = weights.dtype
+        patch_values = config.video_channels * PATCH**2
+        exact = weights.in_float32()  # the checkpoint keeps the layers that touch latents in float32
+        video_mix, audio_mix = pdd_mix or (None, None)
+        self.video_in = exact.linear("video_patch_proj", patch_values, config.hidden, bias=True)
+        self.audio_in = exact.linear("audio_patch_proj", config.audio_channels, config.hidden, bias=True)
         self.blocks = blocks
-        self.final_norm = RMSNorm(weights.at("final_layer.norm"), hidden, config.final_norm_eps)
-        self.video_out = output_layers(config, weights, "video_out", patch, mix[0] if mix else None)
-        self.audio_out = output_layers(config, weights, "audio_out", config.audio_channels, mix[1] if mix else None)
+        self.final_norm = RMSNorm(weights.at("final_layer.norm"), config.hidden, config.final_norm_eps)
+        self.video_out = output_layers(config, weights, "video_out", patch_values, video_mix)
+        self.audio_out = output_layers(config, weights, "audio_out", config.audio_channels, audio_mix)
+        self._has_pdd_heads = pdd_mix is not None
 
     def __call__(
         self,
         video: Tensor,
         audio: Tensor,
         modulation: Modulation,
-        plan: Plan,
-        through: Traversal = every_block,
-        head: int = 0,
+        ctx: ForwardContext,
+        cache: BlockSchedule | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """This rank's noisy tokens, [.., 96] and [.., 32] in float32 -> their velocities, `clean − noise`."""
-        lengths = [len(plan.fixed), len(audio), len(video)]
-        x = plan.fixed.new_empty(sum(lengths), self.config.hidden)
-        fixed, audio_tokens, video_tokens = x.split(lengths)
-        fixed.copy_(plan.fixed)
-        for own, latents, embed in ((audio_tokens, audio, self.audio_in), (video_tokens, video, self.video_in)):
-            for tokens in chunks(len(own)):
-                own[tokens] = embed(latents[tokens])
+        """Predict the velocities, `clean − noise`, of this rank's noisy tokens: [.., 96] and [.., 32] in float32."""
+        x = self._embed(video, audio, ctx)
+        for run in cache(x) if cache else [range(len(self.blocks))]:
+            for index in self.blocks.prefetched(run):
+                self.blocks[index](x, modulation.of_block(index), ctx.at_block(index))
+        return self._final_layer(x, video, audio, modulation, ctx)
 
-        def update(index: int, block: Block) -> None:
-            block.update_(x, modulation.of_block(index), plan)
+    def _embed(self, video: Tensor, audio: Tensor, ctx: ForwardContext) -> Tensor:
+        """Return the hidden states, [conditions | audio | video]."""
+        lengths = [len(ctx.conditions), len(audio), len(video)]
+        x = ctx.conditions.new_empty(sum(lengths), self.config.hidden)
+        condition_states, audio_states, video_states = x.split(lengths)
+        condition_states.copy_(ctx.conditions)
+        for states, latents, embed in ((audio_states, audio, self.audio_in), (video_states, video, self.video_in)):
+            for tokens in chunks(len(states)):
+                states[tokens] = embed(latents[tokens])
+        return x
 
-        through(x, partial(self.blocks.run, update), len(self.blocks))
-
-        outputs = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
-        velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}
-        for tokens, level, modality in plan.adaln_index.runs:
-            if tokens.start >= len(fixed):
+    def _final_layer(
+        self, x: Tensor, video: Tensor, audio: Tensor, modulation: Modulation, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        """Normalise, modulate and project the clip's tokens. The conditions have no output."""
+        head = ctx.position.step if self._has_pdd_heads else 0
+        projections = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
+        velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}  # a rank may have none of a stream
+        for tokens, level, modality in ctx.adaln_index.runs:
+            if tokens.start >= len(ctx.conditions):
                 shift, scale = modulation.final[level].unbind(-2)
                 h = torch.addcmul(shift, self.final_norm(x[tokens]), scale).float()
-                velocities[Modality(modality)].append(outputs[Modality(modality)](h))
+                velocities[Modality(modality)].append(projections[Modality(modality)](h))
         return torch.cat(velocities[Modality.VIDEO]), torch.cat(velocities[Modality.AUDIO])
-
-
-class TextRefiner:
-    """Brings the text encoder's states to the transformer's width. It runs once a run, so it is built and dropped."""
-
-    def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        self._config, self._refiner = replace(config, gated=False), weights.at("token_refiner")
-        self.project = weights.linear("condition_proj", config.text_dim, config.hidden, bias=True)
-        self.norm = RMSNorm(self._refiner.at("final_norm"), config.hidden, config.final_norm_eps)
-
-    def block(self, index: int) -> Block:
-        return Block(self._config, self._refiner.at(f"blocks.{index}"), TPShard.whole(self._config))
-
-    def __call__(self, text: Tensor) -> Tensor:
-        x = self.project(text)
-        for index in range(self._config.refiner_blocks):
-            block = self.block(index)
-            q, k, v = block.qkv(block.norm1(x))
-            x += block.out(sdpa.plain(block.q_norm(q), block.k_norm(k), v, False)[0].flatten(1))
-            x += block.feed_forward_(block.norm2(x))
-            del block  # before the next takes its room
-            self._refiner.used()
-        return self.norm(x)

@@ -11,10 +11,11 @@ from torch import Tensor
 from ..architecture import VideoVAEConfig, rope_frequencies
 from ..geometry import PIXELS_PER_LATENT
 from ..ops.linear import DenseLinear
-from ..ops.reference import swiglu
+from ..ops.reference import REFERENCE_OPS
 from ..ops.rope import RoPE
 from ..weights.loader import Weights
 from ..weights.offload import OffloadedBlocks
+from .feed_forward import FeedForward
 from .norm import RMSNorm
 
 FRAMES_PER_LATENT = 4
@@ -113,13 +114,15 @@ class DecoderBlock:
 
     def __init__(self, config: VideoVAEConfig, weights: Weights) -> None:
         width, exact = config.decoder_width, weights.in_float32()
-        self.eps, self.dtype, self.ffn = config.decoder_eps, weights.dtype, config.decoder_ffn
+        self.eps, self.dtype = config.decoder_eps, weights.dtype
         self.norm1, self.scale1 = RMSNorm(exact.at("norm1"), width, self.eps), exact.tensor("scale1", width)
         self.qkv = weights.qkv("attn.to_qkv", width, width // config.head_dim, config.head_dim, bias=True)
         self.out = weights.linear("attn.to_out", width, width, bias=True)
         self.norm2, self.scale2 = RMSNorm(exact.at("norm2"), width, self.eps), exact.tensor("scale2", width)
-        self.gate, self.value = weights.gated("ff.w1", width, config.decoder_ffn, bias=True)
-        self.down = weights.linear("ff.w2", config.decoder_ffn, width, bias=True)
+        self.mlp = FeedForward(
+            weights.gate_and_value("ff.w1", width, config.decoder_ffn, bias=True),
+            weights.linear("ff.w2", config.decoder_ffn, width, bias=True),
+        )
 
     def update_(self, x: Tensor, rope: RoPE) -> None:
         """`x` [tiles, tokens, width], in place."""
@@ -130,7 +133,7 @@ class DecoderBlock:
         rows.addcmul_(self.out(h.reshape(len(rows), -1)), self.scale1)
         del q, k, v
         h = self.norm2(rows).to(self.dtype)
-        rows.addcmul_(self.down(swiglu(h, self.gate, self.value, self.ffn)), self.scale2)
+        rows.addcmul_(self.mlp(h, REFERENCE_OPS), self.scale2)
 
 
 def offloaded_decoder_blocks(config: VideoVAEConfig, weights: Weights) -> OffloadedBlocks[DecoderBlock]:
@@ -167,7 +170,8 @@ class VideoDecoder:
         frequencies = torch.tensor(rope_frequencies(int(config.head_dim * config.rope_share) // 6, config.rope_theta))
         positions = 2 * math.pi * F.pad(centres, (0, 0, 0, x.shape[1] - patches))
         rope = RoPE.of(positions, frequencies, x.device, self.dtype)
-        self.blocks.run(lambda _, block: block.update_(x, rope))
+        for index in self.blocks.prefetched():
+            self.blocks[index].update_(x, rope)
 
         x = F.layer_norm(x[:, :patches].flatten(0, 1), x.shape[-1:], *self.norm, config.decoder_eps)
         pixels = rearrange(

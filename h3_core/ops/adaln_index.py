@@ -9,16 +9,16 @@ from torch import Tensor
 
 
 class AdaLNRun(NamedTuple):
-    """Consecutive tokens that share their modulation, or under a mask each have a level of their own."""
+    """Consecutive tokens of one modality. They share a timestep, except under a mask, where each has its own."""
 
     tokens: slice
-    level: int | Tensor
+    level: int | Tensor  # which of the step's timesteps
     modality: int
 
 
 @dataclass(frozen=True)
 class AdaLNIndex:
-    """The same twice: torch goes run by run, and a kernel looks each token up."""
+    """Each token's timestep and modality: as runs of tokens for plain torch, and token by token for a kernel."""
 
     runs: Sequence[AdaLNRun]
     index: Tensor  # [tokens, (level, modality)]
@@ -30,3 +30,15 @@ class AdaLNIndex:
             index[tokens, 0], index[tokens, 1] = level, modality
         placed = [run if isinstance(run.level, int) else run._replace(level=run.level.to(device)) for run in runs]
         return AdaLNIndex(placed, index.to(device))
+
+    def __getitem__(self, tokens: slice) -> "AdaLNIndex":
+        """Return the index of a span of the tokens, counted from the span's start."""
+        runs = []
+        for run in self.runs:
+            start, stop = max(run.tokens.start, tokens.start), min(run.tokens.stop, tokens.stop)
+            if start < stop:
+                level = run.level
+                if not isinstance(level, int):
+                    level = level[start - run.tokens.start : stop - run.tokens.start]
+                runs.append(AdaLNRun(slice(start - tokens.start, stop - tokens.start), level, run.modality))
+        return AdaLNIndex(runs, self.index[tokens])

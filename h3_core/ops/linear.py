@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,7 +18,7 @@ MATMUL_KERNELS: dict[tuple[str, torch.dtype], Callable[[Tensor, Tensor, Tensor |
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """`out` is a contiguous [rows, outputs] that takes the result."""
+        """Project [tokens, inputs]. `out` takes the result; it may be some columns of a wider tensor."""
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -44,61 +44,103 @@ class DenseLinear:
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """Layers of one width that take the same input, with their outputs joined.
+
+    It stands in for one matrix where joining their weights would take a copy, or their formats cannot be joined.
+    """
+
+    layers: Sequence[Linear]
+    width: int
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), len(self.layers) * self.width) if out is None else out
+        for layer, columns in zip(self.layers, out.split(self.width, dim=1), strict=True):
+            layer(x, columns)
+        return out
+
+
+@dataclass(frozen=True)
+class OutputParts:
+    """How a layer's outputs divide into equal parts, such as q, k and v, each made of units, such as heads."""
+
+    count: int
+    unit: int
+    interleaved: bool = False  # all parts of the first unit come first, rather than all units of the first part
+
+    def split(self, y: Tensor) -> Sequence[Tensor]:
+        """Return views of `y` [tokens, outputs], one [tokens, units, unit] for each part."""
+        if self.interleaved:
+            return y.unflatten(1, (-1, self.count, self.unit)).unbind(2)
+        return y.unflatten(1, (self.count, -1, self.unit)).unbind(1)
+
+
+ONE_PART = OutputParts(1, 1)
+
+
+@dataclass(frozen=True)
 class LoraUpdate:
-    """`scale · up · down`, to be added to a layer's weight. Without `down`, `up` is the whole difference."""
+    """A LoRA's `scale · up · down` for one part of a layer. Without `down`, `up` is the whole difference."""
 
     up: Tensor  # [units, unit, rank]: a view of the file in any row order
     down: Tensor | None  # [rank, inputs]
     scale: float
     widen: Linear | None = None  # from the layer's input to the one that the LoRA was trained on
 
-    def add_to_(self, y: Tensor, x: Tensor) -> None:
-        """`y` is [rows, units, unit], and may be one part of an interleaved result."""
+    def project_down(self, x: Tensor) -> Tensor:
+        """Return what `up` multiplies: the low-rank activations, [tokens, rank]."""
         x = x if self.widen is None else self.widen(x)
-        x = x if self.down is None else F.linear(x, self.down.to(x.dtype))
-        up = self.up.flatten(0, 1).to(x.dtype)
-        if y.is_contiguous():
-            y.view(len(y), len(up)).addmm_(x, up.T, alpha=self.scale)
+        return x if self.down is None else F.linear(x, self.down.to(x.dtype))
+
+    def add_up_(self, y: Tensor, low_rank: Tensor) -> None:
+        """Add the update to `y` [tokens, units, unit], which may be one part of a larger result."""
+        up = self.up.flatten(0, 1).to(low_rank.dtype)
+        if y[:1].is_contiguous():  # a token's values lie together, so the matmul can accumulate in place
+            y.view(len(y), len(up)).addmm_(low_rank, up.T, alpha=self.scale)
             return
-        for rows in chunks(len(y)):
-            y[rows].add_(F.linear(x[rows], up).unflatten(1, y.shape[1:]), alpha=self.scale)
+        for tokens in chunks(len(y)):
+            y[tokens].add_(F.linear(low_rank[tokens], up).unflatten(1, y.shape[1:]), alpha=self.scale)
 
 
 @dataclass(frozen=True)
 class LoraLinear:
-    """LoRAs are never merged: that would round most of a small one away, and could not be undone."""
+    """A layer with LoRAs beside it. Merging them would round most of a small one away, and could not be undone."""
 
     base: Linear
-    updates: Sequence[Sequence[LoraUpdate]]  # for each of the parts that the layer interleaves, usually one
+    updates: Sequence[tuple[int, LoraUpdate]]  # each with the part of the output that it changes
+    parts: OutputParts = ONE_PART
+
+    @property
+    def downs(self) -> list[Tensor] | None:
+        """The `down` matrix of each update, or None unless all of them take the layer's input through one."""
+        downs = [update.down for _, update in self.updates if update.down is not None and update.widen is None]
+        return downs if len(downs) == len(self.updates) else None
+
+    def project_down(self, x: Tensor) -> Sequence[Tensor]:
+        """Return each update's low-rank activations. One matmul serves them all, so that `x` is read once."""
+        downs = self.downs
+        if downs is None or len(downs) == 1:
+            return [update.project_down(x) for _, update in self.updates]
+        return F.linear(x, torch.cat([down.to(x.dtype) for down in downs])).split(list(map(len, downs)), dim=1)
+
+    def add_up_(self, y: Tensor, low_ranks: Sequence[Tensor]) -> Tensor:
+        parts = self.parts.split(y)
+        for (part, update), low_rank in zip(self.updates, low_ranks, strict=True):
+            update.add_up_(parts[part], low_rank)
+        return y
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        y = self.base(x, out)
-        for part, updates in enumerate(self.updates):
-            for update in updates:
-                units, unit, _ = update.up.shape
-                update.add_to_(y.unflatten(1, (units, len(self.updates), unit))[:, :, part], x)
-        return y
+        return self.add_up_(self.base(x, out), self.project_down(x))
 
 
 @dataclass(frozen=True)
 class FusedLinear:
-    """Several projections of one input, in the file's own row order: activations are reordered, never weights."""
+    """Several projections of one input as one layer. The result keeps the file's order, so no weight is reordered."""
 
-    pieces: Sequence[Linear]  # one for each part, or a single interleaved one
-    parts: int
-    units: int
-    unit: int
+    layer: Linear
+    parts: OutputParts
+    outputs: int
 
-    def room(self, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """[pieces, rows, outputs], for results that are made a few rows at a time."""
-        outputs = self.parts // len(self.pieces) * self.units * self.unit
-        return torch.empty(len(self.pieces), rows, outputs, dtype=dtype, device=device)
-
-    def split(self, results: Iterable[Tensor]) -> Sequence[Tensor]:
-        """Each piece's [rows, outputs] -> views of the `parts`, [rows, units, unit]."""
-        return [part for y in results for part in y.unflatten(1, (self.units, -1, self.unit)).unbind(2)]
-
-    def __call__(self, x: Tensor, room: Tensor | None = None) -> Sequence[Tensor]:
-        """[rows, inputs] -> the `parts`."""
-        outs = [None] * len(self.pieces) if room is None else list(room)
-        return self.split(piece(x, out) for piece, out in zip(self.pieces, outs, strict=True))
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        """Project [tokens, inputs] to one [tokens, units, unit] for each part."""
+        return self.parts.split(self.layer(x))

@@ -19,6 +19,9 @@ class RoPE:
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return RoPE(torch.stack((cos, -sin, sin, cos), dim=-1).unflatten(-1, (2, 2)).to(device))
 
+    def __len__(self) -> int:
+        return len(self.freqs_cis)
+
     def __getitem__(self, tokens: slice) -> "RoPE":
         return RoPE(self.freqs_cis[tokens])
 

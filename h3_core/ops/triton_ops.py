@@ -1,4 +1,4 @@
-"""All four operations for GPUs. Each reads its operands once, computes in float32 and rounds once.
+"""Triton kernels for GPUs. Each reads its operands once, computes in float32 and rounds once.
 
 Offsets are 64-bit: a long clip has more than 2³¹ values in one tensor.
 """
@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .adaln_index import AdaLNIndex
-from .linear import Linear
 from .rope import RoPE
 
 SPAN = 2048  # values of a token for one program, where tokens need not be seen whole
@@ -34,10 +33,10 @@ def _rms_modulate(
     inside = columns < width
     values = tl.load(x + token * width + columns, inside, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    own = table + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
+    shift = table + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
     values *= tl.load(weight + columns, inside).to(tl.float32)
-    values *= tl.load(own + per_kind + columns, inside).to(tl.float32)
-    tl.store(out + token * width + columns, values + tl.load(own + columns, inside).to(tl.float32), inside)
+    values *= tl.load(shift + per_kind + columns, inside).to(tl.float32)
+    tl.store(out + token * width + columns, values + tl.load(shift + columns, inside).to(tl.float32), inside)
 
 
 @triton.jit
@@ -53,8 +52,8 @@ def _gated_add(
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, here = columns < width, token * width + columns
-    own = gates + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
-    change = tl.load(h + here, inside).to(tl.float32) * tl.load(own + columns, inside).to(tl.float32)
+    gate = gates + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
+    change = tl.load(h + here, inside).to(tl.float32) * tl.load(gate + columns, inside).to(tl.float32)
     tl.store(x + here, tl.load(x + here, inside).to(tl.float32) + change, inside)
 
 
@@ -92,10 +91,12 @@ def _rms_rope(
 
 
 @triton.jit
-def _swiglu(gate: tl.tensor, value: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    here = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    own = tl.load(gate + here, here < count).to(tl.float32)
-    tl.store(gate + here, own * tl.sigmoid(own) * tl.load(value + here, here < count).to(tl.float32), here < count)
+def _swiglu(gate_and_value: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, here = columns < width, gate_and_value + 2 * token * width + columns
+    gate = tl.load(here, inside).to(tl.float32)
+    value = tl.load(here + width, inside).to(tl.float32)
+    tl.store(out + token * width + columns, gate * tl.sigmoid(gate) * value, inside)
 
 
 def rms_modulate(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
@@ -123,7 +124,8 @@ def rms_rope_(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: flo
         )
 
 
-def swiglu(x: Tensor, gate: Linear, value: Linear, width: int) -> Tensor:
-    h = gate(x).contiguous()
-    _swiglu[(triton.cdiv(h.numel(), SPAN),)](h, value(x).contiguous(), h.numel(), BLOCK=SPAN)
-    return h
+def swiglu(gate_and_value: Tensor) -> Tensor:
+    tokens, width = len(gate_and_value), gate_and_value.shape[1] // 2
+    out = gate_and_value.new_empty(tokens, width)
+    _swiglu[tokens, triton.cdiv(width, SPAN)](gate_and_value.contiguous(), out, width, BLOCK=SPAN)
+    return out

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 from ..architecture import DiTConfig
-from ..attention.sparse.vsa import GATHERED_ON_DEVICE
-from ..attention.sparse.vsa_tiles import Tiling
-from ..parallel.layout import INT8_INPUT, QKV, Layout
-from ..runtime.memory import CHUNK_TOKENS, SPARSE_HEADS, STREAM_SLOTS, resident_count, usable
+from ..attention.config import AttentionConfig
+from ..attention.pattern import Dense, Segment
+from ..parallel.layout import INT8_INPUT, QKV, Layout, int8_packet_sections
+from ..runtime.memory import CHUNK_TOKENS, STREAM_SLOTS, resident_count, usable
 
 EFFICIENCY = 0.8  # of the bare matrix-product rate that a whole forward reaches
 MERGE_FLOPS = 5000  # what Ring's memory-bound float32 merge of one value costs, in matrix operations of equal time
@@ -58,14 +58,16 @@ class Workload:
     weight_bytes: float | None = None  # per weight of the blocks, where they are held in less than a value's
     lora_bytes: int = 0  # over all blocks
     kept_states: int = 0  # copies of a rank's tokens that the step cache holds
-    tiling: Tiling | None = None  # under sparse attention
-    int8: bool = False  # q, k and v round their input
+    attention: AttentionConfig = field(default_factory=AttentionConfig)
+    segments: tuple[Segment, ...] = ()  # of the packed sequence, for a sparse pattern
+    int8: bool = False  # the QKV projections can take their input in int8
+    qkv_lora_rank: int = 0  # low-rank activations that then travel with each token
 
     def block_bytes(self, heads: int, ffn: int, unprojected: int = 0) -> int:
-        """`unprojected` of the heads have their q, k and v on other ranks."""
+        """Return the size of a rank's shard of a block. Other ranks project `unprojected` of its heads."""
         weights = self.dit.block_weights(heads, ffn) - 3 * unprojected * self.dit.head_dim * self.dit.hidden
-        own = weights * (self.weight_bytes or self.value_bytes)
-        return int(own + self.lora_bytes / self.dit.blocks)
+        base = weights * (self.weight_bytes or self.value_bytes)
+        return int(base + self.lora_bytes / self.dit.blocks)
 
 
 @dataclass(frozen=True)
@@ -106,99 +108,192 @@ def estimate(layout: Layout, work: Workload, hardware: Hardware) -> Estimate:
 class _Share:
     """A rank's part of one block."""
 
-    tokens: int
-    ffn: int
-    inner: int  # channels of the heads that it holds
-    queries: int  # tokens after Ulysses' exchange
+    tokens: int  # that it carries through the block
+    ffn: int  # feed-forward channels whose weights it holds
+    inner: int  # attention channels whose weights it holds
+    queries: int  # tokens that it attends with, after Ulysses' exchange
     attended: int  # and their channels
+
+    @staticmethod
+    def of(layout: Layout, rank: int, work: Workload) -> "_Share":
+        dit, place = work.dit, layout.place(rank)
+        return _Share(
+            tokens=len(layout.tokens(rank, work.tokens)),
+            ffn=len(layout.ffn(rank, dit.ffn)),
+            inner=len(layout.heads(rank, dit.heads)) * dit.head_dim,
+            queries=layout.ring_tokens(work.tokens)[place.ring],
+            attended=layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim,
+        )
+
+
+@dataclass(frozen=True)
+class _Traffic:
+    """The bytes that a rank sends in one block."""
+
+    tensor: int
+    ring: int
+    before_attention: int  # under Ulysses: q, k and v, or the block's input
+    after_attention: int
+
+    @property
+    def total(self) -> int:
+        return self.tensor + self.ring + self.before_attention + self.after_attention
 
 
 def _rank_cost(layout: Layout, rank: int, work: Workload, hardware: Hardware) -> RankCost:
-    dit, place, card = work.dit, layout.place(rank), hardware.cards[rank]
-    heads, ring_tokens = len(layout.heads(rank, dit.heads)), layout.ring_tokens(work.tokens)
-    own = _Share(
-        tokens=len(layout.tokens(rank, work.tokens)),
-        ffn=len(layout.ffn(rank, dit.ffn)),
-        inner=heads * dit.head_dim,
-        queries=ring_tokens[place.ring],
-        attended=layout.ulysses_heads(rank, dit.heads)[place.ulysses] * dit.head_dim,
-    )
-    unprojected = heads - len(layout.projected_heads(rank, dit.heads))
-    activations, block = _activations(layout, own, work), work.block_bytes(heads, own.ffn, unprojected)
-    streamed = dit.blocks - resident_count([block] * dit.blocks, card.room - activations)
-
-    size, token = work.value_bytes, dit.hidden + 4 if layout.exchange == INT8_INPUT else dit.hidden * work.value_bytes
-    there = 3 * (own.inner - own.attended) * size if layout.exchange == QKV else (layout.ulysses - 1) * token
-    there, back = own.tokens * there, (own.queries - own.tokens) * own.attended * size
-    sent = {  # bytes per block
-        "tensor": 2 * own.tokens * dit.hidden * 2 * (layout.tensor - 1) // layout.tensor * size,
-        "ulysses": there + back,
-        "ring": 2 * own.attended * (work.tokens - ring_tokens[(place.ring + 1) % layout.ring]) * size,
-    }
-    transfer = {}
-    for axis, count in sent.items():
-        group = next(group for group in layout.groups(axis) if rank in group)
-        one_machine = len({hardware.cards[member].machine for member in group}) == 1
-        transfer[axis] = count / (hardware.link if one_machine else hardware.network)
-    rate = card.tflops * 1e12 * EFFICIENCY
-    attention = 4 * own.queries * work.tokens * own.attended / rate * (work.tiling.density if work.tiling else 1)
-    merges = (layout.ring - 1) * own.queries * own.attended * MERGE_FLOPS
-    compute = (2 * own.tokens * dit.block_weights(heads, own.ffn) + merges) / rate + attention
-    # A transfer hides behind the compute beside it: Ring's hops and all head chunks but one have attention,
-    # and a gathered input has the projection of the rank's own tokens.
-    gathering = 0.0 if layout.exchange == QKV else transfer["ulysses"] * there / max(1, there + back)
-    hidden = min(transfer["ring"], attention * (1 - 1 / layout.ring))
-    hidden += min(transfer["ulysses"] - gathering, attention) * (1 - 1 / layout.head_chunks)
-    hidden += min(gathering, 6 * own.tokens * dit.hidden * own.attended / rate)
-    hidden *= hardware.overlaps
-    upload = streamed * block / card.upload if card.upload else 0.0
-    if card.ram is not None and (from_host := streamed * work.block_bytes(dit.heads, dit.ffn)) > card.ram:
-        upload = max(upload, from_host / DISK_RATE)
-    # Streamed blocks arrive behind compute, over the link that the hidden transfers also use.
-    seconds = max(compute, hidden + upload / dit.blocks) + sum(transfer.values()) - hidden
+    dit, card = work.dit, hardware.cards[rank]
+    share = _Share.of(layout, rank, work)
+    heads = len(layout.heads(rank, dit.heads))
+    block_bytes = work.block_bytes(heads, share.ffn, heads - len(layout.projected_heads(rank, dit.heads)))
+    activations = _activation_bytes(layout, share, work, card)
+    streamed = dit.blocks - resident_count([block_bytes] * dit.blocks, card.room - activations)
+    upload_seconds = streamed * block_bytes / card.upload if card.upload else 0.0
+    read_from_host = streamed * work.block_bytes(dit.heads, dit.ffn)
+    if card.ram is not None and read_from_host > card.ram:
+        upload_seconds = max(upload_seconds, read_from_host / DISK_RATE)
+    traffic = _traffic(layout, rank, share, work)
     return RankCost(
-        weights=block * (dit.blocks - streamed + STREAM_SLOTS * bool(streamed)),
+        weights=block_bytes * (dit.blocks - streamed + (STREAM_SLOTS if streamed else 0)),
         activations=activations,
         streamed_blocks=streamed,
-        streamed=streamed * block,
-        sent=dit.blocks * sum(sent.values()),
-        seconds=dit.blocks * seconds,
+        streamed=streamed * block_bytes,
+        sent=dit.blocks * traffic.total,
+        seconds=dit.blocks * _block_seconds(layout, rank, work, hardware, traffic, upload_seconds / dit.blocks),
     )
 
 
-def _activations(layout: Layout, own: _Share, work: Workload) -> int:
-    """The peak over a block's stages, in bytes."""
-    dit, chunk = work.dit, min(own.tokens, CHUNK_TOKENS)
-    state, one, gathered = own.tokens * dit.hidden, own.tokens * own.inner, own.queries * own.attended
-    head_chunks, gathers = layout.head_chunks, layout.exchange != QKV
-    tokens, inner = (chunk, own.attended) if gathers else (own.tokens, own.inner)  # projected at once
-    projecting = state + 3 * (gathered if gathers else one) + 3 * chunk * inner // 2
-    if gathers:  # the copies that are sent, the tokens that arrive, and a quantised product before it takes its place
-        projecting += state * (layout.ulysses - 1) * (layout.ulysses > 2) + (own.queries - own.tokens) * dit.hidden
-        projecting += chunk * (dit.hidden * (layout.exchange == INT8_INPUT) + 3 * inner * bool(work.weight_bytes))
-    feeding = state + chunk * (2 * own.ffn + dit.hidden)
-    if work.weight_bytes:  # a widened matrix or a kernel's 32-bit sums, and a rotated or rounded input
-        matrix = dit.hidden * max(own.ffn, 3 * inner)
-        projecting += tokens * dit.hidden + max(matrix, 2 * tokens * inner)
-        feeding += chunk * own.ffn + max(matrix, 2 * chunk * own.ffn)
-    attending = 4 * gathered + one * (layout.ulysses > 1)  # with the results that arrive meanwhile
-    if layout.ring > 1:  # the chunk in use, the one arriving, and the float32 result
-        attending += 4 * max(layout.ring_tokens(work.tokens)) * own.attended + gathered * 4 // work.value_bytes
-    if work.tiling:  # a few heads' tiles and result, their float32 scores, and the copied keys and values
-        heads, tiles = min(own.attended // dit.head_dim, SPARSE_HEADS), len(work.tiling.slots)
-        attending += heads * (5 * work.tiling.slots.numel() * dit.head_dim + 8 * tiles**2 // work.value_bytes)
-        attending += min(4 * GATHERED_ON_DEVICE, 2 * heads * tiles * work.tiling.slots.numel() * dit.head_dim)
-    exchanging = 0
-    if layout.ulysses > 1 and not gathers:  # all q, k and v, and each head chunk under way both as sent and as received
-        exchanging = (
-            3 * one
-            + (3 * one + 3 * gathered) * min(head_chunks, 2) // head_chunks
-            + (one + gathered) * max(0, head_chunks - 2) // head_chunks
-        )
-    summing = 2 * state if layout.tensor > 1 else 0  # a block's result, and the other slices' as they arrive
-    modulation = 2 * 4 * 18 * dit.blocks * dit.hidden  # four levels of one step, and their stacked copy
-    small = (
-        own.queries if gathers else own.tokens
-    ) * 2 * dit.head_dim + own.tokens * 24 * dit.video_channels  # rotary angles, latents and velocities
-    peak = max(projecting, feeding, attending, exchanging, summing)
-    return (state * (1 + work.kept_states) + peak + modulation + small) * work.value_bytes
+def _traffic(layout: Layout, rank: int, share: _Share, work: Workload) -> _Traffic:
+    hidden, value_bytes = work.dit.hidden, work.value_bytes
+    if layout.exchange == QKV:
+        before_attention = 3 * share.tokens * (share.inner - share.attended) * value_bytes
+    else:
+        before_attention = (layout.ulysses - 1) * _input_bytes(layout, share.tokens, work)
+    next_in_ring = layout.ring_tokens(work.tokens)[(layout.place(rank).ring + 1) % layout.ring]
+    return _Traffic(
+        tensor=2 * share.tokens * hidden * 2 * (layout.tensor - 1) // layout.tensor * value_bytes,  # two all-reduces
+        ring=2 * share.attended * (work.tokens - next_in_ring) * value_bytes,
+        before_attention=before_attention,
+        after_attention=(share.queries - share.tokens) * share.attended * value_bytes,
+    )
+
+
+def _input_bytes(layout: Layout, tokens: int, work: Workload) -> int:
+    """Return the size of that many tokens of a block's input, in the form in which they travel."""
+    if layout.exchange == INT8_INPUT:
+        return sum(int8_packet_sections(tokens, work.dit.hidden, work.qkv_lora_rank, work.value_bytes))
+    return tokens * work.dit.hidden * work.value_bytes
+
+
+def _block_seconds(
+    layout: Layout, rank: int, work: Workload, hardware: Hardware, traffic: _Traffic, upload: float
+) -> float:
+    """Return a block's compute, plus the part of each transfer that it does not hide."""
+    dit, share = work.dit, _Share.of(layout, rank, work)
+    flops = hardware.cards[rank].tflops * 1e12 * EFFICIENCY
+    attention = 4 * share.queries * work.tokens * share.attended / flops * work.attention.pattern.density(work.segments)
+    matmuls = 2 * share.tokens * dit.block_weights(share.inner // dit.head_dim, share.ffn) / flops
+    projection = 2 * share.queries * dit.hidden * 3 * share.attended / flops
+    merges = (layout.ring - 1) * share.queries * share.attended * MERGE_FLOPS / flops
+
+    def seconds_along(axis: str, count: int) -> float:
+        group = next(group for group in layout.groups(axis) if rank in group)
+        one_machine = len({hardware.cards[member].machine for member in group}) == 1
+        return count / (hardware.link if one_machine else hardware.network)
+
+    ring = seconds_along("ring", traffic.ring)
+    before = seconds_along("ulysses", traffic.before_attention)
+    after = seconds_along("ulysses", traffic.after_attention)
+    transfers = seconds_along("tensor", traffic.tensor) + ring + before + after
+
+    hidden = min(ring, attention * (1 - 1 / layout.ring))  # every hop runs beside the previous chunk's attention
+    by_heads = after
+    if layout.exchange == QKV:
+        by_heads += before
+    else:  # the input hides behind all of the projection but that of the last tokens to arrive
+        hidden += min(before, projection * (1 - (1 - 1 / layout.ulysses) / layout.token_chunks))
+    behind_attention = min(by_heads, attention) * (1 - 1 / layout.head_chunks)
+    # The last head chunk's result returns by tokens, behind the rest of the block.
+    behind_feed_forward = min(after / layout.head_chunks, matmuls - projection) * (1 - 1 / layout.token_chunks)
+    hidden = hidden + behind_attention + behind_feed_forward if hardware.overlaps else 0.0
+    # Streamed blocks arrive behind compute, over the link that the hidden transfers also use.
+    return max(matmuls + attention + merges, hidden + upload) + transfers - hidden
+
+
+def _activation_bytes(layout: Layout, share: _Share, work: Workload, card: Card) -> int:
+    """Return the peak of a forward: what lives throughout, plus the most that one stage of a block adds."""
+    dit = work.dit
+    # Otherwise a quantised layer dequantises its matrix for each call. Older cards, in float32, keep 32-bit sums.
+    dequantises = work.weight_bytes is not None and not (work.int8 and card.int8 and work.value_bytes == 2)
+    rope_tokens = share.tokens if layout.exchange == QKV else share.queries
+    throughout = (
+        share.tokens * dit.hidden * (1 + work.kept_states)  # the hidden states, and the cache's copies
+        + 2 * 4 * 18 * dit.blocks * dit.hidden  # AdaLN's modulation for four timesteps, and its stacked copy
+        + rope_tokens * 2 * dit.head_dim
+        + share.tokens * 24 * dit.video_channels  # latents and velocities, in float32
+    )
+    stages = (
+        _projection_values(layout, share, work, dequantises),
+        _attention_values(layout, share, work),
+        _feed_forward_values(layout, share, work, dequantises),
+    )
+    return (throughout + max(stages)) * work.value_bytes
+
+
+def _projection_values(layout: Layout, share: _Share, work: Workload, dequantises: bool) -> int:
+    """Count the values alive while q, k and v are computed."""
+    hidden = work.dit.hidden
+    values = share.tokens * hidden  # the modulated input
+    if layout.exchange == QKV:
+        at_once, outputs = share.tokens, 3 * share.inner
+        values += share.tokens * outputs
+    else:
+        at_once, outputs = min(share.tokens, CHUNK_TOKENS), 3 * share.attended
+        sent_copies = (layout.ulysses - 1 if layout.ulysses > 2 else 0) + (layout.exchange == INT8_INPUT)
+        travelling = sent_copies * share.tokens + share.queries - share.tokens
+        values += share.queries * outputs + _input_bytes(layout, travelling, work) // work.value_bytes
+        if work.weight_bytes is not None:  # a quantised matmul's result, before it is copied to its place
+            values += at_once * outputs
+    norm_and_rope = min(at_once, CHUNK_TOKENS) * outputs // 2
+    if dequantises:  # the rotated input, and the matrix or the 32-bit sums
+        sums = 2 * at_once * outputs if work.value_bytes > 2 else 0
+        return values + max(norm_and_rope, at_once * hidden + max(hidden * outputs, sums))
+    return values + max(norm_and_rope, at_once * hidden // 2)
+
+
+def _attention_values(layout: Layout, share: _Share, work: Workload) -> int:
+    """Count the values alive during attention."""
+    dit = work.dit
+    local = share.tokens * share.inner  # one of q, k and v for the rank's own tokens
+    gathered = share.queries * share.attended  # and for its own heads
+    values = 4 * gathered  # q, k, v and the result
+    if layout.ulysses > 1:
+        values += local - share.tokens * share.attended  # the other ranks' results, as they arrive
+        if layout.ulysses > 2:  # and the packets for them
+            values += gathered - share.tokens * share.attended
+    if layout.ulysses > 1 and layout.exchange == QKV:
+        # The projected q, k and v stay. Of those that travel, two head chunks are alive at once, as sent and received.
+        in_flight = min(layout.head_chunks, 2) / layout.head_chunks
+        results = (values - 3 * gathered) * (1 - 1 / layout.head_chunks)
+        values = max(values if layout.head_chunks == 1 else 0, int(3 * (local + gathered) * in_flight + results))
+        values += 3 * local
+    if layout.ring > 1:  # the keys and values in use, those arriving, and the float32 result
+        values += 4 * max(layout.ring_tokens(work.tokens)) * share.attended + gathered * 4 // work.value_bytes
+    if dit.gated or not isinstance(work.attention.pattern, Dense):  # the input of the coarse gate, which a LoRA may add
+        values += share.tokens * dit.hidden
+    heads = share.attended // dit.head_dim
+    workspace = work.attention.pattern.workspace_bytes(work.segments, heads, dit.head_dim, work.value_bytes)
+    return values + workspace // work.value_bytes
+
+
+def _feed_forward_values(layout: Layout, share: _Share, work: Workload, dequantises: bool) -> int:
+    """Count the values alive during the feed-forward, which takes a chunk of tokens at a time."""
+    hidden = work.dit.hidden
+    at_once = min(share.tokens, CHUNK_TOKENS)
+    values = share.tokens * share.inner  # attention's result for all tokens
+    if layout.token_chunks > 1:  # the last head chunk, as it is sent and as it arrives
+        values += 2 * share.queries * share.attended // layout.head_chunks
+    values += at_once * (hidden + 3 * share.ffn)
+    if dequantises:
+        sums = 4 * at_once * share.ffn if work.value_bytes > 2 else 0
+        values += max(2 * hidden * share.ffn, sums)
+    return values

@@ -15,6 +15,7 @@ from typing import TypeVar
 from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkersLostError, one_of
 from ..parallel.mesh import TRANSPORTS, Membership
 from ..planner.cost_model import Card, Hardware
+from ..rpc import requests
 from ..rpc.auth import Rendezvous
 from ..runtime.devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
 from .progress import Activity
@@ -58,13 +59,16 @@ class Workers:
 
     def hardware(self) -> Hardware:
         """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
-        memory, ram = zip(*self.group.wait(self.group.ask_all("memory"), DEVICE_SECONDS), strict=True)
+        states = self.group.call(requests.MeasureMemory(), DEVICE_SECONDS)
         places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
         cards = []
-        for rank, own in enumerate(self.facts):
-            sharing = [memory[other] for other, place in enumerate(places) if place == places[rank]]
-            free = memory[rank] and (memory[rank][0] + sum(held for _, held in sharing)) // len(sharing)
-            cards.append(Card(own.model, free, own.tflops, self.machines[rank], own.upload, ram[rank], int8=own.int8))
+        for rank, (facts, state) in enumerate(zip(self.facts, states, strict=True)):
+            free = None
+            if state.device is not None:  # ranks that share a device divide what is free and what they hold
+                sharing = [other.device for other, place in zip(states, places, strict=True) if place == places[rank]]
+                free = (state.device[0] + sum(memory[1] for memory in sharing if memory)) // len(sharing)
+            machine, ram = self.machines[rank], state.host_available
+            cards.append(Card(facts.model, free, facts.tflops, machine, facts.upload, ram, int8=facts.int8))
         return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
 
     @property
@@ -167,7 +171,7 @@ class Pool:
         with self.turn:
             if (group := self._resources.group) is not None and group.running:
                 try:
-                    group.wait(group.ask_all("unload"), UNLOAD_SECONDS, cancellable=False)
+                    group.wait(group.submit(requests.Unload()), UNLOAD_SECONDS, cancellable=False)
                 except H3Error as error:
                     log.warning("Stopped the pool to free its memory. %s", error)
 
@@ -243,7 +247,7 @@ class Pool:
 def _introduce(group: WorkerGroup) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
     for rank, member in enumerate(group.members):
         member.label = f"Rank {rank}"
-    facts: tuple[DeviceFacts, ...] = tuple(group.wait(group.ask_all("describe"), DEVICE_SECONDS))
+    facts = tuple(group.call(requests.Describe(), DEVICE_SECONDS))
     for member, own in zip(group.members, facts, strict=True):
         member.label += f" ({own.device} on {member.machine})" if member.machine else f" ({own.device})"
         if library_of(own.device) != library_of(facts[0].device):
@@ -279,12 +283,12 @@ def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[
 def _join(group: WorkerGroup, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
     """Form the process group, and measure its speed within a machine and overall."""
     ranks, name, key = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}", secrets.token_hex(16)
-    store = group.wait(group.ask("open_store", {0: {}}), TRANSPORT_SECONDS)[0] if len(set(machines)) > 1 else None
-    orders = {rank: {"member": Membership(rank, machines, transport, name, key), "store": store} for rank in ranks}
-    group.wait(group.ask("join", orders, collective=True), TRANSPORT_SECONDS)
+    store = group.call_first(requests.OpenStore(), TRANSPORT_SECONDS) if len(set(machines)) > 1 else None
+    memberships = [Membership(rank, machines, transport, name, key) for rank in ranks]
+    group.call([requests.JoinGroup(member, store) for member in memberships], TRANSPORT_SECONDS)
 
     def speed(groups: Sequence[Sequence[int]]) -> float:
-        speeds = group.wait(group.ask_all("probe", groups=groups, collective=True), TRANSPORT_SECONDS)
+        speeds = group.call(requests.ProbeLinks(tuple(map(tuple, groups))), TRANSPORT_SECONDS)
         return min((speed for speed in speeds if speed), default=float("inf"))
 
     overall = speed([tuple(ranks)])

@@ -6,9 +6,6 @@ from .pool import Pool
 from .worker_group import WorkerHandle
 
 QUIET_SECONDS = 5.0
-DOING = {"load": "loading", "reserve": "loading", "begin": "loading", "predict": "sampling"}
-DOING |= {f"encode_{what}": "encoding" for what in ("text", "video", "audio")}
-DOING |= {f"decode_{what}": "decoding" for what in ("video", "audio")}
 
 
 def status(pool: Pool) -> dict[str, Any]:
@@ -45,4 +42,4 @@ def status(pool: Pool) -> dict[str, Any]:
 def _state(member: WorkerHandle) -> str:
     if member.lost or member.silence > QUIET_SECONDS:
         return "lost" if member.lost else "silent"
-    return DOING.get(member.heartbeat.job, "busy" if member.heartbeat.job else "idle")
+    return member.heartbeat.state or "idle"

@@ -15,7 +15,7 @@ from .channel import Channel
 
 LISTEN_VARIABLE, SECRET_VARIABLE = "H3_POOL_LISTEN", "H3_POOL_SECRET"
 MIN_SECRET = 16
-GREETING = b"h3-pool1"  # the digit is the protocol's version
+GREETING = b"h3-pool2"  # the digit is the protocol's version
 HANDSHAKE_SECONDS = 10.0
 
 

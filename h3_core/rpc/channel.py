@@ -10,28 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention.sparse.vsa_tiles import Sparsity
-from ..cache.block_cache import Decision
-from ..cache.config import CacheConfig
 from ..errors import H3Error
-from ..geometry import ClipShape
-from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
-from ..parallel.layout import Layout
-from ..parallel.mesh import Membership
-from ..runtime.devices import DeviceFacts
 from ..runtime.sockets import fill, read
-from ..weights.component import Address
-from ..weights.lora.adapter import LoraAddress
 from ..weights.safetensors_file import DTYPES
-from .heartbeat import Heartbeat
+from .messages import record_types
 from .shm_buffer import ShmBuffer
 
-_OF_A_RUN = KeyframeLatent, CacheConfig, ReferenceLatent, ClipShape, Conditioning, Decision, Layout, Sparsity
-RECORDS = {cls.__name__: cls for cls in (Address, DeviceFacts, LoraAddress, Membership, Heartbeat, *_OF_A_RUN)}
+RECORDS = record_types()
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_TREE_BYTES = 2**24
-IN_MAILBOX = 2**31  # added to the length of a tree whose tensors are there
-ZERO_COPY_JOBS = {"predict"}  # whose tensors nobody keeps, so that they can be used where they arrive
+IN_SHM_BUFFER = 2**31  # added to the length of a tree whose tensors are there
+
+
+class MalformedMessageError(ConnectionError):
+    """What arrived is no message that this version can read."""
 
 
 def _flatten(value: Any, tensors: list[Tensor]) -> Any:
@@ -41,7 +33,10 @@ def _flatten(value: Any, tensors: list[Tensor]) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": DTYPE_NAMES[value]}
     if dataclasses.is_dataclass(value):
-        return {"record": [type(value).__name__, _flatten(vars(value), tensors)]}
+        if RECORDS.get(type(value).__name__) is not type(value):
+            raise TypeError(f"{type(value).__name__} cannot be sent: no request or reply is annotated with it")
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"record": [type(value).__name__, _flatten(fields, tensors)]}
     if isinstance(value, dict):
         return {"dict": {key: _flatten(item, tensors) for key, item in value.items()}}
     if isinstance(value, (list, tuple)):
@@ -50,7 +45,7 @@ def _flatten(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def _rebuild(value: Any, make: Callable[[Tensor], Tensor]) -> Any:
-    """`make` gives a tensor like a hollow one, in the order that their bytes follow. Sequences come back as tuples."""
+    """Rebuild a message. `make` turns each meta tensor into a real one, in order. Lists come back as tuples."""
     match value:
         case {"tensor": [dtype, shape]}:
             return make(torch.empty(shape, dtype=DTYPES[dtype], device="meta"))
@@ -66,14 +61,17 @@ def _rebuild(value: Any, make: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous tensor, whose axes of length 1 may still have any stride."""
+    """Return the bytes of a contiguous tensor, whose axes of length 1 may still have any stride."""
     return (
         tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
     )
 
 
 class Channel:
-    """Any thread may send, and one receives. A broken connection or a malformed message is an OSError."""
+    """One end of a worker's connection. Any thread may send, and one receives.
+
+    A broken connection or a malformed message is an OSError.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -88,16 +86,16 @@ class Channel:
         pieces = list(map(_bytes_of, tensors))
         with self._sending:
             posted = zero_copy and (outbox := self.outbox) is not None and outbox.put(pieces)
-            self.connection.sendall((len(tree) + posted * IN_MAILBOX).to_bytes(4, "big") + tree)
+            self.connection.sendall((len(tree) + (IN_SHM_BUFFER if posted else 0)).to_bytes(4, "big") + tree)
             for piece in () if posted else pieces:
                 self.connection.sendall(piece)
 
     def receive(self) -> Any:
         length = int.from_bytes(read(self.connection, 4), "big")
-        inbox = self.inbox if length >= IN_MAILBOX else None
-        length -= 0 if inbox is None else IN_MAILBOX
+        inbox = self.inbox if length >= IN_SHM_BUFFER else None
+        length -= 0 if inbox is None else IN_SHM_BUFFER
         if length > MAX_TREE_BYTES:
-            raise ConnectionError(f"a message claims {length} bytes")
+            raise MalformedMessageError(f"a message claims {length} bytes")
         tensors: list[Tensor] = []
 
         def make(like: Tensor) -> Tensor:
@@ -110,7 +108,7 @@ class Channel:
                 lent = inbox.lend(tensors)[::-1]
                 return _rebuild(tree, lambda like: lent.pop())
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, H3Error) as error:
-            raise ConnectionError(f"a message could not be read: {error!r}") from error
+            raise MalformedMessageError(f"a message could not be read: {error!r}") from error
         for tensor in tensors:
             fill(self.connection, _bytes_of(tensor))
         return message

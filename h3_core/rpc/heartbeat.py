@@ -19,7 +19,7 @@ SHOWN_FRAMES = 8
 class Heartbeat:
     held: int = 0  # bytes of weights
     used: int = 0  # bytes in all
-    job: str = ""
+    state: str = ""  # of the request that it is serving
     still: float = 0.0  # seconds that it has been in one and the same call
     stack: str = ""
     exchanging: bool = False  # that call waits for other ranks

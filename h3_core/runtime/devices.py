@@ -169,6 +169,11 @@ def _checked(name: str) -> str:
     return f"{family}:{index}"
 
 
+def import_kitchen_backend() -> Any:
+    """Return comfy-kitchen's module for NVIDIA cards."""
+    return importlib.import_module("comfy_kitchen.backends.cuda")
+
+
 def is_out_of_memory(error: str) -> bool:
     """Judged by its text, because each vendor and library raises its own class."""
     return bool(re.search(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED|can't allocate memory", error))

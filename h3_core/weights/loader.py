@@ -6,7 +6,7 @@ it lists what a file must hold. So the architecture is stated once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -14,13 +14,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..ops.linear import DenseLinear, FusedLinear, Linear, LoraLinear, LoraUpdate
+from ..ops.linear import ONE_PART, DenseLinear, FusedLinear, Linear, LoraLinear, LoraUpdate, OutputParts, SideBySide
 from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
 from .key_maps import FusedOrder
 from .lora.sharding import Patches
 from .quant.linear import QuantisedLinear
-from .quant.schemes import NVFP4, Scheme
+from .quant.schemes import INT8, NVFP4, Scheme
 from .safetensors_file import Mapper
 
 # The width of a LoRA's input -> what leads there from the layer's own, if that is another.
@@ -38,6 +38,8 @@ class TensorSource(Protocol):
 
 
 class OnDisk:
+    """Gives a component's tensors as views of its files."""
+
     def __init__(self, component: Component) -> None:
         self.qkv, self.gated = component.qkv, component.gated
         self.schemes: Mapping[str, Scheme] = component.schemes
@@ -56,6 +58,8 @@ class OnDisk:
 
 
 class Inventory:
+    """Lists the tensors that it is asked for, and gives meta tensors in their place."""
+
     def __init__(self, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]) -> None:
         self.qkv, self.gated, self.schemes = qkv, gated, schemes
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -72,6 +76,21 @@ class Inventory:
 
 
 @dataclass(frozen=True)
+class _Slice:
+    """Some rows and columns of a stored matrix, which is [outputs, inputs]."""
+
+    name: str
+    inputs: int
+    outputs: int
+    rows: range
+    columns: range
+
+    def of(self, weights: Weights) -> Tensor:
+        matrix = weights.stored(f"{self.name}.weight", self.outputs, self.inputs)
+        return matrix[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
+
+
+@dataclass(frozen=True)
 class Weights:
     """A place in a checkpoint, the LoRAs on it, and the device and precision that its tensors go to.
 
@@ -83,6 +102,7 @@ class Weights:
     dtype: torch.dtype
     quant_kernels: QuantKernels = QuantKernels.NONE
     side_stream: Callable[[], SideStream] = lambda: nullcontext
+    upload: Callable[[Tensor, Tensor], object] = Tensor.copy_  # (target on the device, source on the host)
     patches: Patches = field(default_factory=Patches)
     kept: dict[Hashable, Any] | None = None  # layers that were placed before, and where to leave new ones
     prefix: str = ""
@@ -95,7 +115,7 @@ class Weights:
 
     @property
     def in_place(self) -> bool:
-        """The device computes on the mapped files themselves."""
+        """Whether the device computes on the mapped files themselves."""
         return self.device.type == "cpu"
 
     def forget(self) -> None:
@@ -104,61 +124,121 @@ class Weights:
         self.patches.forget(self.prefix)
 
     def used(self) -> None:
-        """After a use that will recur. Pages that count against the budget go; others stay for the next transfer."""
+        """Note a use that will recur. On a CPU its pages go, as they count against the budget; elsewhere they stay."""
         if self.in_place:
             self.forget()
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """As the file has it, on the host."""
+        """Return a tensor as the file has it, on the host."""
         return self.source.read(self.prefix + name, shape)
 
-    def place(self, tensor: Tensor) -> Tensor:
-        # float64 and float8 are converted on the host: Ascend has neither.
-        return (tensor.float() if tensor.itemsize in (1, 8) else tensor).to(self.device).to(self.dtype)
+    def _on_device(self, *tensors: Tensor) -> Tensor:
+        """Copy host tensors to the device as one, joined along their first axis. On a CPU, one stays a view."""
+        if self.in_place:
+            return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+        if len(tensors) == 1 and not tensors[0].ndim:
+            return tensors[0].to(self.device)
+        lengths = [len(tensor) for tensor in tensors]
+        joined = torch.empty(sum(lengths), *tensors[0].shape[1:], dtype=tensors[0].dtype, device=self.device)
+        if not joined.is_meta:  # that device only measures sizes
+            for target, tensor in zip(joined.split(lengths), tensors, strict=True):
+                self.upload(target, tensor)
+        return joined
 
-    def _place_matrix(self, matrix: Tensor) -> Tensor:
-        """Converting at each use costs little beside the product, so no rank keeps a second or a wider copy."""
-        return matrix.to(self.device) if self.in_place or matrix.itemsize < self.dtype.itemsize else self.place(matrix)
+    def place(self, tensor: Tensor) -> Tensor:
+        """Bring a tensor to this device and precision."""
+        # float64 and float8 are converted on the host: Ascend has neither.
+        return self._on_device(tensor.float() if tensor.itemsize in (1, 8) else tensor).to(self.dtype)
+
+    def _place_matrix(self, *parts: Tensor) -> Tensor:
+        """Bring a matrix to the device. Converting it at each use costs little, so no rank keeps a wider copy."""
+        if self.in_place or parts[0].itemsize < self.dtype.itemsize:
+            return self._on_device(*parts)
+        return self._on_device(*(part.float() if part.itemsize == 8 else part for part in parts)).to(self.dtype)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A quantised matrix comes dequantised."""
-        if len(shape) == 2 and self.prefix + (layer := name.removesuffix(".weight")) in self.source.schemes:
-            layer_matrix = self.matrix(layer, shape[1], shape[0])
-            assert isinstance(layer_matrix, QuantisedLinear)
-            return layer_matrix.dense(dtype=self.dtype)
+        """Return one tensor on the device, with any LoRA's difference added. A quantised matrix comes dequantised."""
+        layer = name.removesuffix(".weight")
+        if len(shape) == 2 and self.prefix + layer in self.source.schemes:
+            matrix = self.matrix(layer, shape[1], shape[0])
+            assert isinstance(matrix, QuantisedLinear)
+            return matrix.dense(dtype=self.dtype)
         return self.place(self.patches.applied(self.prefix + name, self.stored(name, *shape)))
 
-    def matrix(
-        self, name: str, inputs: int, outputs: int, rows: range | None = None, columns: range | None = None
-    ) -> DenseLinear | QuantisedLinear:
-        """A layer without its bias and its LoRAs."""
-        rows, columns = range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
-        kept, key = {} if self.kept is None else self.kept, (self.prefix + name, rows, columns)
-        if key in kept:
-            return kept[key]
-        if (scheme := self.source.schemes.get(self.prefix + name)) is None:
-            weight = self.stored(f"{name}.weight", outputs, inputs)
-            kept[key] = DenseLinear(self._place_matrix(weight[rows.start : rows.stop, columns.start : columns.stop]))
+    def matrix(self, name: str, inputs: int, outputs: int) -> DenseLinear | QuantisedLinear:
+        """Return a whole layer without its bias and its LoRAs."""
+        return self._matrix([_Slice(name, inputs, outputs, range(outputs), range(inputs))])
+
+    def _matrix(self, slices: Sequence[_Slice]) -> DenseLinear | QuantisedLinear:
+        """Return the layer whose rows are those of all the slices. Several must pass `_can_join`."""
+        key = self.prefix, *slices
+        if self.kept is not None and key in self.kept:
+            return self.kept[key]
+        layer: DenseLinear | QuantisedLinear
+        if self.prefix + slices[0].name in self.source.schemes:
+            layer = self._quantised(slices)
         else:
-            layer = QuantisedLinear.read(scheme, self.at(name).stored, inputs, outputs, rows, columns)
-            kept[key] = replace(layer.map(lambda x: x.to(self.device)), quant_kernels=self.quant_kernels)
-        return kept[key]
+            layer = DenseLinear(self._place_matrix(*(part.of(self) for part in slices)))
+        if self.kept is not None:
+            self.kept[key] = layer
+        return layer
 
-    def _base(
-        self, name: str, inputs: int, outputs: int, bias: bool, rows: range, columns: range | None = None
-    ) -> Linear:
-        layer = self.matrix(name, inputs, outputs, rows, columns)
-        return replace(layer, bias=self.tensor(f"{name}.bias", outputs)[rows.start : rows.stop]) if bias else layer
-
-    def _patched(self, base: Linear, updates: Sequence[Iterable[LoraUpdate]], widen: Widen | None = None) -> Linear:
-        def placed(update: LoraUpdate) -> LoraUpdate:
-            up, down = self._place_matrix(update.up), None if update.down is None else self._place_matrix(update.down)
-            return LoraUpdate(
-                up, down, update.scale, widen((up if down is None else down).shape[-1]) if widen else None
+    def _quantised(self, slices: Sequence[_Slice]) -> QuantisedLinear:
+        parts = [
+            QuantisedLinear.read(
+                self.source.schemes[self.prefix + part.name],
+                self.at(part.name).stored,
+                part.inputs,
+                part.outputs,
+                part.rows,
+                part.columns,
             )
+            for part in slices
+        ]
+        if len(parts) == 1:
+            return replace(parts[0].map(self._on_device), quant_kernels=self.quant_kernels)
+        codes = self._on_device(*(part.codes for part in parts))
+        scale = self._on_device(*(part.scale.expand(len(part.codes), 1) for part in parts))
+        return replace(parts[0], codes=codes, scale=scale, input_scale=None, quant_kernels=self.quant_kernels)
 
-        parts = [[placed(update) for update in own] for own in updates]
-        return LoraLinear(base, parts) if any(parts) else base
+    def _can_join(self, slices: Sequence[_Slice]) -> bool:
+        """Whether several slices become one matrix. That costs nothing where they are copied to a device anyway."""
+        schemes = {self.source.schemes.get(self.prefix + part.name) for part in slices}
+        if len(schemes) > 1:
+            return False
+        [scheme] = schemes
+        if scheme is None:
+            return not self.in_place and len({part.of(self).dtype for part in slices}) == 1
+        return scheme.format == INT8 and not scheme.smoothed and QuantKernels.INT8 in self.quant_kernels
+
+    def _base(self, slices: Sequence[_Slice], bias: bool) -> Linear:
+        """Return the layer made of these slices, with its bias but without LoRAs."""
+        if len(slices) > 1 and not self._can_join(slices):
+            return SideBySide([self._base([part], bias) for part in slices], len(slices[0].rows))
+        layer = self._matrix(slices)
+        if not bias:
+            return layer
+        biases = [self.tensor(f"{part.name}.bias", part.outputs)[part.rows.start : part.rows.stop] for part in slices]
+        return replace(layer, bias=biases[0] if len(biases) == 1 else torch.cat(biases))
+
+    def _with_loras(
+        self,
+        name: str,
+        base: Linear,
+        units: range,
+        columns: slice = slice(None),
+        parts: OutputParts = ONE_PART,
+        widen: Widen | None = None,
+    ) -> Linear:
+        """Put the LoRAs of the layer `name` beside `base`, which holds these `units` of each of its parts."""
+        updates = []
+        for part in range(parts.count):
+            for update in self.patches.updates(self.prefix + name, part, parts.count, parts.unit, units, columns):
+                up = self._place_matrix(update.up)
+                down = None if update.down is None else self._place_matrix(update.down)
+                trained_inputs = (up if down is None else down).shape[-1]
+                updates.append((part, LoraUpdate(up, down, update.scale, widen(trained_inputs) if widen else None)))
+        return LoraLinear(base, updates, parts) if updates else base
 
     def linear(
         self,
@@ -171,58 +251,64 @@ class Weights:
         columns: range | None = None,
         widen: Widen | None = None,
     ) -> Linear:
+        """Return a linear layer with its LoRAs. `rows` and `columns` keep a tensor-parallel shard of its matrix."""
         rows = range(outputs) if rows is None else rows
-        cut = slice(None) if columns is None else slice(columns.start, columns.stop)
-        updates = self.patches.updates(self.prefix + name, 0, 1, 1, rows, cut)
-        return self._patched(self._base(name, inputs, outputs, bias, rows, columns), [updates], widen)
+        lora_columns = slice(None) if columns is None else slice(columns.start, columns.stop)
+        base = self._base([_Slice(name, inputs, outputs, rows, range(inputs) if columns is None else columns)], bias)
+        return self._with_loras(name, base, rows, lora_columns, widen=widen)
 
     def around(self, name: str, base: Linear, rows: range) -> Linear:
-        """A layer made elsewhere, with the LoRAs of this name beside it."""
-        return self._patched(base, [self.patches.updates(self.prefix + name, 0, 1, 1, rows, slice(None))])
+        """Return a layer that was made elsewhere, with the LoRAs of this name beside it."""
+        return self._with_loras(name, base, rows)
 
     def added(self, name: str, rows: range) -> Linear | None:
-        """A layer that the file lacks, if a LoRA brings it."""
+        """Return a layer that the file lacks, if a LoRA brings it."""
 
-        def nothing(x: Tensor, out: Tensor | None = None) -> Tensor:
+        def zeros(x: Tensor, out: Tensor | None = None) -> Tensor:
             return x.new_zeros(len(x), len(rows)) if out is None else out.zero_()
 
-        layer = self.around(name, nothing, rows)
+        layer = self.around(name, zeros, rows)
         return layer if isinstance(layer, LoraLinear) else None
 
     def qkv(
         self, name: str, inputs: int, heads: int, head_dim: int, *, bias: bool = False, keep: range | None = None
     ) -> FusedLinear:
-        pieces = self._pieces(name, self.source.qkv, inputs, 3, heads, head_dim, bias, keep)
-        return FusedLinear(pieces, 3, heads if keep is None else len(keep), head_dim)
+        """Return the projection to q, k and v, for the heads in `keep` or all of them."""
+        return self._fused(name, self.source.qkv, inputs, 3, heads, head_dim, bias, keep)
 
-    def gated(
+    def gate_and_value(
         self, name: str, inputs: int, width: int, *, bias: bool = False, keep: range | None = None
-    ) -> Sequence[Linear]:
-        """The gate's projection and the value's."""
-        return self._pieces(name, self.source.gated, inputs, 2, width, 1, bias, keep)
+    ) -> Linear:
+        """Return SwiGLU's first layer, for the channels in `keep` or all of them. Its outputs start with the gate."""
+        return self._fused(name, self.source.gated, inputs, 2, width, 1, bias, keep).layer
 
-    def _pieces(
+    def _fused(
         self,
         name: str,
         order: FusedOrder,
         inputs: int,
-        parts: int,
+        part_count: int,
         units: int,
         unit: int,
         bias: bool,
         keep: range | None,
-    ) -> list[Linear]:
-        keep, width = range(units) if keep is None else keep, units * unit
+    ) -> FusedLinear:
+        keep = range(units) if keep is None else keep
+        width = units * unit  # of one part
         start, stop = keep.start * unit, keep.stop * unit
-        updates = [self.patches.updates(self.prefix + name, i, parts, unit, keep, slice(None)) for i in range(parts)]
-        if order is FusedOrder.INTERLEAVED:
-            whole = self._base(name, inputs, parts * width, bias, range(parts * start, parts * stop))
-            return [self._patched(whole, updates)]
-
-        def piece(part: int) -> Linear:
-            if order is FusedOrder.SEPARATE:
-                return self._base(f"{name}.{part}", inputs, width, bias, range(start, stop))
-            first = width * (parts - 1 - part if order is FusedOrder.REVERSED else part)
-            return self._base(name, inputs, parts * width, bias, range(first + start, first + stop))
-
-        return [self._patched(piece(part), [updates[part]]) for part in range(parts)]
+        columns = range(inputs)
+        if order is FusedOrder.INTERLEAVED or (order is FusedOrder.STACKED and len(keep) == units):
+            slices = [_Slice(name, inputs, part_count * width, range(part_count * start, part_count * stop), columns)]
+        elif order is FusedOrder.SEPARATE:
+            slices = [
+                _Slice(f"{name}.{part}", inputs, width, range(start, stop), columns) for part in range(part_count)
+            ]
+        else:
+            offsets = range(0, part_count * width, width)
+            slices = [
+                _Slice(name, inputs, part_count * width, range(offset + start, offset + stop), columns)
+                for offset in (reversed(offsets) if order is FusedOrder.REVERSED else offsets)
+            ]
+        parts = OutputParts(part_count, unit, interleaved=order is FusedOrder.INTERLEAVED)
+        layer = self._with_loras(name, self._base(slices, bias), keep, parts=parts)
+        return FusedLinear(layer, parts, part_count * (stop - start))

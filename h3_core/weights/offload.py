@@ -1,9 +1,11 @@
-"""A network's blocks under a memory budget: as many as fit stay on the device, and the rest stream through it."""
+"""Block offload under a memory budget: as many as fit stay on the device, and the rest stream through it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from enum import Enum
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,95 +17,129 @@ from .lora.sharding import Patches
 
 T = TypeVar("T")
 
-GOLDEN = (math.sqrt(5) - 1) / 2
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def size_of(value: object) -> int:
-    """The bytes of the tensors in a layer or a block."""
+    """Return the bytes of the tensors in a layer or a block. One that it refers to twice counts once."""
+    return sum({id(tensor): tensor.nbytes for tensor in _tensors_in(value)}.values())
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        return value.nbytes
-    parts = value if isinstance(value, (list, tuple)) else vars(value).values() if hasattr(value, "__dict__") else ()
-    return sum(size_of(part) for part in parts if not isinstance(part, type))
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, dict):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, partial):
+        yield from _tensors_in([value.args, value.keywords])
+    elif hasattr(value, "__dict__") and not isinstance(value, (type, Enum)):
+        yield from _tensors_in(vars(value))
+
+
+def _residency_order(count: int) -> list[int]:
+    """Return the blocks in the order in which they earn a place on the device.
+
+    The first two and the last lead, because the step cache runs them at every step. The rest follow a low-discrepancy
+    sequence: however many stay, the offloaded ones lie evenly between them, which leaves the most time for transfers.
+    """
+    always_run = [index for index in range(count) if index < 2 or index == count - 1]
+    others = [index for index in range(count) if index not in always_run]
+    return always_run + sorted(others, key=lambda index: index * GOLDEN_RATIO % 1)
 
 
 class OffloadedBlocks(Generic[T]):
-    """A streamed block is simply built again from the mapped files for each use, so it needs no copy on the host."""
+    """A network's blocks, of which some are resident on the device and the others are streamed to it for each use.
+
+    A streamed block is simply built again from the mapped files, so it needs no copy on the host.
+    """
 
     def __init__(self, weights: Weights, count: int, build: Callable[[Weights], T]) -> None:
-        self._weights, self._build = weights, build
-        # First those that the step cache runs at every step. However many of the rest stay, the others lie evenly
-        # between them, which leaves the most time for transfers.
-        self._order = sorted(range(count), key=lambda index: (1 < index < count - 1) * (index * GOLDEN % 1))
+        self._weights = weights
+        self._build = build
+        self._order = _residency_order(count)
         self._sizes: list[int] = []  # in that order
         self._bases: dict[int, dict[Hashable, Any]] = {}  # the resident blocks' layers, which outlast any LoRA
-        self._blocks: dict[int, T] = {}
+        self._resident: dict[int, T] = {}
+        self._visiting: dict[int, T] = {}  # the streamed block that is in use
 
     def __len__(self) -> int:
         return len(self._order)
 
+    def __getitem__(self, index: int) -> T:
+        """Return a block that `prefetched` has just yielded. Keeping it would keep its memory."""
+        return self._resident[index] if index in self._resident else self._visiting[index]
+
     @property
     def streamed(self) -> int:
-        return len(self) - len(self._blocks)
+        return len(self) - len(self._resident)
 
     @property
     def held(self) -> int:
-        """Bytes on the device between uses."""
+        """The bytes that stay on the device between uses."""
         return sum(size for index, size in zip(self._order, self._sizes, strict=False) if index in self._bases)
 
     def measure(self) -> int:
-        """What `held` would be with nothing streamed."""
+        """Return what `held` would be with nothing streamed."""
         if not self._sizes:
-            hollow = replace(self._weights, device=torch.device("meta"))
-            self._sizes = [size_of(self._build(hollow.at(str(index)))) for index in self._order]
+            on_meta = replace(self._weights, device=torch.device("meta"))
+            self._sizes = [size_of(self._build(on_meta.at(str(index)))) for index in self._order]
         return sum(self._sizes)
 
     def patch(self, patches: Patches) -> None:
-        """Takes effect with the next `fill`."""
+        """Change the LoRAs. It takes effect with the next `fill`."""
         pattern = rf"^{self._weights.prefix}\d+\.(?!adaln_proj)"
         if patches.identity(pattern) != self._weights.patches.identity(pattern):
-            self._weights, self._sizes = replace(self._weights, patches=patches), []
-            self._blocks.clear()
+            self._weights = replace(self._weights, patches=patches)
+            self._sizes = []
+            self._resident.clear()
 
-    def shrink(self, room: float) -> None:
+    def shrink(self, budget_bytes: float) -> None:
+        """Offload blocks until the rest fit the budget."""
         for index in reversed(self._order):
-            if self._bases and (room <= 0 or self.held > room):
+            if self._bases and (budget_bytes <= 0 or self.held > budget_bytes):
                 self._drop(index)
 
-    def fill(self, room: float = math.inf) -> None:
-        """Keep as many blocks as `room` allows. Those that are there already are not read again."""
+    def fill(self, budget_bytes: float = math.inf) -> None:
+        """Keep as many blocks resident as the budget allows. Those that are there already are not read again."""
         self.measure()
-        count = resident_count(self._sizes, room)
+        count = resident_count(self._sizes, budget_bytes)
         for index in self._order[count:]:
             self._drop(index)
         for index in self._order[:count]:
-            if index not in self._blocks:
-                own = replace(self._weights.at(str(index)), kept=self._bases.setdefault(index, {}))
-                self._blocks[index] = self._build(own)
-                if not own.in_place:
-                    own.forget()
+            if index not in self._resident:
+                weights = replace(self._weights.at(str(index)), kept=self._bases.setdefault(index, {}))
+                self._resident[index] = self._build(weights)
+                if not weights.in_place:
+                    weights.forget()
 
     def _drop(self, index: int) -> None:
-        self._blocks.pop(index, None)
+        self._resident.pop(index, None)
         if self._bases.pop(index, None) is not None:
             self._weights.at(str(index)).forget()
 
-    def run(self, use: Callable[[int, T], None], indices: Iterable[int] | None = None) -> None:
-        """Use these blocks in turn, while another thread fetches the next streamed one. No other is transferred."""
+    def prefetched(self, indices: Iterable[int] | None = None) -> Iterator[int]:
+        """Yield each index once its block is on the device, while another thread fetches the next streamed one."""
         wanted = list(range(len(self)) if indices is None else indices)
-        to_fetch = (index for index in wanted if index not in self._blocks)
-        with ThreadPoolExecutor(1) as loader:
-            coming = self._fetch(loader, next(to_fetch, None))
-            for index in wanted:
-                if index in self._blocks:
-                    use(index, self._blocks[index])
-                    continue
-                assert coming is not None
-                # The order matters. The last block is let go only when no copy is under way, and the next copy, which
-                # may be given its memory, waits for all the work that was queued on it.
-                block = coming.result()
-                coming = self._fetch(loader, next(to_fetch, None))
-                use(index, block)
-                self._weights.at(str(index)).used()
+        to_fetch = (index for index in wanted if index not in self._resident)
+        try:
+            with ThreadPoolExecutor(1) as loader:
+                arriving = self._fetch(loader, next(to_fetch, None))
+                for index in wanted:
+                    if index in self._resident:
+                        yield index
+                        continue
+                    assert arriving is not None
+                    # The order matters. The previous streamed block is freed only when no copy is under way, and the
+                    # next copy, which may be given its memory, waits for all the work that was queued on it.
+                    self._visiting = {index: arriving.result()}
+                    arriving = self._fetch(loader, next(to_fetch, None))
+                    yield index
+                    self._weights.at(str(index)).used()
+        finally:
+            self._visiting = {}
 
     def _fetch(self, loader: ThreadPoolExecutor, index: int | None) -> Future[T] | None:
         if index is None:

@@ -1,12 +1,14 @@
 """A worker's life: connect, serve requests in order, and leave when the caller or the parent does."""
 
 import faulthandler
+import logging
 import os
 import queue
 import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -16,22 +18,22 @@ from .. import cpu_kernels
 from ..errors import H3Error
 from ..rpc import shm_buffer
 from ..rpc.auth import RefusedError, connect
-from ..rpc.channel import ZERO_COPY_JOBS, Channel
-from ..rpc.heartbeat import BEAT_SECONDS, Heartbeat, StallDetector
+from ..rpc.channel import Channel, MalformedMessageError
+from ..rpc.heartbeat import BEAT_SECONDS, StallDetector
+from ..rpc.messages import NO_CALL, Call, LogLine, Response
 from ..rpc.worker_args import REFUSED, WorkerArgs, crash_log_path
 from ..runtime import kernel_probe
-from ..runtime.devices import Vendor, vendor_of
-from .handlers import Jobs
+from ..runtime.devices import Vendor, is_out_of_memory, vendor_of
+from .handlers import Handlers
+
+# Devices, transports and the system report their failures as these. Any other exception is a mistake in the code.
+TRANSIENT_ERRORS = (RuntimeError, OSError, MemoryError)
+PROGRAMMING_ERRORS = (NotImplementedError, RecursionError)  # although they are RuntimeErrors
 
 
 def main() -> None:
     args = WorkerArgs.parse(sys.stdin.buffer.read())
-    stack = crash_log_path(args.scratch, args.index)
-    kernel_probe.keep_record(stack.parent, args.index, crashed=stack.is_file() and stack.stat().st_size > 0)
-    try:  # the descriptor stays open for life
-        faulthandler.enable(os.open(stack, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
-    except OSError:  # a full disk must not stop the worker
-        faulthandler.enable()
+    _record_crashes(args)
     torch.set_num_threads(args.threads)
     if vendor_of(args.device) is Vendor.CPU:
         cpu_kernels.register()
@@ -39,36 +41,70 @@ def main() -> None:
     channel = _connect(args)
     if args.mailbox is not None:
         channel.inbox, channel.outbox = shm_buffer.open_pair(args.mailbox)
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-    jobs = Jobs(args, address=channel.connection.getsockname()[0])
+    calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, calls), daemon=True).start()
+    handlers = Handlers(args, address=channel.connection.getsockname()[0])
     _send(channel, (args.machine, args.index, os.getpid()))
-    threading.Thread(target=_beat, args=(channel, jobs), daemon=True).start()
+    _forward_log(channel)
+    threading.Thread(target=_send_heartbeats, args=(channel, handlers), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
-            number, job, arguments = requests.get()
-            reply = _serve(jobs, number, job, arguments)
-            del arguments  # which may be in the mailbox
-            jobs.take_stock()
-            _send(channel, Heartbeat(jobs.held, jobs.used))
-            _send(channel, reply, job in ZERO_COPY_JOBS)
-            del reply
+            call = calls.get()
+            zero_copy = call.request.zero_copy
+            response = _serve(handlers, call)
+            del call  # its tensors may be in the shared buffer, which is free only once they are gone
+            _send(channel, handlers.heartbeat())
+            _respond(channel, response, zero_copy)
+            del response
 
 
-def _serve(jobs: Jobs, number: int, job: str, arguments: dict[str, Any]) -> tuple[int, str, Any]:
-    jobs.current = job
+def _record_crashes(args: WorkerArgs) -> None:
+    """Have a crash in native code leave its stack in a file, and see whether the worker before this one left one."""
+    path = crash_log_path(args.scratch, args.index)
+    kernel_probe.keep_record(path.parent, args.index, crashed=path.is_file() and path.stat().st_size > 0)
+    try:  # the descriptor stays open for life
+        faulthandler.enable(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+    except OSError:  # a full disk must not stop the worker
+        faulthandler.enable()
+
+
+class _CallersLog(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _send(self._channel, LogLine(record.levelno, self.format(record)))
+
+
+def _forward_log(channel: Channel) -> None:
+    """Send this worker's log to the caller, whose own level decides what is shown."""
+    log = logging.getLogger("h3_pool")
+    log.setLevel(logging.INFO)
+    log.addHandler(_CallersLog(channel))
+    log.propagate = False
+
+
+def _serve(handlers: Handlers, call: Call) -> Response:
     try:
-        return number, "done", jobs.table[job](**arguments)
+        return Response(call.number, "done", handlers.serve(call.request))
     except H3Error as error:
-        return number, "refused", str(error)
-    except Exception:
-        return number, "failed", traceback.format_exc()
-    finally:
-        jobs.current = ""
+        return Response(call.number, "refused", str(error))
+    except Exception as error:
+        transient = isinstance(error, TRANSIENT_ERRORS) and not isinstance(error, PROGRAMMING_ERRORS)
+        failed = transient or is_out_of_memory(repr(error))
+        return Response(call.number, "failed" if failed else "bug", traceback.format_exc())
+
+
+def _respond(channel: Channel, response: Response, zero_copy: bool) -> None:
+    try:
+        _send(channel, response, zero_copy)
+    except (TypeError, KeyError):  # the reply holds something that cannot be sent
+        _send(channel, Response(response.number, "bug", traceback.format_exc()))
 
 
 def _watch_parent(args: WorkerArgs) -> None:
-    """The socket alone would not do: a process that the parent forked keeps it open."""
+    """End when the parent does. The socket alone would not tell: a process that the parent forked keeps it open."""
     try:
         parent = psutil.Process(args.parent)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
@@ -88,12 +124,15 @@ def _connect(args: WorkerArgs) -> Channel:
             time.sleep(BEAT_SECONDS / 2)
 
 
-def _listen(channel: Channel, requests: queue.SimpleQueue[Any]) -> None:
+def _listen(channel: Channel, calls: queue.SimpleQueue[Call]) -> None:
     try:
         while True:
-            requests.put(channel.receive())
+            calls.put(channel.receive())
+    except MalformedMessageError:
+        _send(channel, Response(NO_CALL, "bug", traceback.format_exc()))
     except OSError:
-        os._exit(0)
+        pass  # the caller has gone
+    os._exit(0)
 
 
 def _send(channel: Channel, message: Any, zero_copy: bool = False) -> None:
@@ -103,10 +142,13 @@ def _send(channel: Channel, message: Any, zero_copy: bool = False) -> None:
         os._exit(0)
 
 
-def _beat(channel: Channel, jobs: Jobs) -> None:
+def _send_heartbeats(channel: Channel, handlers: Handlers) -> None:
     """A slow worker keeps this up, and a frozen one does not."""
-    stillness = StallDetector()
+    stalls = StallDetector()
     while True:
-        job = jobs.current
-        _send(channel, Heartbeat(jobs.held, jobs.used, job, *(stillness.look() if job else ())))
+        heartbeat = handlers.heartbeat()
+        if heartbeat.state:
+            still, stack, exchanging = stalls.look()
+            heartbeat = replace(heartbeat, still=still, stack=stack, exchanging=exchanging)
+        _send(channel, heartbeat)
         time.sleep(BEAT_SECONDS)

@@ -3,7 +3,6 @@
 import copy
 import re
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import comfy.model_patcher
@@ -50,10 +49,17 @@ class _SamplerRun:
         h3 = acquire_engine(handle)
         loras = *handle.loras, *as_loras(self._patcher.patches, base.state_dict(), h3.pool.scratch)
         request = SamplingParams(
-            call.seed, None, base.h3_sampler, *call.shifts, call.sigmas, loras=loras, cache=handle.cache
+            seed=call.seed,
+            sampler=base.h3_sampler,
+            video_shift=call.shifts[0],
+            audio_shift=call.shifts[1],
+            sigmas=call.sigmas,
+            loras=loras,
+            cache=handle.cache,
+            external_sampler=True,
         )
         try:
-            sampling = h3.sampling(replace(request, external_sampler=True), bool(call.conditioning.references))
+            sampling = h3.sampling(request, bool(call.conditioning.references))
         except H3Error as error:
             written = rf"{re.escape(str(h3.pool.scratch))}.from-comfyui-\w+\.safetensors"
             raise H3Error(re.sub(written, "A LoRA from ComfyUI's loader", str(error))) from None

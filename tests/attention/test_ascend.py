@@ -103,7 +103,7 @@ def test_a_laser_build_that_counts_padding_as_keys_is_refused(monkeypatch, posin
 
 
 @pytest.mark.parametrize(
-    ("provider", "strategy", "message"),
+    ("provider", "execution", "message"),
     [
         ("mindiesd", ExecutionConfig(ParallelConfig(ring=2), "laser"), "no log-sum-exp.*Use ring=1"),
         ("mindiesd", ExecutionConfig(ParallelConfig(tensor=1, ulysses=1), "laser"), "no log-sum-exp"),

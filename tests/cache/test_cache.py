@@ -130,10 +130,11 @@ def test_a_step_in_which_only_one_stream_changes_is_computed(stream, rows):
     def decisions(audio_check):
         sizes = (10, 10, 990) if stream == "audio" else (10, 990, 10)
         cache, found = StepCache(CacheConfig(warmup=1, audio_check=audio_check), sizes, lambda x: x), []
-        for level in (1.0, 1.0, 2.0, 2.0):
+        for step, level in enumerate((1.0, 1.0, 2.0, 2.0)):
             x, effect = torch.zeros(1010, 4), torch.ones(1010, 4)
             effect[rows] = level
-            cache(x, lambda blocks, x=x, effect=effect: x.add_(effect, alpha=len(blocks)), 3)
+            for blocks in cache.schedule(step, 3, x):
+                x.add_(effect, alpha=len(blocks))
             found.append((cache.decision.reused, float(x[rows].mean())))
         return found
 

@@ -57,7 +57,7 @@ def test_omnirefs_sigmas_and_head_weights_are_the_published_ones(export):
     assert video[7].tolist() == near(*[0] * 28, 0.123077, 0.173219, 0.261843, 0.441860)
     assert audio[0].tolist() == near(0.234043, 0.244218, 0.255072, 0.266667, *[0] * 28)
     assert audio[7].tolist() == near(*[0] * 28, 0.210526, 0.233918, 0.261438, 0.294118)
-    assert tuple(vars(sampling.sparsity).values()) == (128, 0.9, 0.1) and not sampling.notices
+    assert tuple(vars(sampling.attention.pattern).values()) == (128, 0.9, 0.1) and not sampling.notices
 
 
 V2_SIGMAS = (
@@ -86,7 +86,7 @@ def test_so_are_the_dmd_ladders_from_a_contract_metadata_or_a_name(
     for path in (export(contract, has), *files):
         sampling = settled(path)
         assert sigmas(sampling.schedule) == expected
-        assert (sampling.sparsity and tuple(vars(sampling.sparsity).values())) == sparsity
+        assert (tuple(vars(sampling.attention.pattern).values()) or None) == sparsity
 
 
 @pytest.mark.parametrize("field", PDD)
@@ -181,7 +181,6 @@ def test_a_contract_describes_only_its_own_transformer(export):
         (PDD, {}, {"vsa_tile_size": 64}, "trained with 128"),
         (PDD, {}, {"vsa_sparsity": 1}, "from 0 to below 1"),
         (PDD, {}, {"vsa_ref_keep_rate": 0}, "between 0 and 1"),
-        (PDD, {"attention": "sdpa"}, {}, "attention is sdpa, but .* needs sparse attention"),
         (PDD, {"ring": 2}, {}, "does not run under Ring"),
         (PDD, {"variant": "fl2va"}, {}, "fl2va"),
         (V2, {}, {"steps": 4}, "Use 8"),
@@ -217,7 +216,7 @@ def test_the_contracts_own_values_may_be_given_and_other_sparsities_get_a_warnin
     own = {"steps": 8, "video_shift": 12, "sampler": "euler", "vsa_sparsity": 0.9, "vsa_tile_size": 128}
     assert not settled(root, {"attention": "vsa"}, **own, sigmas=settled(root).schedule.sigmas).notices
     sampling = settled(root, vsa_sparsity=0, vsa_ref_keep_rate=0.5)
-    assert tuple(vars(sampling.sparsity).values()) == (128, 0, 0.5)
+    assert tuple(vars(sampling.attention.pattern).values()) == (128, 0, 0.5)
     assert [notice.partition(",")[0] for notice in sampling.notices] == [
         "vsa_sparsity is 0",
         "vsa_ref_keep_rate is 0.5",
@@ -272,3 +271,8 @@ def test_head_layout_also_reaches_a_folders_reference_transformer(pipeline, part
     heads = first.for_references().recipe.heads
     assert not first.recipe.heads.offsets
     assert heads is None if second_has == "dense" else not heads.offsets
+
+
+def test_a_named_kernel_serves_the_dense_part_of_a_sparse_model(export):
+    attention = settled(export(PDD), {"attention": "sdpa"}).attention
+    assert (attention.kernel, attention.pattern.tile) == ("sdpa", 128)

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from h3_core import H3, CacheConfig, H3Error, Keyframe, Lora, cli
+from h3_core.cli import app
 from support import ROOT, runs
 from support.media import read_mp4
 
@@ -71,7 +72,7 @@ def test_reference_flags_keep_their_order(monkeypatch, no_workers):
     monkeypatch.setattr(H3, "generate", generate)
     flags = "--reference-video a@b.mp4 --reference-image c.png@2048 --reference-audio d@1 --vsa-sparsity 0.5"
     with pytest.raises(H3Error) as caught:
-        cli._generate(cli._parser().parse_args(f"generate --model demo --prompt a {flags}".split()))
+        app._generate(app._parser().parse_args(f"generate --model demo --prompt a {flags}".split()))
     assert str(caught.value) == "[('video', 'a@b.mp4', None), ('image', 'c.png', 2048), ('audio', 'd@1', None)]0.5"
 
 

@@ -10,15 +10,17 @@ from h3_core.attention.backends import sdpa
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.model.adaln import AdaLNTable
 from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
-from h3_core.model.dit import TPShard
 from h3_core.model.packing import Packing
+from h3_core.model.sequence_setup import set_up_sequence
 from h3_core.model.vae_tiling import TileGrid
 from h3_core.model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
+from h3_core.ops.linear import DenseLinear
 from h3_core.parallel.comm.communicator import SingleRank
+from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.parallel.vae_tiles import spread
 from h3_core.weights.loader import OnDisk, Weights
 from support import difference, layouts, quantise, runs
-from support.forward import Watched, blocks_of, forward, resident
+from support.forward import ALONE, Watched, blocks_of, forward, patches, resident
 
 
 @pytest.fixture
@@ -60,8 +62,37 @@ def test_the_table_forgets_old_times(checkpoint, weights):
 def test_a_tensor_parallel_slice_is_a_view_of_the_file(checkpoint, weights):
     block = blocks_of(resident(checkpoint.dit, weights, TPShard(range(2, 5), range(8, 24), range(2, 5))))[0]
     whole = weights.stored("blocks.0.attn.out_proj.weight", 64, 256)
-    assert block.out.weight.shape == (64, 96) and block.out.weight.data_ptr() == whole[:, 64:].data_ptr()
-    assert [piece.weight.shape for piece in block.qkv.pieces] == [(96, 64)] * 3 and block.gate.weight.shape == (16, 64)
+    assert block.attn.out.weight.shape == (64, 96) and block.attn.out.weight.data_ptr() == whole[:, 64:].data_ptr()
+    assert [layer.weight.shape for layer in block.attn.qkv.layer.layers] == [(96, 64)] * 3
+    assert [layer.weight.shape for layer in block.mlp.fc1.layers] == [(16, 64)] * 2
+
+
+@pytest.mark.parametrize("source", ["diffusers_folder", "official_folder", "single_files"])
+@pytest.mark.parametrize("shard", [None, TPShard(range(2, 5), range(8, 24), range(2, 5))], ids=["whole", "shard"])
+def test_on_a_device_qkv_and_fc1_are_one_matrix_each_with_the_same_result(monkeypatch, request, lora, source, shard):
+    files = request.getfixturevalue(source)
+    checkpoint = open_checkpoint(files["model"] if source == "single_files" else files, {})
+    component, x = checkpoint.components[Part.DIT], torch.randn(9, 64)
+    weights = Weights(OnDisk(component), torch.device("cpu"), torch.float32, patches=patches(checkpoint, lora))
+    mapped = blocks_of(resident(checkpoint.dit, weights, shard))[1]
+    monkeypatch.setattr(Weights, "in_place", False)
+    copied = blocks_of(resident(checkpoint.dit, weights, shard))[1]
+    assert isinstance(copied.attn.qkv.layer.base, DenseLinear) and isinstance(copied.mlp.fc1.base, DenseLinear)
+    assert difference((*copied.attn.qkv(x), copied.mlp.fc1(x)), (*mapped.attn.qkv(x), mapped.mlp.fc1(x))) < 1e-5
+
+
+def test_a_pattern_is_told_the_step_the_sigma_and_the_block(checkpoint, weights):
+    positions = []
+
+    def pattern(q, k, v, position):
+        positions.append(tuple(position))
+        return sdpa.plain(q, k, v, False)
+
+    conditioning, dit = runs.conditioning(checkpoint, 131), resident(checkpoint.dit, weights)
+    ctx = set_up_sequence(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), ALONE, None, pattern)
+    modulation = AdaLNTable(checkpoint.dit, weights).at([0.2, 0.4, 0.999, 1.0])
+    dit(torch.zeros(42, 96), torch.zeros(74, 32), modulation, ctx.at_step(4, 0.8))
+    assert positions == [(4, 0.8, 0), (4, 0.8, 1), (4, 0.8, 2)]
 
 
 def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):

@@ -18,8 +18,8 @@ PRECISIONS = [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)]  # bfloat16 rounds 
 def chosen(vendor, dtype, quant_kernels=QuantKernels.NONE):
     device = Device("cpu")
     device.vendor, device.quant_kernels = vendor, quant_kernels
-    ops = registry.choose(device, dtype, PUBLISHED_DIT)
-    return ops, {name: own.__module__.rpartition(".")[2] for name, own in vars(ops).items()}
+    result = registry.choose(device, dtype, PUBLISHED_DIT)
+    return result.ops, result.providers
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
@@ -32,7 +32,7 @@ def test_a_gpu_without_triton_takes_comfy_kitchens_kernel_and_plain_torch(monkey
     """On a CPU, the same call reaches comfy-kitchen's own statement of its kernel."""
     monkeypatch.setitem(sys.modules, "triton", None)
     ops, homes = chosen(Vendor.NVIDIA, dtype, QuantKernels.INT8)
-    assert homes == dict.fromkeys(homes, "reference") | {"rms_rope_": "kitchen_ops"}
+    assert homes == dict.fromkeys(homes, "torch") | dict.fromkeys(("rms_rope_", "quantise_int8"), "comfy-kitchen")
     check_operations(ops, dtype, tolerance)
 
 
@@ -56,8 +56,8 @@ def test_ascends_operators_are_called_by_their_rules_and_a_wrong_one_is_passed_o
     module(monkeypatch, "torch_npu", npu_rms_norm=npu_rms_norm, npu_rotary_mul=npu_rotary_mul, npu_swiglu=npu_swiglu)
     monkeypatch.delitem(sys.modules, "h3_core.ops.ascend_ops", raising=False)
     ops, homes = chosen(Vendor.ASCEND, torch.bfloat16)
-    assert homes["rms_modulate"] == homes["swiglu"] == "ascend_ops"
-    assert homes["rms_rope_"] == ("reference" if interleaves else "ascend_ops")
+    assert homes["rms_modulate"] == homes["swiglu"] == "torch_npu"
+    assert homes["rms_rope_"] == ("torch" if interleaves else "torch_npu")
     check_operations(ops, *PRECISIONS[1])
 
 
@@ -72,9 +72,9 @@ def test_the_triton_kernels_follow_the_formulas_triton_opss_interpreter():
         device = Device("cpu")
         device.vendor = Vendor.AMD
         for dtype, tolerance in ((torch.float32, 1e-6), (torch.float16, 5e-4)):
-            ops = registry.choose(device, dtype, PUBLISHED_DIT)
-            assert all(own.__module__.endswith("triton_ops") for own in vars(ops).values())
-            check_operations(ops, dtype, tolerance)
+            chosen = registry.choose(device, dtype, PUBLISHED_DIT)
+            assert list(chosen.providers.values()).count("Triton") == 4
+            check_operations(chosen.ops, dtype, tolerance)
     """
     run_with_triton(script, TRITON_INTERPRET="1")
 
@@ -85,7 +85,7 @@ def test_they_compile_for_a_real_card(tmp_path):
         from triton.backends.compiler import GPUTarget
         from h3_core.ops import triton_ops as own
         sizes = {"WIDTH": 128, "PAIRS": 48, "HALF": 64, "REST": 32, "GROUP": own.HEADS, "BLOCK": 8192}
-        types = dict.fromkeys("x out weight table h gates freqs_cis gate value".split(), "*bf16")
+        types = dict.fromkeys("x out weight table h gates freqs_cis gate_and_value".split(), "*bf16")
         types |= dict.fromkeys(sizes, "constexpr") | {"index": "*i32", "eps": "fp32"}
         for kernel in (own._rms_modulate, own._gated_add, own._rms_rope, own._swiglu):
             signature = {name: types.get(name, "i32") for name in kernel.arg_names}

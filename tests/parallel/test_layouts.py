@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
-from h3_core import H3Error
+from h3_core import CacheConfig, H3Error
 from h3_core.architecture import Part
+from h3_core.attention.config import AttentionConfig
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.engine.execution import Model
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
 from h3_core.parallel.layout import INPUT, QKV, Layout
 from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
+from h3_core.rpc import requests
+from h3_core.rpc.run_config import RunConfig
 from support import difference, runs
 from support.workers import pids
 
@@ -148,24 +151,22 @@ def test_the_planner_counts_the_bytes_that_workers_send(pools, checkpoint, spy, 
     assert [cost.sent for cost in predicted.ranks] == measured
 
 
-@pytest.mark.parametrize("change", ["layout", "shares", "text", "shape"])
+@pytest.mark.parametrize("change", ["layout", "shares", "cache", "text", "shape"])
 def test_ranks_that_disagree_all_raise_and_the_pool_lives_on(pools, checkpoint, one_rank, change):
     pool, layout = pools(4), Layout(1, 4, 1, (1.0,) * 4)
     h3, workers = runs.on(pool, checkpoint), pids(pool)
-    agreed = {"layout": layout, "conditioning": runs.conditioning(checkpoint, 131), "shape": runs.SHAPE}
-    agreed |= {"slot": 0, "step": 0}
-    odd = {
-        "layout": {"layout": Layout(1, 2, 2, (1.0,) * 4)},
-        "shares": {"layout": Layout(1, 4, 1, (1.0, 1.0, 1.0, 2.0))},
-        "text": {"conditioning": runs.conditioning(checkpoint, 133)},
-        "shape": {"shape": ClipShape(96, 64, 39)},
+    config = RunConfig(checkpoint.components[Part.DIT].address, (), torch.float32, layout, AttentionConfig(), None)
+    agreed = requests.BeginSequence(0, runs.conditioning(checkpoint, 131), runs.SHAPE)
+    odd_config, odd_sequence = {
+        "layout": (replace(config, layout=Layout(1, 2, 2, (1.0,) * 4)), agreed),
+        "shares": (replace(config, layout=Layout(1, 4, 1, (1.0, 1.0, 1.0, 2.0))), agreed),
+        "cache": (replace(config, cache=CacheConfig()), agreed),
+        "text": (config, replace(agreed, conditioning=runs.conditioning(checkpoint, 133))),
+        "shape": (config, replace(agreed, shape=ClipShape(96, 64, 39))),
     }[change]
     with pool.use() as up:
-        h3.execution.choose_kernels(up, Model.of(checkpoint))
-        model = checkpoint.components[Part.DIT].address
-        loading = {"model": model, "loras": [], "dtype": torch.float32, "layout": layout, "times": [], "activations": 0}
-        up.group.wait(up.group.ask_all("load", **loading))
-        begin = up.group.ask("begin", {rank: agreed | (odd if rank == 2 else {}) for rank in range(4)}, collective=True)
+        up.group.call([requests.LoadDiT(each, "", (), None, 0) for each in (config, config, odd_config, config)])
+        begin = up.group.submit([agreed, agreed, odd_sequence, agreed])
         with pytest.raises(H3Error, match=r"Ranks \[2\] planned a different run"):
             up.group.wait(begin, seconds=60)
     assert sorted(begin.refusals) == [0, 1, 2, 3]

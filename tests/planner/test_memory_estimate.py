@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,14 +13,15 @@ from h3_core import CacheConfig
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention.backends import sdpa
 from h3_core.cache.block_cache import StepCache
-from h3_core.engine.execution import Job, Model
+from h3_core.engine.workload import ModelSummary, RunSummary
 from h3_core.model.adaln import Modulation
-from h3_core.model.dit import Plan, TPShard, every_block
+from h3_core.model.forward_context import ForwardContext
 from h3_core.ops.adaln_index import AdaLNIndex, AdaLNRun
 from h3_core.ops.rope import RoPE
 from h3_core.parallel.attention import ShardedAttention
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
+from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.planner.cost_model import Card, Hardware, estimate
 from h3_core.planner.search import SLACK
 from h3_core.runtime.memory import GIB, chunks
@@ -82,7 +84,10 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
     monkeypatch.setattr("h3_core.weights.offload.ThreadPoolExecutor.submit", at_once)
     layout = Layout(*degrees[:3], (1.0,) * math.prod(degrees[:3]), *degrees[3:])
     int8, cache = kind == "int8", CacheConfig(warmup=9, taylor_order=2) if kind == "cache" else None
-    card, work = Card("", budget, 1.0), Model(DIT, BF16, 1.0006 if int8 else 2).workload(2, Job(tokens, cache=cache))
+    card, work = (
+        Card("", budget, 1.0),
+        ModelSummary(DIT, BF16, 1.0006 if int8 else 2).workload(2, RunSummary([tokens], cache=cache)),
+    )
     planned, rows = (
         estimate(layout, work, Hardware((card,) * layout.size, 1, 1)).ranks[0],
         len(layout.tokens(0, tokens)),
@@ -104,11 +109,11 @@ def test_the_estimate_covers_the_peak_without_much_to_spare(monkeypatch, degrees
             ],
             META,
         )
-        plan = Plan(text.to(BF16), range(0), range(0), adaln_index, rope, attention, mesh.tensor.all_reduce)
+        ctx = ForwardContext(text.to(BF16), range(0), range(0), adaln_index, rope, attention, mesh.tensor.all_reduce)
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
-        through = StepCache(cache, (1, 8, rows - 9), None) if cache else every_block
-        for _ in range(6 if cache else 1):  # until it has all its derivatives
-            dit(video, audio, modulation, plan, through)
+        states = StepCache(cache, (1, 8, rows - 9), None) if cache else None
+        for step in range(6 if cache else 1):  # until it has all its derivatives
+            dit(video, audio, modulation, ctx, states and partial(states.schedule, step, DIT.blocks))
     assert peak.bytes <= planned.memory <= card.room and planned.activations < SLACK * (peak.bytes - planned.weights)
     assert dit.blocks.streamed == planned.streamed_blocks and bool(budget) == (0 < dit.blocks.streamed < DIT.blocks)

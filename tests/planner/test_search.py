@@ -27,9 +27,9 @@ def degrees(estimate):
     ("cards", "options", "expected"),
     [
         ("8x80@750", {"link": 350}, (1, 8, 1)),  # a fast link: Ulysses
-        ("2x96@400", {"link": 12}, (1, 2, 1)),  # waves hide most of a slow one
-        ("3x48@165", {"link": 12}, (1, 1, 3)),  # three ranks have only two waves, and Ring hides more
-        ("3x48@165", {"link": 12, "ring_allowed": False}, (1, 3, 1)),
+        ("2x96@400", {"link": 12}, (1, 2, 1)),  # chunks hide most of a slow one
+        ("5x48@165", {"link": 20}, (1, 1, 5)),  # five ranks have only one head chunk each, and Ring hides more
+        ("5x48@165", {"link": 20, "ring_allowed": False}, (1, 5, 1)),
         ("2x24@209", {"link": 25, "ring_allowed": False}, (1, 2, 1)),  # no room for a replica, but time to stream
         ("2x24@209", {"link": 25, "tokens": 4000}, (2, 1, 1)),  # a step too short for that
         ("8x24@750", {"link": 300}, (2, 4, 1)),  # no more slicing than it takes

@@ -4,14 +4,18 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import psutil
 import pytest
 import torch
 
 from h3_core import CacheConfig, H3Error
+from h3_core.errors import WorkerBugError
+from h3_core.planner import search
 from h3_core.pool import worker_group
 from h3_core.pool.pool import Pool
+from h3_core.rpc import requests
 from support import difference, runs
 from support.workers import Cancelled, alive, eventually, pids
 
@@ -77,7 +81,7 @@ def test_a_slow_worker_is_waited_for_and_one_that_hangs_in_a_call_is_not(h3, spy
     assert difference(latents, clean) == 0 and pids(h3.pool) == before
     assert difference(with_fault(3600, 1)[0], clean) == 0 and not any(map(alive, before))
     assert re.search(
-        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in 'predict'.*Rank 1 \(cpu\) is at:.*reference.py", caplog.text
+        r"(?s)\)\. Rank 1 \(cpu\) has been stuck in Predict.*Rank 1 \(cpu\) is at:.*reference.py", caplog.text
     )
 
 
@@ -87,6 +91,36 @@ def test_restarts_are_bounded_and_the_error_has_the_rank_the_device_and_the_trac
     assert re.match(r"(?s)After 2 restarts.*Rank 1 \(cpu\) failed.*Traceback.*an injected fault", str(raised.value))
     assert caplog.text.count("Resuming on new workers") == 2 and h3.pool.workers is None
     assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
+
+
+@pytest.mark.parametrize("mistake", ["in a handler", "in a request"])
+def test_a_programming_error_is_reported_at_once_and_never_retried(h3, spy, caplog, mistake):
+    @dataclass(frozen=True)
+    class Unknown:
+        pass
+
+    with spy.fault("rms_norm", 1, "slip"), pytest.raises(WorkerBugError, match=r"(?s)in H3 Pool itself.*TypeError"):
+        if mistake == "in a handler":
+            runs.sample(h3)
+        else:
+            h3.pool.run_with_restarts(lambda workers: workers.group.call(requests.SetBudget(Unknown())))
+    assert "Resuming on new workers" not in caplog.text
+
+
+def test_a_run_that_the_planner_gave_ring_resumes_with_the_kernels_that_it_began_with(h3, monkeypatch):
+    asked, submit = [], worker_group.WorkerGroup.submit
+
+    def watched(group, sent):
+        if isinstance(sent, list) and isinstance(sent[0], requests.ChooseAttention):
+            asked.extend(sent)
+        return submit(group, sent)
+
+    monkeypatch.setattr(worker_group.WorkerGroup, "submit", watched)
+    monkeypatch.setattr(search, "best", lambda estimates: next(each for each in estimates if each.layout.ring == 2))
+    kill = psutil.Process(pids(h3.pool)[1]).kill
+    report = runs.sample(runs.on(h3.pool, h3.checkpoint), on_step=after(0, kill))[1]
+    assert (report["restarts"], asked[0].need_lse, asked[-1].need_lse) == (1, False, True)
+    assert asked[-1].previous == report["attention"]
 
 
 def test_encoding_and_decoding_survive_too_and_a_crash_in_native_code_tells_where(h3, spy, caplog):
@@ -106,6 +140,7 @@ def test_a_kernel_that_crashes_in_its_trial_is_passed_over_by_every_rank(checkpo
         latents, report = runs.sample(runs.on(pool, checkpoint, ulysses=2))
     assert report["attention"] == "PyTorch" and caplog.text.count("Resuming on new workers") == 1
     assert difference(latents, one_rank()) < 1e-4
+    assert "Rank 1: Passing over PyTorch CPU flash on cpu: it crashed a worker" in caplog.text  # from the worker's log
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from h3_core import Lora
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.checkpoint.audit import needed_tensors
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.engine.execution import Job, Model
+from h3_core.engine.workload import ModelSummary, RunSummary
 from h3_core.pool.pool import Pool
 from h3_core.runtime.memory import GIB
 from h3_core.weights.key_maps import FusedOrder
@@ -109,9 +109,9 @@ def test_a_worker_takes_what_the_plan_says_and_keeps_to_its_budget(tidy_pool, ch
     (model, lora, size), pool, tokens = large, tidy_pool, 500
     h3 = runs.on(pool, model, memory=min(size * share, 64 * GIB))
     with pool.use() as workers:
-        [planned] = h3.execution.plan(workers, Model.of(model), Job(tokens, runs.settled(h3, loras=[lora]).loras))[
-            1
-        ].ranks
+        [planned] = h3.execution.plan(
+            workers, ModelSummary.of(model), RunSummary([tokens], loras=runs.settled(h3, loras=[lora]).loras)
+        )[1].ranks
     with peak_growth(idle(pool, checkpoint)) as growth:
         report = runs.sample(h3, tokens, steps=1, loras=[lora])[1]
     pool.unload()

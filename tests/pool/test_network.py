@@ -20,7 +20,7 @@ from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.pool.pool import Pool
 from h3_core.rpc import shm_buffer
-from h3_core.rpc.auth import RefusedError, Rendezvous, admit, connect
+from h3_core.rpc.auth import GREETING, RefusedError, Rendezvous, admit, connect
 from support import ROOT, difference, layouts, runs
 from support.workers import alive, eventually, free_port, mapped, pids
 
@@ -138,7 +138,7 @@ def listening(serve):
 def test_a_worker_refuses_a_pool_that_lacks_the_secret():
     def pretend(connection):
         with connection:
-            connection.sendall(b"h3-pool1" + bytes(32))
+            connection.sendall(GREETING + bytes(32))
             connection.sendall(connection.recv(64, socket.MSG_WAITALL)[32:])  # the worker's own proof, reflected
 
     with listening(pretend) as (rendezvous, _), pytest.raises(RefusedError):

@@ -14,7 +14,7 @@ LABEL = "Triton's a/b"
 
 @pytest.fixture
 def device(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_probe, "_trying", None)
+    monkeypatch.setattr(kernel_probe, "_marker", None)
     kernel_probe.keep_record(tmp_path, 0, crashed=False)
     return mock.Mock()
 

@@ -16,7 +16,6 @@ def relative_error(ours, exact):
 def check_operations(ops, dtype, tolerance, device="cpu"):
     """The work between a block's products against its formulas, at H3's widths and on strided views."""
     from h3_core.ops.adaln_index import AdaLNIndex, AdaLNRun
-    from h3_core.ops.linear import DenseLinear
     from h3_core.ops.rope import RoPE
 
     generator = torch.Generator().manual_seed(0)
@@ -41,8 +40,7 @@ def check_operations(ops, dtype, tolerance, device="cpu"):
     close(ops.rms_modulate(x, weight, 0.3, table, adaln_index), normed(x, weight) * scale + shift)
     close(ops.gated_add_(changed := x.clone(), h, table, adaln_index), x + gate * h)
     close(changed, x + gate * h)
-    layers = DenseLinear(x.T), DenseLinear(h.T)  # which give x and h, exactly
-    close(ops.swiglu(torch.eye(6).to(x), *layers, 5376), x / (1 + (-x.double()).exp()) * h)
+    close(ops.swiglu(torch.cat((x, h), dim=1)), x / (1 + (-x.double()).exp()) * h)
 
     packed, weights, positions = random(4, 11, 3, 128), random(2, 128), 9 * torch.rand(6, 3, generator=generator)
     before, frequencies = packed.clone(), 0.8 ** torch.arange(16)

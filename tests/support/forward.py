@@ -7,12 +7,14 @@ import torch
 from h3_core.architecture import Part
 from h3_core.checkpoint.loras import open_loras
 from h3_core.model.adaln import AdaLNTable
-from h3_core.model.dit import DiT, TPShard, offloaded_blocks
-from h3_core.model.forward_context import plan_run
+from h3_core.model.dit import DiT, offloaded_blocks
 from h3_core.model.packing import Packing
+from h3_core.model.sequence_setup import set_up_sequence
+from h3_core.ops.reference import REFERENCE_OPS
 from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
+from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.runtime.devices import QuantKernels
 from h3_core.weights.loader import OnDisk, Weights
 from h3_core.weights.lora.sharding import Patches
@@ -39,9 +41,7 @@ def resident(config, weights, held=None, room=math.inf):
 
 
 def blocks_of(dit):
-    found = []
-    dit.blocks.run(lambda index, block: found.append(block))
-    return found
+    return [dit.blocks[index] for index in dit.blocks.prefetched()]
 
 
 def patches(checkpoint, *loras):
@@ -49,16 +49,27 @@ def patches(checkpoint, *loras):
 
 
 def forward(
-    checkpoint, attend, tokens, dtype, device, loras=(), sparse=None, mesh=ALONE, has=QuantKernels.NONE, **options
+    checkpoint,
+    attend,
+    tokens,
+    dtype,
+    device,
+    loras=(),
+    pattern=None,
+    mesh=ALONE,
+    has=QuantKernels.NONE,
+    ops=REFERENCE_OPS,
 ):
-    """The velocities of this rank's rows."""
+    """The velocities of this rank's tokens. `pattern` builds a pattern's attention from the sequence's segments."""
     config, conditioning = checkpoint.dit, runs.conditioning(checkpoint, tokens)
     weights = Weights(OnDisk(checkpoint.components[Part.DIT]), device, dtype, has, patches=patches(checkpoint, *loras))
     dit = resident(config, weights, TPShard.of(mesh.layout, mesh.rank, config))
-    plan = plan_run(dit, weights, conditioning.text, Packing(conditioning, runs.SHAPE), mesh, attend, sparse, **options)
+    packing = Packing(conditioning, runs.SHAPE)
+    built = pattern(packing.segments) if pattern else None
+    ctx = set_up_sequence(dit, weights, conditioning.text, packing, mesh, attend, built, ops)
     generator = torch.Generator().manual_seed(0)
     video, audio = (
-        torch.randn(size, generator=generator)[own.start : own.stop].to(device)
-        for size, own in (((42, 96), plan.video), ((74, 32), plan.audio))
+        torch.randn(size, generator=generator)[local.start : local.stop].to(device)
+        for size, local in (((42, 96), ctx.video_tokens), ((74, 32), ctx.audio_tokens))
     )
-    return dit(video, audio, AdaLNTable(config, weights).at([0.2, 0.4, 0.999, 1.0]), plan)
+    return dit(video, audio, AdaLNTable(config, weights).at([0.2, 0.4, 0.999, 1.0]), ctx)

@@ -30,7 +30,7 @@ class Spy:
 
     @contextmanager
     def fault(self, call, rank, action, times=10**6):
-        """`action` is "raise", "crash", "run out", "misroute", "hold" or seconds to sleep, that many times."""
+        """`action` is "raise", "slip", "crash", "run out", "misroute", "hold" or seconds to sleep, that many times."""
         (self.folder / "next").write_text(json.dumps({"call": call, "rank": rank, "action": action, "times": times}))
         (self.folder / "next").replace(self.folder / "fault")
         try:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ import torch
 from h3_core import CacheConfig, Lora
 from h3_core.architecture import Part
 from h3_core.cache.block_cache import StepCache
-from h3_core.model.dit import TPShard, offloaded_blocks
+from h3_core.model.dit import offloaded_blocks
 from h3_core.ops.linear import LoraLinear
+from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, OnDisk, Weights
-from h3_core.weights.offload import OffloadedBlocks
+from h3_core.weights.offload import OffloadedBlocks, size_of
 from support import layouts
 from support.forward import Watched, patches
 
@@ -52,26 +54,24 @@ def stack(blocks, **options):
 @pytest.mark.parametrize(("room", "resident"), [(0, 0), (2, 0), (3, 1), (12, 10), (19, 17), (20, 20)])
 def test_as_many_stay_as_leave_room_for_two_in_passing(room, resident):
     (blocks, source), seen = stack(room), []
-    blocks.run(lambda index, block: seen.append((index, int(block.weight[0, 0]))))
+    seen += [(index, int(blocks[index].weight[0, 0])) for index in blocks.prefetched()]
     assert seen == [(index, index) for index in range(20)] and blocks.held == resident * BLOCK
     assert len(source.loaded) == resident and sorted(source.loaded + source.streamed) == list(range(20))
 
 
 def test_streamed_blocks_lie_between_resident_ones():
     blocks, source = stack(17)
-    blocks.run(lambda index, block: None)
+    list(blocks.prefetched())
     assert len(source.streamed) == 5 and min(b - a for a, b in pairwise([-1, *source.streamed])) > 1
 
 
 def test_the_next_block_arrives_during_this_one_and_no_later_one_does():
     blocks, source = stack(0)
 
-    def use(index, block):
+    for index in blocks.prefetched():
         with source.arrived:
-            assert source.arrived.wait_for(lambda: len(source.streamed) >= min(index + 2, 20), 30)
+            assert source.arrived.wait_for(lambda index=index: len(source.streamed) >= min(index + 2, 20), 30)
             assert source.streamed == list(range(min(index + 2, 20)))
-
-    blocks.run(use)
 
 
 def test_a_copy_waits_for_all_work_on_the_block_whose_memory_it_may_be_given():
@@ -87,15 +87,17 @@ def test_a_copy_waits_for_all_work_on_the_block_whose_memory_it_may_be_given():
 
         return context
 
-    stack(0, side_stream=side_stream)[0].run(lambda index, block: events.append(index))
+    for index in stack(0, side_stream=side_stream)[0].prefetched():
+        events.append(index)
     assert waited_for == [list(range(index - 1)) for index in range(20)]
 
 
 def test_a_reused_step_transfers_nothing_that_it_skips():
     (blocks, source), cache = stack(0), StepCache(CacheConfig(fn=2, bn=1, mask="10"), (0, 1, 1), None)
-    for expected in (list(range(20)), [0, 1, 19]):
+    for step, expected in enumerate((list(range(20)), [0, 1, 19])):
         source.streamed.clear()
-        cache(torch.zeros(2, 1), partial(blocks.run, lambda index, block: None), 20)
+        for run in cache.schedule(step, 20, torch.zeros(2, 1)):
+            list(blocks.prefetched(run))
         assert source.streamed == expected
 
 
@@ -115,7 +117,7 @@ def test_a_failed_transfer_is_raised_where_the_block_was_wanted():
     blocks, source = stack(0)
     source.read = lambda name, shape: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        blocks.run(lambda index, block: None)
+        list(blocks.prefetched())
 
 
 def test_changing_loras_moves_no_base_weight(checkpoint, lora):
@@ -124,9 +126,9 @@ def test_changing_loras_moves_no_base_weight(checkpoint, lora):
     for loras in ([], [lora], [replace(lora, strength=0.5)], [replace(lora, strength=0.5)], []):
         blocks.patch(patches(checkpoint, *loras))
         blocks.fill()
-        blocks.run(lambda index, block: seen.append(block), [1])
-    assert [isinstance(block.down, LoraLinear) for block in seen] == [False, True, True, True, False]
-    assert seen[0].down is seen[1].down.base is seen[2].down.base is seen[4].down and seen[2] is seen[3]
+        seen.append(blocks[1])
+    assert [isinstance(block.mlp.fc2, LoraLinear) for block in seen] == [False, True, True, True, False]
+    assert seen[0].mlp.fc2 is seen[1].mlp.fc2.base is seen[2].mlp.fc2.base is seen[4].mlp.fc2 and seen[2] is seen[3]
 
 
 def test_a_part_of_a_diagonal_lora_holds_only_its_own_ranks(checkpoint, tmp_path):
@@ -137,8 +139,7 @@ def test_a_part_of_a_diagonal_lora_holds_only_its_own_ranks(checkpoint, tmp_path
     weights = Weights(
         OnDisk(checkpoint.components[Part.DIT]), CPU, torch.float32, patches=patches(checkpoint, Lora(path))
     )
-    for piece in weights.qkv("blocks.0.attn.qkv_proj", 64, 8, 32).pieces:
-        assert piece.updates[0][0].down.shape == (4, 64)
+    assert [down.shape for down in weights.qkv("blocks.0.attn.qkv_proj", 64, 8, 32).layer.downs] == [(4, 64)] * 3
 
 
 def test_a_narrower_file_is_not_widened_on_the_device():
@@ -147,3 +148,8 @@ def test_a_narrower_file_is_not_widened_on_the_device():
     source.read = lambda name, shape: torch.ones(shape, dtype=torch.bfloat16)
     layer = Weights(source, META, torch.float32).linear("a", 10, 10)
     assert layer.weight.dtype is torch.bfloat16 and layer(torch.ones(3, 10, device=META)).dtype is torch.float32
+
+
+def test_a_blocks_size_counts_every_tensor_that_it_holds_once():
+    x, y, z = torch.zeros(3), torch.zeros(5), torch.zeros(7)
+    assert size_of(SimpleNamespace(a=[x, x], b={"y": y}, c=partial(torch.add, other=z))) == 4 * 15

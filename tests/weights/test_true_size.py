@@ -168,7 +168,7 @@ def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, 
     block = Block(checkpoint.dit, weights, TPShard(range(28, 56), range(7168, 14336), range(28, 56)))
     [[update]] = block.down.updates
     assert (update.down.shape, update.up.shape) == ((128, 7168), (5376, 1, 128))
-    assert block.qkv(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
+    assert block.attn.qkv(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
     with pytest.raises(H3Error, match="is a LoRA"):
         open_component(Part.DIT, lora.path)
 

@@ -8,16 +8,19 @@ import functools
 import importlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime.devices import Device, Vendor
-from ...runtime.kernel_probe import trying
+from ...runtime.kernel_probe import Failure, probe, require_close
 from ...runtime.memory import SPARSE_HEADS
 from ..kernel import GPUS, Attend
+from ..pattern import Pattern, Position, Segment
 from .vsa_tiles import Live, Sparsity, Tiling
 
 log = logging.getLogger("h3_pool")
@@ -57,13 +60,14 @@ class SparseAttention:
         slots, size = tiling.slots, tiling.slots.shape[1]
         self._tokens = slots.clamp(min=0).flatten().to(device)
         self._live = Live(tiling.counts, len(slots) - tiling.dense, device)
+        self.tile_of_token: Tensor | None = (tiling.slot_of_token // size).to(device)
         self._padding = (slots < 0).flatten().nonzero()[:, 0].to(device)
         self._sparse = any(region.keep < len(region.tiles) for region in tiling.regions)
         in_video = tiling.slot_of_token >= tiling.dense * size
         self._dense_tokens, self._video_tokens = (own.nonzero()[:, 0].to(device) for own in (~in_video, in_video))
         self._video_slots = (tiling.slot_of_token[in_video] - tiling.dense * size).to(device)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, position: Position | None = None) -> tuple[Tensor, Tensor]:
         """Three of [tokens, heads, D] -> the fine result, shaped alike, and the coarse one, [tiles, heads, D]."""
         coarse = q.new_empty(len(self._live.counts), *q.shape[1:])
         out = q.new_empty(q.shape) if self._sparse else self._attend(q, k, v, False)[0]
@@ -98,20 +102,54 @@ class SparseAttention:
         return torch.cat(chosen, dim=-1)
 
 
+@dataclass(frozen=True)
+class VSA(Sparsity, Pattern):
+    """The pattern that FastH3 was trained with."""
+
+    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> str:
+        return f"VSA ({choose(device, dtype, head_dim, self.tile)[0]})"
+
+    def build(
+        self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int
+    ) -> SparseAttention:
+        _, attend_tiles = choose(device, dtype, head_dim, self.tile)
+        return SparseAttention(Tiling(segments, self), dense, attend_tiles, device.torch)
+
+    def density(self, segments: Sequence[Segment]) -> float:
+        return _tiling(tuple(segments), self).density
+
+    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+        slots = _tiling(tuple(segments), self).slots
+        heads = min(heads, SPARSE_HEADS)
+        tiled = 5 * heads * slots.numel() * head_dim  # q, k and v in tiles, a copy of q, and the result
+        scores = 2 * heads * len(slots) ** 2  # in float32, before and after the softmax
+        gathered = min(4 * GATHERED_ON_DEVICE, 2 * heads * len(slots) * slots.numel() * head_dim)
+        return (tiled + gathered) * value_bytes + 4 * scores
+
+    def report(self) -> dict[str, Any]:
+        return {"vsa": asdict(self)}
+
+
+_tiling = functools.lru_cache(4)(Tiling)  # the planner asks for every rank of every layout
+
+
 @functools.cache
 def choose(device: Device, dtype: torch.dtype, head_dim: int, tile: int) -> tuple[str, AttendTiles]:
     """On a GPU, Triton where it compiles and agrees with the portable path."""
     if device.vendor in TILE_KERNELS:
         return TILE_KERNELS[device.vendor]
     if device.vendor in GPUS and dtype.itemsize == 2:
-        try:
-            with trying("Triton's sparse attention", device):
-                kernel = importlib.import_module(".vsa_triton", __package__).attend_tiles
-                _trial(kernel, device.torch, dtype, head_dim, tile)
-        except Exception as error:  # it may be absent, as on Windows, lack a C compiler, or not fit the card
-            log.warning("Sparse attention on %s takes its slower portable path. Triton: %s", device.name, error)
-        else:
-            return "Triton", kernel
+
+        def load() -> AttendTiles:
+            kernel = importlib.import_module(".vsa_triton", __package__).attend_tiles
+            _trial(kernel, device.torch, dtype, head_dim, tile)
+            return kernel
+
+        result = probe("Triton's sparse attention", device, load)
+        if not isinstance(result, Failure):
+            return "Triton", result
+        # Triton may be absent, as on Windows, lack a C compiler, or not fit the card.
+        log.warning("Sparse attention on %s takes its slower portable path. Triton: %s", device.name, result.reason)
     return "portable", gathering
 
 
@@ -122,5 +160,4 @@ def _trial(kernel: AttendTiles, device: torch.device, dtype: torch.dtype, head_d
     on_host, on_device = (Live(tiling.counts, len(tiling.slots), own) for own in (torch.device("cpu"), device))
     expected = gathering(q.float(), k.float(), v.float(), chosen, on_host)[:, tiling.slots >= 0]
     out = kernel(q.to(device), k.to(device), v.to(device), chosen.to(device), on_device).cpu()[:, tiling.slots >= 0]
-    if not (error := float((out.float() - expected).norm() / expected.norm())) <= 0.02:
-        raise ValueError(f"a trial run was off by {error:.1%}")
+    require_close(out, expected, 0.02)

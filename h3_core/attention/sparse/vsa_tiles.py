@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-TILE_SHAPES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}  # tokens in a tile: frames, down, across
+from ..pattern import Grid, Segment
 
-Grid = tuple[int, int, int]
-Segment = int | Grid  # that many tokens, or a video. The last is the clip's own.
+TILE_SHAPES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}  # tokens in a tile: frames, down, across
 
 
 @dataclass(frozen=True)

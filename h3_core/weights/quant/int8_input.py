@@ -1,4 +1,8 @@
-"""An int8 layer rounds its input anyway, so a rank can round its own tokens first and send half the bytes."""
+"""Sending a layer's input in int8. An int8 layer rounds its input anyway, so the sender can do it and halve the bytes.
+
+A LoRA beside the layer needs the unrounded input, but only for its small `down` matrices. So the sender applies those
+too, and their low-rank activations travel beside the codes.
+"""
 
 from __future__ import annotations
 
@@ -8,52 +12,67 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...ops.linear import FusedLinear
-from ...runtime.devices import QuantKernels
-from ...runtime.memory import chunks
-from .linear import QuantisedLinear, rotated
-from .schemes import INT8
-
-SCALE_BYTES = 4
+from ...ops.linear import Linear, LoraLinear
+from ...ops.reference import Ops
+from ...parallel.layout import int8_packet_sections
+from .linear import QuantisedLinear
 
 
 @dataclass(frozen=True)
-class Int8Activations:
-    group: int
-    layer: FusedLinear  # which takes input that is already rotated
+class Int8Input:
+    """Splits a linear layer in two: `pack` runs where the tokens are, and `project` where the weights are."""
+
+    layer: QuantisedLinear
+    lora: LoraLinear | None
+    ranks: Sequence[int]  # of each of the LoRA's updates
 
     @staticmethod
-    def of(layer: FusedLinear) -> Int8Activations | None:
-        """None unless every part rounds the same input. A LoRA beside the layer needs it whole."""
-        pieces = [piece for piece in layer.pieces if isinstance(piece, QuantisedLinear) and _rounds(piece)]
-        if len(pieces) < len(layer.pieces) or len({piece.scheme.group for piece in pieces}) > 1:
+    def of(layer: Linear) -> Int8Input | None:
+        """Return None for a layer that does not round its input, or whose LoRA needs all of it."""
+        lora = layer if isinstance(layer, LoraLinear) else None
+        base = lora.base if lora else layer
+        downs = lora.downs if lora else []
+        if (
+            not isinstance(base, QuantisedLinear)
+            or not base.takes_input_as_is
+            or base.bias is not None
+            or downs is None
+        ):
             return None
-        unrotated = [replace(piece, scheme=replace(piece.scheme, group=1)) for piece in pieces]
-        return Int8Activations(pieces[0].scheme.group, replace(layer, pieces=unrotated))
+        return Int8Input(base, lora, [len(down) for down in downs])
 
-    def pack(self, h: Tensor) -> Tensor:
-        """[tokens, width] -> int8 [tokens, width + 4]: each token's codes, and then its scale."""
-        packet = h.new_empty(len(h), h.shape[1] + SCALE_BYTES, dtype=torch.int8)
-        for tokens in chunks(len(h)):
-            own = rotated(h[tokens], self.group).float()
-            scale = (torch.linalg.vector_norm(own, torch.inf, -1, keepdim=True) / 127).clamp_(min=1e-30)
-            packet[tokens, :-SCALE_BYTES], packet[tokens, -SCALE_BYTES:] = (
-                (own / scale).round_(),
-                scale.view(torch.int8),
-            )
+    def _sections(self, tokens: int, dtype: torch.dtype) -> tuple[int, int, int]:
+        return int8_packet_sections(tokens, self.layer.codes.shape[1], sum(self.ranks), dtype.itemsize)
+
+    def packet_length(self, tokens: int, dtype: torch.dtype) -> int:
+        return sum(self._sections(tokens, dtype))
+
+    def _views(self, packet: Tensor, tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
+        """Return the packet's codes, its scales, and each update's low-rank activations."""
+        codes, scales, low_ranks = packet.split(self._sections(tokens, dtype))
+        width, rank = self.layer.codes.shape[1], sum(self.ranks)
+        return (
+            codes[: tokens * width].view(tokens, width),
+            scales.view(torch.float32)[:tokens, None],
+            low_ranks.view(dtype)[: tokens * rank].view(tokens, rank).split(list(self.ranks), dim=1) if rank else (),
+        )
+
+    def pack(self, h: Tensor, ops: Ops) -> Tensor:
+        """Turn [tokens, inputs] into a flat int8 packet."""
+        packet = h.new_empty(self.packet_length(len(h), h.dtype), dtype=torch.int8)
+        codes, scales, low_ranks = self._views(packet, len(h), h.dtype)
+        contents = *ops.quantise_int8(h, self.layer.scheme.group), *(self.lora.project_down(h) if self.lora else ())
+        for section, content in zip((codes, scales, *low_ranks), contents, strict=True):
+            section.copy_(content)
         return packet
 
-    def __call__(self, packet: Tensor, dtype: torch.dtype, room: Tensor | None = None) -> Sequence[Tensor]:
-        """Rounding what the codes stand for gives the codes again."""
-        scale = packet[:, -SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        x = packet.new_empty(len(packet), packet.shape[1] - SCALE_BYTES, dtype=dtype)
-        return self.layer(torch.mul(packet[:, :-SCALE_BYTES], scale, out=x), room)
-
-
-def _rounds(piece: QuantisedLinear) -> bool:
-    scheme = piece.scheme
-    return (
-        scheme.format == INT8
-        and QuantKernels.INT8 in piece.quant_kernels
-        and not (scheme.full_precision or scheme.smoothed)
-    )
+    def project(self, packet: Tensor, out: Tensor, ops: Ops) -> None:
+        """Write the layer's result for a packet's tokens to `out` [tokens, outputs]."""
+        codes, scales, low_ranks = self._views(packet, len(out), out.dtype)
+        if ops.int8_matmul is not None:
+            out.copy_(ops.int8_matmul(codes, scales, self.layer.codes, self.layer.scale, out.dtype))
+        else:  # The layer quantises the dequantised input again, which is lossless. It must not rotate it again.
+            unrotated = replace(self.layer, scheme=replace(self.layer.scheme, group=1))
+            unrotated(torch.mul(codes, scales, out=out.new_empty(codes.shape)), out)
+        if self.lora is not None:
+            self.lora.add_up_(out, low_ranks)

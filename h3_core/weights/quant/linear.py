@@ -18,8 +18,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from ...ops.convrot import rotate
 from ...ops.linear import matmul
 from ...runtime.devices import QuantKernels
+from ...runtime.memory import chunks
 from .schemes import INT8, NVFP4, STORAGE, Scheme
 
 NVFP4_BLOCK = 16  # inputs that share a scale
@@ -27,6 +29,7 @@ NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
 TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
 SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
+MAX_OUTPUT_VALUES = 2**31 - 1  # of one int8 matmul, so that no 32-bit offset can overflow
 
 Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
 
@@ -36,17 +39,6 @@ def _kitchen() -> Any:
     kitchen = importlib.import_module("comfy_kitchen")
     kitchen.disable_backend("triton")  # as in ComfyUI: it hangs some cards
     return kitchen
-
-
-@functools.cache
-def _rotation(group: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """ConvRot's Hadamard matrix: symmetric, its own inverse, and not in Sylvester's order."""
-    base = 1 - 2 * torch.eye(4).flip(0)
-    return (functools.reduce(torch.kron, [base] * round(math.log(group, 4))) / math.sqrt(group)).to(device, dtype)
-
-
-def rotated(x: Tensor, group: int) -> Tensor:
-    return x if group == 1 else (x.unflatten(-1, (-1, group)) @ _rotation(group, x.device, x.dtype)).flatten(-2)
 
 
 @functools.cache
@@ -145,18 +137,43 @@ class QuantisedLinear:
         """Rows of the ordinary matrix that an unsliced layer stands for."""
         if self.scheme.group == 1 and self.smoothing is None:
             return self._scaled(dtype, rows)
-        weight = rotated(self._scaled(torch.float32, rows), self.scheme.group)
+        weight = rotate(self._scaled(torch.float32, rows), self.scheme.group)
         return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
+
+    @property
+    def multiplies_int8(self) -> bool:
+        """Whether a call rounds its input to int8 and runs on the device's int8 kernel."""
+        scheme = self.scheme
+        return scheme.format == INT8 and QuantKernels.INT8 in self.quant_kernels and not scheme.full_precision
+
+    @property
+    def takes_input_as_is(self) -> bool:
+        """Whether the kernel gets the layer's input unchanged, so that work before the layer can be fused with it."""
+        return self.multiplies_int8 and self.smoothing is None and not any(self.margins)
+
+    def int8_linear(self, x: Tensor, **fused: Any) -> Tensor:
+        """Call comfy-kitchen's int8 kernel. `fused` are its arguments for work that it does in the same pass."""
+        rotation = {"convrot": True, "convrot_groupsize": self.scheme.group} if self.scheme.group > 1 else {}
+        # The scale is flat because the kernel for NVIDIA cards cannot expand a single one that has two axes.
+        scale = self.scale.view(-1)
+        return _kitchen().int8_linear(x.contiguous(), self.codes, scale, self.bias, x.dtype, **rotation, **fused)
+
+    def _in_int8(self, x: Tensor, out: Tensor | None) -> Tensor:
+        spans = chunks(len(x), MAX_OUTPUT_VALUES // len(self.codes))
+        if out is None and len(spans) == 1:
+            return self.int8_linear(x)
+        out = x.new_empty(len(x), len(self.codes)) if out is None else out
+        for tokens in spans:
+            out[tokens] = self.int8_linear(x[tokens])
+        return out
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         scheme = self.scheme
         has = QuantKernels.NONE if scheme.full_precision else self.quant_kernels
         x = x if self.smoothing is None else x * self.smoothing.to(x.dtype)
         x = F.pad(x, self.margins) if any(self.margins) else x
-        if scheme.format == INT8 and QuantKernels.INT8 in has:
-            rotation = {"convrot": True, "convrot_groupsize": scheme.group} if scheme.group > 1 else {}
-            y = _kitchen().int8_linear(x.contiguous(), self.codes, self.scale, self.bias, x.dtype, **rotation)
-            return y if out is None else out.copy_(y)
+        if self.multiplies_int8:
+            return self._in_int8(x, out)
         aligned = all(side % 16 == 0 for side in self.codes.shape)
         if scheme.format == "float8_e4m3fn" and QuantKernels.FLOAT8 in has and self.input_scale is not None and aligned:
             codes = _kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
@@ -166,7 +183,7 @@ class QuantisedLinear:
         elif QuantKernels.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
             y = self._in_four_bits(x, tiles)
         else:
-            return matmul(rotated(x, scheme.group), self._scaled(x.dtype), self.bias, out)
+            return matmul(rotate(x, scheme.group), self._scaled(x.dtype), self.bias, out)
         y = y if self.bias is None else y.add_(self.bias)
         return y if out is None else out.copy_(y)
 

@@ -43,6 +43,8 @@ def watch(module, name, folder):
             raise sys.modules["torch"].OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if action == "raise":
             raise RuntimeError("an injected fault")
+        if action == "slip":
+            raise TypeError("an injected mistake")
         if action == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         while action == "hold" and json.loads((folder / "fault").read_text()):

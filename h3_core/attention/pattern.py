@@ -1,0 +1,97 @@
+"""An attention pattern says which keys each query sees. The kernel that computes dense attention is chosen apart."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..runtime.devices import Device
+from .kernel import Attend
+
+Grid = tuple[int, int, int]  # of a video's tokens: frames, down, across
+Segment = (
+    int | Grid
+)  # of the packed sequence: that many tokens, or a video. The last two are the clip's audio and video.
+
+
+def token_count(segments: Sequence[Segment]) -> int:
+    return sum(segment if isinstance(segment, int) else math.prod(segment) for segment in segments)
+
+
+class Position(NamedTuple):
+    """Where in a run an attention call is."""
+
+    step: int = 0
+    sigma: float = 1.0  # the video's
+    block_index: int = 0
+
+
+class PatternAttention(Protocol):
+    """A pattern, built for one sequence on one device."""
+
+    tile_of_token: Tensor | None  # which row of the coarse result each token takes, for a pattern that has one
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, position: Position) -> tuple[Tensor, Tensor | None]:
+        """Attend over the whole sequence, for some heads. Each is [tokens, heads, D], and so is the result.
+
+        The second result is VSA's coarse one, [tiles, heads, D], which a block's gate adds to the first.
+        """
+
+
+class Pattern(ABC):
+    """The settings of a pattern. A subclass is a frozen dataclass, which travels whole to the workers."""
+
+    supports_ring: ClassVar[bool] = False  # Ring sees only a part of the keys at a time
+
+    @abstractmethod
+    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> str | None:
+        """Choose the pattern's own kernel on a worker, and return what the report calls it."""
+
+    @abstractmethod
+    def build(
+        self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int
+    ) -> PatternAttention | None:
+        """Prepare for one sequence. `dense` serves the queries, steps and blocks that see every key."""
+
+    @abstractmethod
+    def density(self, segments: Sequence[Segment]) -> float:
+        """Return its work as a share of dense attention's, for the planner."""
+
+    @abstractmethod
+    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+        """Return the memory that a call needs beside q, k, v and the result, for the planner."""
+
+    @abstractmethod
+    def report(self) -> dict[str, Any]:
+        """Return its entries in a run's report."""
+
+
+@dataclass(frozen=True)
+class Dense(Pattern):
+    """Every query sees every key. The dense kernel does it all, so there is nothing to build."""
+
+    supports_ring: ClassVar[bool] = True
+
+    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> None:
+        return None
+
+    def build(
+        self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int
+    ) -> None:
+        return None
+
+    def density(self, segments: Sequence[Segment]) -> float:
+        return 1.0
+
+    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+        return 0
+
+    def report(self) -> dict[str, Any]:
+        return {}
+
+
+DENSE = Dense()

@@ -1,0 +1,79 @@
+"""Describing a checkpoint and a run to the planner."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..architecture import DiTConfig, Part
+from ..attention.config import AttentionConfig
+from ..attention.pattern import Segment, token_count
+from ..cache.config import CacheConfig
+from ..checkpoint.checkpoint import Checkpoint
+from ..planner.cost_model import Workload
+from ..weights.lora.adapter import Adapter
+from ..weights.quant.schemes import INT8
+
+QKV_LAYERS = r"blocks\.\d+\.attn\.qkv_proj"
+BLOCK_LAYERS = r"blocks\.\d+\.(attn|mlp)\."
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """As much of a run as planning needs."""
+
+    segments: Sequence[Segment]  # of its longest sequence
+    attention: AttentionConfig = field(default_factory=AttentionConfig)
+    loras: Sequence[Adapter] = ()
+    cache: CacheConfig | None = None
+    sequences: int = 1  # each has a cache of its own
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """As much of a DiT's file as planning needs."""
+
+    dit: DiTConfig
+    stored: torch.dtype
+    weight_bytes: float  # per weight of its blocks, in the file
+    int8: bool = False  # its QKV projections round their input to int8, on a device with the kernel
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "ModelSummary":
+        dit = checkpoint.dit
+        component = checkpoint.components[Part.DIT]
+        weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
+        schemes = [scheme for name, scheme in component.schemes.items() if re.match(QKV_LAYERS, name)]
+        int8 = bool(schemes) and all(
+            scheme.format == INT8 and not scheme.full_precision and not scheme.smoothed for scheme in schemes
+        )
+        return ModelSummary(dit, component.dtype, component.bytes_in(BLOCK_LAYERS) / weights, int8)
+
+    def workload(self, value_bytes: int, run: RunSummary) -> Workload:
+        lora_rank = _qkv_lora_rank(run.loras, self.dit.blocks)
+        return Workload(
+            dit=self.dit,
+            tokens=token_count(run.segments),
+            value_bytes=value_bytes,
+            weight_bytes=self.weight_bytes if self.weight_bytes < value_bytes else None,
+            lora_bytes=sum(lora.bytes_in(BLOCK_LAYERS) for lora in run.loras),
+            kept_states=run.cache.kept_states * run.sequences if run.cache else 0,
+            attention=run.attention,
+            segments=tuple(run.segments),
+            int8=self.int8 and lora_rank is not None,
+            qkv_lora_rank=lora_rank or 0,
+        )
+
+
+def _qkv_lora_rank(loras: Sequence[Adapter], blocks: int) -> int | None:
+    """Return the LoRAs' summed rank on a block's QKV projection, or None if one adds a full matrix to it."""
+    downs = [
+        change.down
+        for lora in loras
+        for name, changes in lora.changes.items()
+        if re.match(QKV_LAYERS, name)
+        for change in changes
+    ]
+    ranks = [down.shape[0] for down in downs if down is not None]
+    return sum(ranks) // blocks if len(ranks) == len(downs) else None

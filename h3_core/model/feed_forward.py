@@ -1,0 +1,21 @@
+"""The SwiGLU feed-forward layer, which the DiT and the video decoder share."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..ops.linear import Linear
+from ..ops.reference import Ops
+from ..weights.quant.linear import QuantisedLinear
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    fc1: Linear  # to the gate and the value, side by side
+    fc2: Linear
+
+    def __call__(self, h: Tensor, ops: Ops) -> Tensor:
+        if isinstance(self.fc2, QuantisedLinear) and self.fc2.takes_input_as_is:
+            # The int8 kernel applies SwiGLU as it quantises, so the activation is never written to memory.
+            return self.fc2.int8_linear(self.fc1(h), input_act="swiglu")
+        return self.fc2(ops.swiglu(self.fc1(h)))

@@ -1,0 +1,149 @@
+"""A worker's side of a run of the DiT: load it, set its sequences up, and predict step by step."""
+
+import hashlib
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ..attention import registry as attention_registry
+from ..attention.kernel import Attend
+from ..cache.block_cache import Decision, StepCache
+from ..model.adaln import TIME_LAYERS, AdaLNTable
+from ..model.dit import DiT, offloaded_blocks
+from ..model.forward_context import ForwardContext
+from ..model.packing import Packing
+from ..model.sequence_setup import set_up_sequence
+from ..ops import registry as ops_registry
+from ..parallel.mesh import ProcessGroups
+from ..parallel.tensor_parallel import TPShard
+from ..rpc import requests
+from ..rpc.run_config import RunConfig
+from ..runtime.devices import Device
+from ..weights.loader import Weights
+from ..weights.lora.sharding import Patches
+from .model_cache import ModelCache
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    ctx: ForwardContext
+    cache: StepCache | None
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Everything that lives from LoadDiT to EndRun."""
+
+    config: RunConfig
+    dit: DiT
+    weights: Weights
+    adaln: AdaLNTable
+    dense: Attend
+    ops: ops_registry.ChosenOps
+    sequences: dict[int, _Sequence] = field(default_factory=dict)  # by slot
+
+    def describe(self) -> requests.LoadedDiT:
+        return requests.LoadedDiT(self.dit.blocks.streamed, self.ops.providers)
+
+
+class DiTRunner:
+    def __init__(self, device: Device, models: ModelCache, groups: ProcessGroups) -> None:
+        self._device = device
+        self._models = models
+        self._groups = groups
+        self._loaded: _Run | None = None
+
+    @property
+    def _run(self) -> _Run:
+        assert self._loaded is not None, "LoadDiT must come first"
+        return self._loaded
+
+    def drop_run(self) -> None:
+        self._loaded = None
+
+    def choose_attention(self, request: requests.ChooseAttention) -> requests.KernelChoice:
+        attention, dtype, head_dim = request.attention, request.dtype, request.head_dim
+        kernel, _ = attention_registry.choose(
+            attention.kernel, self._device, dtype, head_dim, request.need_lse, request.previous
+        )
+        return requests.KernelChoice(
+            kernel.label, kernel.lse, attention.pattern.describe(self._device, dtype, head_dim)
+        )
+
+    def load(self, request: requests.LoadDiT) -> requests.LoadedDiT:
+        self.drop_run()
+        config, models, device = request.config, self._models, self._device
+        entry = models[config.model]
+        dit_config, weights = entry.read(config.dtype)
+        weights = replace(weights, patches=Patches([models.adapter(lora, dit_config) for lora in config.loras]))
+        _, dense = attention_registry.choose(
+            config.attention.kernel,
+            device,
+            config.dtype,
+            dit_config.head_dim,
+            config.layout.ring > 1,
+            request.dense_kernel,
+        )
+
+        shard = TPShard.of(config.layout, self._groups.rank, dit_config)
+        blocks = entry.keep("blocks", (config.dtype, shard), lambda: offloaded_blocks(dit_config, weights, shard))
+        blocks.patch(weights.patches)
+        models.retry_on_oom(lambda: models.make_room(request.activation_bytes, blocks))
+
+        adaln_key = config.dtype, weights.patches.identity(TIME_LAYERS)
+        adaln = entry.keep("modulation", adaln_key, lambda: AdaLNTable(dit_config, weights))
+        models.retry_on_oom(lambda: adaln.plan(request.times), blocks)
+
+        ops = models.retry_on_oom(lambda: ops_registry.choose(device, config.dtype, dit_config), blocks)
+        self._loaded = _Run(config, DiT(dit_config, weights, blocks, request.pdd_mix), weights, adaln, dense, ops)
+        return self._loaded.describe()
+
+    def reserve(self, request: requests.ReserveMemory) -> requests.LoadedDiT:
+        blocks = self._run.dit.blocks
+        self._models.retry_on_oom(lambda: self._models.make_room(request.activation_bytes, blocks))
+        return self._run.describe()
+
+    def begin(self, request: requests.BeginSequence) -> requests.Shard:
+        run, config = self._run, self._run.config
+        run.sequences.pop(request.slot, None)
+        packing = Packing(request.conditioning, request.shape)
+        premises = config, request.shape, packing.segments, packing.runs(range(len(packing)))
+        self._groups.agree(hashlib.sha256(repr(premises).encode()).digest())
+        mesh = self._groups.mesh(config.layout)
+
+        def set_up() -> ForwardContext:
+            head_dim = run.dit.config.head_dim
+            pattern = config.attention.pattern.build(packing.segments, run.dense, self._device, config.dtype, head_dim)
+            text = request.conditioning.text
+            return set_up_sequence(run.dit, run.weights, text, packing, mesh, run.dense, pattern, run.ops.ops)
+
+        ctx = self._models.retry_on_oom(set_up, run.dit.blocks)
+        video, audio = ctx.video_tokens, ctx.audio_tokens
+        cache = None
+        if config.cache is not None:
+            streams = len(ctx.conditions), len(audio), len(video)
+            cache = StepCache(config.cache, streams, self._groups.world.all_reduce)
+        run.sequences[request.slot] = _Sequence(ctx, cache)
+        return requests.Shard((video.start, video.stop), (audio.start, audio.stop))
+
+    def predict(self, request: requests.Predict) -> requests.Prediction:
+        run = self._run
+        sequence = run.sequences[request.slot]
+        cache = sequence.cache
+        ctx = sequence.ctx.at_step(request.step, request.sigma)
+        schedule = partial(cache.schedule, request.step, len(run.dit.blocks)) if cache else None
+        modulation = run.adaln.at(request.times)
+        video, audio = request.video.to(self._device.torch), request.audio.to(self._device.torch)
+
+        started = time.perf_counter()
+        video, audio = run.dit(video, audio, modulation, ctx, schedule)
+        self._device.synchronize()
+        seconds = time.perf_counter() - started
+
+        if run.config.layout.place(self._groups.rank).tensor:  # the first of its tensor group returns the same tokens
+            video, audio = video[:0], audio[:0]
+        return requests.Prediction(video.cpu(), audio.cpu(), cache.decision if cache else Decision(False), seconds)
+
+    def end(self, request: requests.EndRun) -> None:
+        self.drop_run()
+        self._device.release()
