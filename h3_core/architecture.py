@@ -51,11 +51,11 @@ class DiTConfig:
     # It may also hold a basis that maps those back to the unpruned embedding. This is that embedding's width, or 0.
     time_basis: int = 0
     output_heads: int = 1  # a model distilled by PDD has several copies of its output layers
-    gated: bool = False  # each block has a layer that gates the coarse branch of video sparse attention (VSA)
+    has_vsa_gates: bool = False  # each block gates the coarse branch of video sparse attention (VSA)
 
     def block_weights(self, heads: int, ffn: int) -> int:
         """Count the weights in one block's matrices, given its attention heads and feed-forward channels."""
-        attention_matrices = 5 if self.gated else 4  # q, k, v and the output, and perhaps VSA's gate
+        attention_matrices = 5 if self.has_vsa_gates else 4  # q, k, v and the output, and perhaps VSA's gate
         return self.hidden * (attention_matrices * heads * self.head_dim + 3 * ffn)
 
 

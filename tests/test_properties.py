@@ -178,7 +178,7 @@ def test_any_header_reads_as_safetensors_reads_it_or_stays_inside_its_file(chanc
 @pytest.mark.parametrize("kind", ["PDD", "V2", "PREVIEW"])
 def test_any_contract_gives_the_falling_schedule_that_it_states(chance, checkpoint, kind):
     dit = checkpoint.components[Part.DIT]
-    dit = replace(dit, config=replace(dit.config, gated=True, output_heads=32 if kind == "PDD" else 1))
+    dit = replace(dit, config=replace(dit.config, has_vsa_gates=True, output_heads=32 if kind == "PDD" else 1))
 
     def attempt():
         values = damaged(vars(fasth3)[kind], chance)

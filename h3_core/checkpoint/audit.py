@@ -22,14 +22,14 @@ from ..weights.quant.schemes import Scheme
 
 
 def needed_tensors(
-    config: Config, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]
+    config: Config, qkv: FusedOrder, swiglu_order: FusedOrder, schemes: Mapping[str, Scheme]
 ) -> dict[str, tuple[int, ...]]:
     """Return the name and shape of every tensor that a network needs.
 
     It builds the network on the meta device and records what the constructors ask for. Whatever a network loads
     lazily has to be asked for here.
     """
-    inventory = Inventory(qkv, gated, schemes)
+    inventory = Inventory(qkv, swiglu_order, schemes)
     weights = Weights(inventory, torch.device("meta"), torch.float32)
     match config:
         case DiTConfig():
@@ -59,7 +59,7 @@ def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
     The result does not depend on how the transformer's file is laid out or quantised.
     """
     # A LoRA changes all PDD heads alike, and may bring the VSA gates that the transformer lacks.
-    config = replace(config, output_heads=1, gated=True)
+    config = replace(config, output_heads=1, has_vsa_gates=True)
     with_fused_qkv = needed_tensors(config, FusedOrder.STACKED, FusedOrder.STACKED, {})
     with_separate_qkv = needed_tensors(config, FusedOrder.SEPARATE, FusedOrder.STACKED, {})
     return with_fused_qkv | with_separate_qkv
@@ -67,7 +67,7 @@ def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
 
 def audit(component: Component) -> None:
     """Raise unless the component holds every tensor that its network needs, at the right shape, and no other."""
-    needed = needed_tensors(component.config, component.qkv, component.gated, component.schemes)
+    needed = needed_tensors(component.config, component.qkv, component.swiglu_order, component.schemes)
     present = {name: stored.shape for name, stored in component.tensors.items()}
     for name, shape in needed.items():
         # Weight normalisation stores a weight as a length, NAME_g, and a direction, NAME_v.

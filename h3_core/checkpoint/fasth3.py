@@ -136,9 +136,9 @@ def _parse_dmd_contract(contract: Contract, name: str, config: DiTConfig, shifts
     video_shift = _read_shift(contract, "video", shifts[0], default=shifts[0] or VIDEO_SHIFT)
     audio_shift = _read_shift(contract, "audio", shifts[1], default=shifts[1] or AUDIO_SHIFT)
     spec = dmd_spec(name, timesteps, video_shift, audio_shift)
-    if config.gated and "attention_backend" in contract.fields:
+    if config.has_vsa_gates and "attention_backend" in contract.fields:
         contract.require("attention_backend", VSA_BACKEND, ", since the transformer has its gates")
-    if config.gated or contract.fields.get("attention_backend") == VSA_BACKEND:
+    if config.has_vsa_gates or contract.fields.get("attention_backend") == VSA_BACKEND:
         # If the contract leaves out the sparsity, it is known only for the Preview.
         default_sparsity = PREVIEW_SPARSITY if timesteps == PREVIEW_TIMESTEPS else None
         return _with_vsa_settings(contract, spec, DMD_TILE, default_sparsity)
@@ -176,18 +176,18 @@ def _guess_without_contract(dit: Component, name: str, config: DiTConfig, shifts
                 f"{dit.path} has pdd_steps={config.output_heads}, but no {CONTRACT_FILE}. Download that with it."
             )
         edges = tuple(range(0, PDD_HEAD_COUNT + 1, PDD_HEADS_PER_STEP))
-        if not config.gated:
+        if not config.has_vsa_gates:
             return pdd_spec(name, PDDHeads(edges)), "32 heads and no gates, as when a PDD-Acc LoRA is merged"
         spec = pdd_spec(name, PDDHeads(edges, OMNIREF_TOP_SIGMA))
         spec = replace(spec, task=REFERENCES, sparse=True, tile=128, sparsity=0.9, ref_keep_rate=0.1)
         return spec, "32 heads and gates, as FastH3 OmniRef has"
     bare_name = re.sub(r"[^a-z0-9]", "", Path(name).name.lower())
-    if "fasth3" in bare_name and "8stepv2" in bare_name and config.gated:
+    if "fasth3" in bare_name and "8stepv2" in bare_name and config.has_vsa_gates:
         spec = dmd_spec(name, V2_TIMESTEPS, video_shift=10.0)
         return replace(spec, sparse=True, tile=DMD_TILE, sparsity=0.8), "from its name, which is FastH3 8-Step V2's"
     if "fasth3" in bare_name and "4step" in bare_name:
-        return preview_spec(name, sparse=config.gated), "from its name, which is FastH3 4-step's"
-    return DistillSpec(name, None, shifts[0] or VIDEO_SHIFT, shifts[1] or AUDIO_SHIFT, sparse=config.gated), ""
+        return preview_spec(name, sparse=config.has_vsa_gates), "from its name, which is FastH3 4-step's"
+    return DistillSpec(name, None, shifts[0] or VIDEO_SHIFT, shifts[1] or AUDIO_SHIFT, sparse=config.has_vsa_gates), ""
 
 
 def _decide_head_layout(dit: Component, override: str) -> tuple[str, str]:

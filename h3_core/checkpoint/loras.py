@@ -44,7 +44,7 @@ def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
     alpha = None if lora.alpha is None else positive_number("A LoRA's alpha", lora.alpha)
     address = LoraAddress(str(path), strength, alpha, checkpoint.variant)
     adapter = open_adapter(path, address, checkpoint.dit, patchable_tensors(checkpoint.dit))
-    if adapter.has_vsa_gates and not checkpoint.dit.gated and not recipe_of(adapter).sparse:
+    if adapter.has_vsa_gates and not checkpoint.dit.has_vsa_gates and not recipe_of(adapter).sparse:
         raise H3Error(f"{path} has gates for sparse attention, but is no FastH3 release. Use FastVideo's own file.")
     return adapter
 

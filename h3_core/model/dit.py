@@ -42,7 +42,7 @@ class Attention:
         # FastH3 has a gate for the coarse result of its sparse attention, in its checkpoint or in a LoRA.
         self.coarse_gate = (
             weights.linear("to_gate_compress", config.hidden, inner, rows=channels)
-            if config.gated
+            if config.has_vsa_gates
             else weights.added("to_gate_compress", channels)
         )
 

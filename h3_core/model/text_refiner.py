@@ -18,7 +18,7 @@ class TextRefiner:
     """Its blocks are the DiT's without AdaLN and RoPE. It runs once a run, so each is built and then dropped."""
 
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
-        self._config = replace(config, gated=False)
+        self._config = replace(config, has_vsa_gates=False)
         self._refiner = weights.at("token_refiner")
         self.project = weights.linear("condition_proj", config.text_dim, config.hidden, bias=True)
         self.norm = RMSNorm(self._refiner.at("final_norm"), config.hidden, config.final_norm_eps)

@@ -278,7 +278,8 @@ def _attention_values(layout: Layout, share: _Share, work: Workload) -> int:
         values += 3 * local
     if layout.ring > 1:  # the keys and values in use, those arriving, and the float32 result
         values += 4 * max(layout.ring_tokens(work.tokens)) * share.attended + gathered * 4 // work.value_bytes
-    if dit.gated or not isinstance(work.attention.pattern, Dense):  # the input of the coarse gate, which a LoRA may add
+    if dit.has_vsa_gates or not isinstance(work.attention.pattern, Dense):
+        # The input of the coarse gate, which a LoRA may add.
         values += share.tokens * dit.hidden
     heads = share.attended // dit.head_dim
     workspace = work.attention.pattern.workspace_bytes(work.segments, heads, dit.head_dim, work.value_bytes)

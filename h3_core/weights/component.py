@@ -48,7 +48,7 @@ class Component:
     schemes: dict[str, Scheme]  # how each quantised layer is stored, by the layer's name
     metadata: dict[str, str]
     qkv: FusedOrder
-    gated: FusedOrder  # the order of SwiGLU's gate and value
+    swiglu_order: FusedOrder  # the order of SwiGLU's gate and value
     provenance: str  # for the log: the layout, what decided the QKV order, and the quantised formats
     digest: str  # the same for copies of the same weights, on any machine
     stamps: dict[Path, tuple[int, int] | None]  # each file's `file_stamp` when it was opened
@@ -102,9 +102,9 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
         schemes=schemes,
         metadata=header.metadata,
         qkv=qkv,
-        gated=naming.gated,
+        swiglu_order=naming.swiglu_order,
         provenance=", ".join(provenance),
-        digest=_digest((config, qkv, naming.gated, sorted(schemes.items())), tensors),
+        digest=_digest((config, qkv, naming.swiglu_order, sorted(schemes.items())), tensors),
         stamps={file: file_stamp(file) for file in files},
     )
 

@@ -114,7 +114,7 @@ def _dit(header: HeaderView) -> DiTConfig:
         time_table=table_rows,
         time_basis=header.dim(1, "adaln_basis") if pruned and "adaln_basis" in header.tensors else 0,
         output_heads=output_heads,
-        gated="blocks.0.attn.to_gate_compress.weight" in header.tensors,
+        has_vsa_gates="blocks.0.attn.to_gate_compress.weight" in header.tensors,
         rope_frequencies=frequencies,
         norm_eps=get(positive, DiTConfig.norm_eps, "norm_eps"),
         qk_norm_eps=get(positive, DiTConfig.qk_norm_eps, "qk_norm_eps"),

@@ -30,7 +30,7 @@ class Naming:
     renames: tuple[tuple[str, str], ...] = ()  # regular expressions and their replacements, applied in order
     unused: str | None = None  # a regular expression for the internal names of tensors that H3 never reads
     qkv: FusedOrder | None = FusedOrder.STACKED  # None if files with these names come in more than one order
-    gated: FusedOrder = FusedOrder.STACKED  # the order of SwiGLU's gate and value
+    swiglu_order: FusedOrder = FusedOrder.STACKED  # the order of SwiGLU's gate and value
 
     def translate(self, name: str) -> str | None:
         """Return a tensor's internal name, or None if H3 never reads it."""
@@ -74,7 +74,7 @@ DIFFUSERS_DIT = Naming(
         (r"^audio_proj_out\.", "final_layer.audio_out."),
     ),
     qkv=FusedOrder.SEPARATE,
-    gated=FusedOrder.REVERSED,
+    swiglu_order=FusedOrder.REVERSED,
 )
 NAMINGS = (
     Naming(Part.DIT, "native", "video_patch_proj.weight", qkv=None),
@@ -106,7 +106,7 @@ NAMINGS = (
             (r"\.ff\.net\.2\.", ".ff.w2."),
         ),
         qkv=FusedOrder.SEPARATE,
-        gated=FusedOrder.REVERSED,
+        swiglu_order=FusedOrder.REVERSED,
     ),
     # Audio is encoded to the posterior's mean, so the layer that gives its log standard deviation is never needed.
     Naming(Part.AUDIO_VAE, "native", "pre_block.attn.zero_k_bias", unused=r"logs_proj\."),

@@ -29,7 +29,7 @@ Widen = Callable[[int], Linear | None]
 
 class TensorSource(Protocol):
     qkv: FusedOrder
-    gated: FusedOrder
+    swiglu_order: FusedOrder
     schemes: Mapping[str, Scheme]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
@@ -41,7 +41,7 @@ class OnDisk:
     """Gives a component's tensors as views of its files."""
 
     def __init__(self, component: Component) -> None:
-        self.qkv, self.gated = component.qkv, component.gated
+        self.qkv, self.swiglu_order = component.qkv, component.swiglu_order
         self.schemes: Mapping[str, Scheme] = component.schemes
         self._tensors, self._mapper = component.tensors, Mapper()
 
@@ -60,8 +60,8 @@ class OnDisk:
 class Inventory:
     """Lists the tensors that it is asked for, and gives meta tensors in their place."""
 
-    def __init__(self, qkv: FusedOrder, gated: FusedOrder, schemes: Mapping[str, Scheme]) -> None:
-        self.qkv, self.gated, self.schemes = qkv, gated, schemes
+    def __init__(self, qkv: FusedOrder, swiglu_order: FusedOrder, schemes: Mapping[str, Scheme]) -> None:
+        self.qkv, self.swiglu_order, self.schemes = qkv, swiglu_order, schemes
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -280,7 +280,7 @@ class Weights:
         self, name: str, inputs: int, width: int, *, bias: bool = False, keep: range | None = None
     ) -> Linear:
         """Return SwiGLU's first layer, for the channels in `keep` or all of them. Its outputs start with the gate."""
-        return self._fused(name, self.source.gated, inputs, 2, width, 1, bias, keep).layer
+        return self._fused(name, self.source.swiglu_order, inputs, 2, width, 1, bias, keep).layer
 
     def _fused(
         self,

@@ -172,8 +172,8 @@ def _match_layers(
             name, key, up = entries[role]
             down = entries[Role.DOWN].stored if role is Role.UP else None
             target = f"{layer}.bias" if role is Role.DIFF_BIAS else f"{layer}.weight"
-            changes_absent_gate = VSA_GATE_LAYER in target and not dit.gated and role is not Role.VSA_GATE
-            if role is Role.VSA_GATE and dit.gated:
+            changes_absent_gate = VSA_GATE_LAYER in target and not dit.has_vsa_gates and role is not Role.VSA_GATE
+            if role is Role.VSA_GATE and dit.has_vsa_gates:
                 problems[key.layer_in_file] = (
                     "It brings FastH3's gates, and this one has its own. Use MiniMax-H3 itself"
                 )
