@@ -126,7 +126,8 @@ def _access(tensor, writes, name):
 def _origin(code):
     if "comfy_kitchen/backends/eager" in code.co_filename:  # the CUDA backend also borrows helpers from there
         return "eager" if code.co_name in sys.modules["comfy_kitchen.backends.eager"].__all__ else "library"
-    return "library" if "site-packages" in code.co_filename or "simulated_gpu/worker" in code.co_filename else "caller"
+    libraries = "site-packages/", "comfy_kitchen/", "simulated_gpu/worker/"
+    return "library" if any(library in code.co_filename for library in libraries) else "caller"
 
 
 def _caller():
