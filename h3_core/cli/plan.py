@@ -1,5 +1,6 @@
 """`h3-pool plan`: the planner's choice and its rivals, for this machine or for one that is only described."""
 
+import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -39,9 +40,12 @@ from ..runtime.memory import GIB, budgets, size_text
 from ..sampling.distillation import DistillSpec, governing
 from ..sampling.schedule import STEPS
 from ..weights.lora.adapter import Adapter
+from . import flags
+from .flags import LINK_GB, NETWORK_GB
+from .options import cache_config
 from .table import table
 
-LINK_GB, NETWORK_GB = 12.0, 1.25
+SUMMARY = "show the layout that would be chosen, and its cost"
 UPLOAD_GB = 6.0  # assumed of a described card, for memory that is not page-locked
 PROCESS_BYTES = 2 * GIB  # an allowance of host memory for Python, torch and a device's runtime
 PROMPT_TOKENS = 256
@@ -67,6 +71,30 @@ NAMED = {  # the published sets, so that nothing has to be downloaded to plan fo
         ModelSummary(PUBLISHED_DIT, torch.bfloat16, 1.0006, int8=True), int(37.3 * GIB), *_OTHERS, int(2.26 * GIB)
     ),
 }
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", help="a path; or a published set that need not be here: default (int8), or bf16 (if none is given)"
+    )
+    flags.add_groups(
+        parser,
+        files=flags.PARTS | flags.LORA,
+        size=flags.SIZE,
+        pool=flags.DEVICES | flags.LAYOUT,
+        cache=flags.CACHE,
+        described=flags.DESCRIBED,
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    files = files_of(arguments.model, flags.given(arguments, flags.PARTS), arguments.loras or ())
+    size = flags.given(arguments, flags.SIZE)
+    layout = flags.given(arguments, flags.LAYOUT)
+    devices = flags.given(arguments, flags.DEVICES)
+    described = flags.given(arguments, flags.DESCRIBED)
+    print(advise(files, size, layout, devices, described, cache_config(arguments)))
+    return 0
 
 
 def files_of(model: str | None, parts: dict[str, Any], loras: Sequence[Lora]) -> Files:

@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 
 from h3_core import H3, CacheConfig, H3Error, Keyframe, Lora, cli
-from h3_core.cli import app
 from support import ROOT, runs
 from support.media import read_mp4
 
@@ -63,7 +62,7 @@ def test_flags_mean_what_the_python_names_do(pools, checkpoint, diffusers_folder
     ].std()
 
 
-def test_reference_flags_keep_their_order(monkeypatch, no_workers):
+def test_reference_flags_keep_their_order(monkeypatch, no_workers, capsys):
     def generate(self, prompt, conditions, **options):
         raise H3Error(
             repr([(own.kind, own.source, own.short_edge) for own in conditions]) + str(options["vsa_sparsity"])
@@ -71,9 +70,9 @@ def test_reference_flags_keep_their_order(monkeypatch, no_workers):
 
     monkeypatch.setattr(H3, "generate", generate)
     flags = "--reference-video a@b.mp4 --reference-image c.png@2048 --reference-audio d@1 --vsa-sparsity 0.5"
-    with pytest.raises(H3Error) as caught:
-        app._generate(app._parser().parse_args(f"generate --model demo --prompt a {flags}".split()))
-    assert str(caught.value) == "[('video', 'a@b.mp4', None), ('image', 'c.png', 2048), ('audio', 'd@1', None)]0.5"
+    assert cli.main(f"generate --model demo --prompt a {flags}".split()) == 1
+    expected = "[('video', 'a@b.mp4', None), ('image', 'c.png', 2048), ('audio', 'd@1', None)]0.5"
+    assert capsys.readouterr().err.splitlines()[-1] == f"h3-pool: {expected}"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,188 @@
+"""The flags that commands share, as tables of `add_argument` options.
+
+A flag has the name of the Python argument that it sets. `options.py` turns the parsed flags into those arguments.
+"""
+
+import argparse
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..architecture import Part
+from ..cache.config import PRESETS
+from ..checkpoint.fasth3 import HEAD_LAYOUTS
+from ..checkpoint.loras import Lora
+from ..engine.execution import ATTENTIONS, DTYPES
+from ..inputs.conditions import Keyframe
+from ..inputs.references import OFFICIAL_SHORT_EDGE, Reference
+from ..parallel.mesh import TRANSPORTS
+from ..rpc.auth import LISTEN_VARIABLE
+from ..runtime.devices import EXAMPLES, REMOTE
+from ..sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
+from ..sampling.schedule import AUDIO_SHIFT, STEPS, VIDEO_SHIFT
+from ..weights import folders
+from ..weights.component import QKV_LAYOUTS
+
+Flags = dict[str, dict[str, Any]]
+LINK_GB = 12.0
+NETWORK_GB = 1.25
+
+
+def add_groups(parser: argparse.ArgumentParser, **groups: Flags) -> None:
+    """Add each table of flags to a command, under its own heading in the help."""
+    for title, flags in groups.items():
+        group = parser.add_argument_group(title)
+        for name, options in flags.items():
+            group.add_argument(f"--{name.replace('_', '-')}", **options)
+
+
+def given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    """Return the values of those flags in a table that the user gave, so that the others keep Python's defaults."""
+    return {name: value for name, value in vars(arguments).items() if name in flags and value is not None}
+
+
+def _parse_numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def _parse_keyframe(text: str) -> Keyframe:
+    """Parse IMAGE[@FRAME]. An @ that no number follows is part of the file's name."""
+    path, _, frame = text.rpartition("@")
+    if path and frame.removeprefix("-").isdecimal():
+        return Keyframe(path, int(frame))
+    return Keyframe(text)
+
+
+def _parse_reference(kind: str, text: str) -> Callable[[], Reference]:
+    """Parse FILE[@SHORT_EDGE] into a function that makes the reference.
+
+    The reference is made after parsing, so that a bad value gets its own message instead of argparse's.
+    """
+    if kind == "audio":
+        return partial(Reference.audio, text)
+    make = Reference.image if kind == "image" else Reference.video
+    path, _, short_edge = text.rpartition("@")
+    if path and short_edge.isdecimal():
+        return partial(make, path, short_edge=int(short_edge))
+    return partial(make, text)
+
+
+def _parse_lora(text: str) -> Lora:
+    """Parse FILE[@STRENGTH[,ALPHA]]."""
+    match = re.fullmatch(r"(.+)@([-+]?[0-9]*\.?[0-9]+)(?:,([0-9]*\.?[0-9]+))?", text)
+    if not match:
+        return Lora(text)
+    path, strength, alpha = match.groups()
+    return Lora(path, float(strength), float(alpha) if alpha else None)
+
+
+def _reference_flag(kind: str, summary: str) -> dict[str, Any]:
+    """Describe the flag for one kind of reference. All three append to one list, which keeps their order."""
+    return {
+        "type": partial(_parse_reference, kind),
+        "action": "append",
+        "dest": "references",
+        "metavar": "FILE" if kind == "audio" else "FILE[@SHORT_EDGE]",
+        "help": f"{summary}; references keep their order",
+    }
+
+
+PARTS: Flags = {
+    part.value: {"help": "file or folder (default: the model folder's own)"} for part in Part if part is not Part.DIT
+}
+LORA: Flags = {
+    "lora": {
+        "type": _parse_lora,
+        "action": "append",
+        "dest": "loras",
+        "metavar": "FILE[@STRENGTH[,ALPHA]]",
+        "help": "may repeat; a Turbo LoRA brings its steps and shifts",
+    }
+}
+FILES: Flags = {
+    **PARTS,
+    "tokenizer": {"help": "folder (default: found beside the text encoder or in ComfyUI)"},
+    "variant": {"choices": folders.VARIANTS, "help": "which of a folder's two transformers to use"},
+    "qkv_layout": {"choices": QKV_LAYOUTS, "help": "row order of a single transformer file"},
+    "head_layout": {"choices": HEAD_LAYOUTS, "help": "how a PDD checkpoint stores its heads"},
+}
+DEVICES: Flags = {
+    "devices": {"help": f"{EXAMPLES}; add '{REMOTE}' for each device that another machine brings"},
+    "listen": {"metavar": "HOST:PORT", "help": f"where remote devices join (default: ${LISTEN_VARIABLE})"},
+}
+PRECISION: Flags = {"dtype": {"choices": DTYPES, "help": "precision of the networks"}}
+LAYOUT: Flags = {
+    "ulysses": {"type": int, "help": "ranks that share the attention heads (default: planned)"},
+    "ring": {"type": int, "help": "ranks that pass keys and values round (default: planned)"},
+    "tensor": {"type": int, "help": "ranks that share the weights (default: planned)"},
+    "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
+    "attention": {"choices": ATTENTIONS, "help": "auto takes the fastest exact backend"},
+    "transport": {"choices": TRANSPORTS, "help": "how ranks exchange tensors"},
+    "memory": {"help": "each device's budget, like 14GiB or 14GiB,22GiB (default: what is free)"},
+    **PRECISION,
+}
+SIZE: Flags = {
+    "width": {"type": int, "help": "pixels; give with --height"},
+    "height": {"type": int, "help": "pixels; give with --width"},
+    "aspect_ratio": {"help": "like 16:9, or auto: the first keyframe's, else 16:9"},
+    "short_edge": {"type": int, "help": "pixels (default: 768)"},
+    "frames": {"type": int, "help": "at 24 a second, rounded up to 17k+5"},
+    "seconds": {"type": float, "help": "in place of --frames (default: 5)"},
+}
+CONDITIONS: Flags = {
+    "keyframe": {
+        "type": _parse_keyframe,
+        "action": "append",
+        "metavar": "IMAGE[@FRAME]",
+        "help": "frame 0 by default, -1 for the last; may repeat",
+    },
+    "reference_image": _reference_flag(
+        "image", f"<Picture i>; shrunk to the clip's area, or officially at {OFFICIAL_SHORT_EDGE}"
+    ),
+    "reference_video": _reference_flag("video", "<Video k>, and its sound as <Audio j>"),
+    "reference_audio": _reference_flag("audio", "<Audio j>"),
+}
+SAMPLING: Flags = {
+    "steps": {"type": int, "help": f"default: the LoRA's or the checkpoint's, else {STEPS}"},
+    "seed": {"type": int, "help": "default: 0"},
+    "sampler": {"choices": SAMPLERS, "help": f"default: {DEFAULT_SAMPLER}"},
+    "video_shift": {"type": float, "help": f"default: the LoRA's or the checkpoint's, usually {VIDEO_SHIFT:g}"},
+    "audio_shift": {"type": float, "help": f"default: the LoRA's or the checkpoint's, usually {AUDIO_SHIFT:g}"},
+    "sigmas": {"type": _parse_numbers, "help": "the video's schedule itself, like 1,0.9,0.6,0"},
+    "vsa_sparsity": {"type": float, "help": "the share of tiles that sparse attention skips (default: as trained)"},
+    "vsa_ref_keep_rate": {
+        "type": float,
+        "help": "the share of a reference video's that it keeps (default: as trained)",
+    },
+    "vsa_tile_size": {"type": int, "help": "64, 128 or 256, for a model that does not record it"},
+}
+CACHE: Flags = {
+    "cache": {
+        "choices": PRESETS,
+        "nargs": "?",
+        "const": "balanced",
+        "help": "skip blocks in steps that change little; any flag below changes the preset (default: balanced)",
+    },
+    "cache_fn": {"type": int, "help": "first blocks, which always run"},
+    "cache_bn": {"type": int, "help": "last blocks, which always run"},
+    "cache_warmup": {"type": int, "help": "first steps, which are always computed"},
+    "cache_threshold": {"type": float, "help": "a step that changes less than this is reused"},
+    "cache_max_consecutive": {"type": int, "help": "the most steps reused in a row; -1 for no cap"},
+    "cache_taylor_order": {"type": int, "help": "0 repeats the last result; more extrapolates it"},
+    "cache_mask": {"help": "fixes the steps: 1 to compute and 0 to reuse, like 1111010101"},
+    "cache_audio_check": {"action": argparse.BooleanOptionalAction, "help": "judge the sound apart (default: yes)"},
+}
+DESCRIBED: Flags = {
+    "cards": {
+        "metavar": "COUNTxGIB@TFLOPS",
+        "help": "describe hardware instead of measuring it, like 2x80@700 or 1x32@209,1x24@165",
+    },
+    "link": {"type": float, "help": f"GB/s that a described card can send (default: {LINK_GB:g}, about PCIe 4)"},
+    "ram": {"type": float, "help": "GiB of host memory in each described machine"},
+    "machines": {"type": int, "help": "how many machines the described cards are spread over (default: 1)"},
+    "network": {
+        "type": float,
+        "help": f"GB/s that a described card can send to another machine (default: {NETWORK_GB:g})",
+    },
+}

@@ -1,0 +1,34 @@
+"""Turn parsed flags into the arguments of `H3.load` and `H3.generate`."""
+
+import argparse
+from typing import Any
+
+from ..cache.config import CacheConfig
+from . import flags
+
+
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `H3.load`."""
+    return flags.given(arguments, flags.FILES | flags.DEVICES | flags.LAYOUT)
+
+
+def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `H3.generate` that describe the clip and how it is sampled."""
+    keyframes = arguments.keyframe or []
+    references = [make_reference() for make_reference in arguments.references or []]
+    return {
+        **flags.given(arguments, flags.SIZE | flags.SAMPLING),
+        "conditions": keyframes + references,
+        "loras": arguments.loras,
+        "cache": cache_config(arguments),
+    }
+
+
+def cache_config(arguments: argparse.Namespace) -> CacheConfig | None:
+    """Return the cache's preset with the user's changes, or None if no cache flag was given."""
+    given = flags.given(arguments, flags.CACHE)
+    if not given:
+        return None
+    preset = CacheConfig.preset(given.pop("cache", "balanced"))
+    changes = {name.removeprefix("cache_"): value for name, value in given.items()}
+    return preset.changed(**changes)
