@@ -27,6 +27,7 @@ PROMPT = " ".join(["cat"] * 256)
 CLIP = {"width": 1344, "height": 768, "frames": 124}
 TOKENS = 37_966  # of that prompt and that clip
 BLOCKS = 50
+BLOCK_WEIGHTS = 5376 * (21504 + 7168 + 28672 + 14336)  # in the four matrices of a block
 DECODER_BLOCKS = 36
 TILES = 28  # in a frame of that clip
 
@@ -47,8 +48,7 @@ class _EnoughStepsError(Exception):
 class Rig:
     """A loaded model, and the record of its workers."""
 
-    def __init__(self, machine, models, h3, simulation):
-        self.machine = machine
+    def __init__(self, models, h3, simulation):
         self.h3 = h3
         self.simulation = simulation
         self.turbo_lora = Lora(models / TURBO_LORA)
@@ -81,4 +81,4 @@ def rig(machine, kitchen=None, **options):
     with tempfile.TemporaryDirectory() as folder, simulate(machine, kitchen) as simulation:
         models = write_models(Path(folder))
         with H3.load(models, devices=machine.devices, progress=False, **options) as h3:
-            yield Rig(machine, models, h3, simulation)
+            yield Rig(models, h3, simulation)

@@ -74,6 +74,9 @@ class Record:
     def bytes(self, kind):
         return sum(work.bytes for work in self.work if work.kind == kind)
 
+    def int8_operations(self):
+        return sum(work.operations for work in self.work if work.kind == "matmul" and work.bits == 8)
+
     def backends(self, kind):
         return Counter(work.backend for work in self.work if work.kind == kind)
 

@@ -48,7 +48,8 @@ def _layout(tensor):
 
 
 def _call_on(device, operator, arguments, options):
-    return operator(*arguments, **{key: device if key == "device" else value for key, value in options})
+    """The overload is chosen anew, because a kernel is handed numbers where its schema has tensors."""
+    return operator.overloadpacket(*arguments, **{key: device if key == "device" else value for key, value in options})
 
 
 @functools.cache
