@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import H3Error
+from .staging import PinnedUploader
 
 log = logging.getLogger("h3_pool")
 
@@ -249,6 +250,10 @@ class Device:
         """
         return nullcontext
 
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        """Copy weights from ordinary host memory to a contiguous tensor on the device, on the current stream."""
+        target.copy_(source)
+
     def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
         """To the host and from it, at the same time. Both are complete when it returns."""
         for target, source in (*leaving, *arriving):
@@ -275,7 +280,8 @@ class Device:
 
     def _measure_upload(self) -> float:
         data = torch.ones(UPLOAD_PROBE_BYTES, dtype=torch.uint8)
-        return data.nbytes / self.seconds(lambda: data.to(self.torch))
+        target = torch.empty_like(data, device=self.torch)
+        return data.nbytes / self.seconds(lambda: self.upload(target, data))
 
 
 class Accelerator(Device):
@@ -286,6 +292,7 @@ class Accelerator(Device):
         super().__init__(name)
         self._api.set_device(self.torch)
         self._lanes = defaultdict[str, Any](self._api.Stream)
+        self._uploader = PinnedUploader(lambda: self._api.current_stream().record_event())
         # The convolutions that we run in float32 are meant to be float32, not each vendor's shorter default.
         if self.vendor is Vendor.ASCEND:
             self._api.set_compile_mode(jit_compile=False)
@@ -342,6 +349,9 @@ class Accelerator(Device):
                 torch.ones(1, device=self.torch)
             except RuntimeError as error:
                 log.debug("Cleared: %s", error)
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        self._uploader(target, source)
 
     def side_stream(self, lane: str = "exchange") -> SideStream:
         copies, queued = self._lanes[lane], self._api.current_stream().record_event()

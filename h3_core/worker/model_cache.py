@@ -38,7 +38,7 @@ class Entry:
         """The configuration and the weights. The files stay mapped only while the result is in use."""
         device, side_stream = self.device, partial(self.device.side_stream, "weights")
         return self.component.config, Weights(
-            OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream
+            OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream, device.upload
         )
 
     def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""The exchanges that a group of ranks can make, and their form on torch.distributed."""
+"""A communicator: the collectives that a group of ranks can make, and their form on torch.distributed."""
 
 from __future__ import annotations  # some builds of torch have no distributed classes
 
@@ -22,10 +22,10 @@ class Communicator(Protocol):
     def all_to_all_async(
         self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
     ) -> Callable[[], Tensor]:
-        """The same in the background. The result waits for it. Only further starts may come before that."""
+        """Start the same in the background. Calling the result waits for it. Until then, only more may be started."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over members, identical on all of them. May overwrite `x`."""
+        """Return the sum over the members, identical on all of them. It may overwrite `x`."""
 
     def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
         """Start sending a flat tensor to the next member. The result waits for the previous member's."""
@@ -52,7 +52,7 @@ class SingleRank:
 
 
 class TorchCommunicator:
-    """NCCL, HCCL or gloo. `wire` is the device whose tensors that library moves."""
+    """A group on NCCL, HCCL or gloo. `wire` is the device whose tensors that library moves."""
 
     def __init__(self, group: dist.ProcessGroup, wire: torch.device) -> None:
         self.rank, self.size = group.rank(), group.size()
