@@ -32,6 +32,7 @@ CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 UPLOAD_PROBE_BYTES = 2**26
 
 SideStream = Callable[[], AbstractContextManager[None]]
+Fence = Callable[[], None]  # makes the work that the calling thread queues next wait for some copies
 Copies = Sequence[tuple[Tensor, Tensor]]  # (target, source)
 
 
@@ -259,6 +260,11 @@ class Device:
         for target, source in (*leaving, *arriving):
             target.copy_(source)
 
+    def start_arriving(self, arriving: Copies) -> Fence:
+        """Start copies from the host. They are complete after the fence, and after the next `copy_both_ways`."""
+        self.copy_both_ways([], arriving)
+        return lambda: None
+
     def seconds(self, work: Callable[[], object]) -> float:
         return self.race([work])[0]
 
@@ -367,15 +373,20 @@ class Accelerator(Device):
         return context
 
     def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
-        own, other = self._api.current_stream(), self._lanes["arriving"]
-        other.wait_event(own.record_event())  # the targets may be memory that queued work still uses
-        with self._api.stream(other):
-            for target, source in arriving:
-                target.copy_(source, non_blocking=True)
+        self.start_arriving(arriving)
         for target, source in leaving:
             target.copy_(source, non_blocking=True)
-        other.synchronize()
-        own.synchronize()
+        self._lanes["arriving"].synchronize()
+        self._api.current_stream().synchronize()
+
+    def start_arriving(self, arriving: Copies) -> Fence:
+        lane = self._lanes["arriving"]
+        lane.wait_event(self._api.current_stream().record_event())  # queued work may still use the targets' memory
+        with self._api.stream(lane):
+            for target, source in arriving:
+                target.copy_(source, non_blocking=True)
+        arrived = lane.record_event()
+        return lambda: self._api.current_stream().wait_event(arrived)
 
 
 def open_device(name: str) -> Device:

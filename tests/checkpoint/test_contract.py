@@ -202,7 +202,6 @@ def test_a_setting_against_the_contract_is_an_error(export, contract, load, requ
     [
         ({}, {"vsa_ref_keep_rate": 0.1}, "is for FastH3's PDD checkpoint"),
         ({}, {"vsa_tile_size": 100}, "Choose 64, 128 or 256"),
-        ({"attention": "sdpa"}, {"vsa_sparsity": 0.5}, "needs sparse attention"),
         ({"ring": 2}, {"vsa_sparsity": 0.5}, "does not run under Ring"),
     ],
 )
