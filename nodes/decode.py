@@ -1,4 +1,4 @@
-"""Decode Video+Audio."""
+"""The Decode Video+Audio node, which runs both VAEs' decoders on the pool."""
 
 from fractions import Fraction
 from typing import Any
@@ -33,10 +33,9 @@ class Decode(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle, latent: dict[str, Any]) -> io.NodeOutput:
-        frames, sound = acquire_engine(h3).decode(
-            convert.from_latent(latent), comfy.utils.ProgressBar(1).update_absolute
-        )
-        audio = {"waveform": sound[None], "sample_rate": SAMPLE_RATE}
+        progress_bar = comfy.utils.ProgressBar(1)  # each update brings the real total
+        frames, waveform = acquire_engine(h3).decode(convert.from_latent(latent), progress_bar.update_absolute)
+        audio = {"waveform": waveform[None], "sample_rate": SAMPLE_RATE}
         video = InputImpl.VideoFromComponents(
             Types.VideoComponents(images=frames, audio=audio, frame_rate=Fraction(FPS))
         )

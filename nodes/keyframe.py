@@ -1,4 +1,4 @@
-"""Keyframe Condition."""
+"""The Keyframe Condition node, which adds one keyframe to a chain of conditions."""
 
 from comfy_api.latest import io
 from torch import Tensor
@@ -37,5 +37,5 @@ class KeyframeCondition(io.ComfyNode):
 
     @classmethod
     def execute(cls, image: Tensor, frame: int, conditions: tuple[Condition, ...] = ()) -> io.NodeOutput:
-        [(_, picture)] = load_keyframes([Keyframe(image, frame)])
+        [(_, picture)] = load_keyframes([Keyframe(image, frame)])  # so that a bad image is reported on this node
         return io.NodeOutput((*conditions, Keyframe(picture, frame)))

@@ -1,4 +1,4 @@
-"""Load H3."""
+"""The Load H3 node, which chooses the model's files and the pool's settings."""
 
 from typing import Any
 
@@ -19,18 +19,19 @@ from .host.model_files import AUTO, choices, path_of, stamps
 from .host.schema import CATEGORY, H3Socket
 
 
-def _file(part: Part, use: str) -> io.Input:
+def _file_input(part: Part, use: str) -> io.Input:
     tooltip = (
         f"auto takes the model folder's own. With a single transformer file, choose one; it is loaded only to {use}."
     )
     return io.Combo.Input(part.value, choices(part), default=AUTO, optional=True, tooltip=tooltip)
 
 
-def _choice(name: str, options: Any, tooltip: str, advanced: bool = True) -> io.Input:
+def _choice_input(name: str, options: Any, tooltip: str, advanced: bool = True) -> io.Input:
     return io.Combo.Input(name, list(options), default=AUTO, optional=True, advanced=advanced, tooltip=tooltip)
 
 
-def _degree(name: str, tooltip: str) -> io.Input:
+def _degree_input(name: str, tooltip: str) -> io.Input:
+    """Make the input for the number of devices along one axis of parallelism."""
     tooltip += " 0 lets the planner choose. tensor x ulysses x ring must equal the number of devices."
     return io.Int.Input(name, default=0, min=0, max=MAX_DEVICES, optional=True, advanced=True, tooltip=tooltip)
 
@@ -52,10 +53,10 @@ class Load(io.ComfyNode):
                     "models/diffusers. "
                     "demo needs no download and no GPU, and its clips are noise.",
                 ),
-                _file(Part.TEXT_ENCODER, "encode a prompt"),
-                _file(Part.VIDEO_VAE, "encode keyframes and to decode"),
-                _file(Part.AUDIO_VAE, "decode"),
-                _choice(
+                _file_input(Part.TEXT_ENCODER, "encode a prompt"),
+                _file_input(Part.VIDEO_VAE, "encode keyframes and to decode"),
+                _file_input(Part.AUDIO_VAE, "decode"),
+                _choice_input(
                     "variant",
                     VARIANTS,
                     "Which of a folder's two transformers to use. auto takes ref2va for references.",
@@ -66,20 +67,20 @@ class Load(io.ComfyNode):
                     optional=True,
                     tooltip=f"One worker for each: {EXAMPLES}. A device may repeat.",
                 ),
-                _degree("ulysses", "Devices that share the attention heads."),
-                _degree("ring", "Devices that pass keys and values round while they compute; suits slow links."),
-                _degree("tensor", "Devices that share the weights; saves memory."),
-                _choice(
+                _degree_input("ulysses", "Devices that share the attention heads."),
+                _degree_input("ring", "Devices that pass keys and values round while they compute; suits slow links."),
+                _degree_input("tensor", "Devices that share the weights; saves memory."),
+                _choice_input(
                     "attention",
                     ATTENTIONS,
                     "auto takes the fastest exact kernel, or vsa for a FastH3 model that was trained with it. laser "
                     "(Ascend) and sage round more.",
                     advanced=False,
                 ),
-                _choice(
+                _choice_input(
                     "dtype", DTYPES, "auto is bfloat16 where the devices have it. float32 applies to every network."
                 ),
-                _choice(
+                _choice_input(
                     "transport",
                     TRANSPORTS,
                     "How devices exchange tensors. host goes through shared memory and works anywhere.",
@@ -91,7 +92,7 @@ class Load(io.ComfyNode):
                     advanced=True,
                     tooltip="Each device's part of the work, like 3,2. Empty lets the planner choose.",
                 ),
-                _choice(
+                _choice_input(
                     "qkv_layout",
                     QKV_LAYOUTS,
                     "Row order of a single transformer file: ComfyUI's are stacked, the official shards interleaved.",
@@ -104,7 +105,7 @@ class Load(io.ComfyNode):
                     tooltip="The most that each worker uses on its device, like 14GiB, or 14GiB,22GiB. Empty takes "
                     "what is free. Blocks that do not fit stream from RAM.",
                 ),
-                _choice(
+                _choice_input(
                     "head_layout", HEAD_LAYOUTS, "How a PDD checkpoint stores its heads. ComfyUI's files are offset."
                 ),
             ],
@@ -143,15 +144,15 @@ class Load(io.ComfyNode):
         parts = {part: path_of(part, name) for part, name in names.items()}
         parallel = ParallelConfig.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None)
         handle = Handle(
-            transformer,
-            tuple(parts.items()),
-            stamps(transformer, *parts.values()),
-            variant,
-            qkv_layout,
-            head_layout,
-            devices,
-            transport,
-            ExecutionConfig(parallel, attention, dtype, budgets(memory)),
+            model=transformer,
+            parts=tuple(parts.items()),
+            stamps=stamps(transformer, *parts.values()),
+            variant=variant,
+            qkv_layout=qkv_layout,
+            head_layout=head_layout,
+            devices=devices,
+            transport=transport,
+            execution=ExecutionConfig(parallel, attention, dtype, budgets(memory)),
         )
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
         return io.NodeOutput(handle)

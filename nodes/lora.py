@@ -1,4 +1,4 @@
-"""H3 LoRA."""
+"""The H3 LoRA node, which checks a LoRA file and adds it to the `h3` value."""
 
 from dataclasses import replace
 from typing import Any
@@ -62,10 +62,14 @@ class H3Lora(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle, path: str, strength: float = 1.0, alpha: float = 0.0) -> io.NodeOutput:
-        lora, checkpoint = Lora(lora_path(path), strength, alpha or None), engine(h3).checkpoint
-        lines = ["Off."]
-        for adapter in open_loras([lora], checkpoint):  # reads the header, so that a wrong file is reported here
+        lora = Lora(lora_path(path), strength, alpha or None)
+        checkpoint = engine(h3).checkpoint
+        adapters = open_loras([lora], checkpoint)  # reads the header, so that a wrong file is reported on this node
+        if adapters:
+            [adapter] = adapters
             lines = [*notices(adapter, checkpoint.variant), str(recipe_of(adapter))]
             lines.append(f"Tensors changed: {len(adapter.changes)}.")
+        else:  # its strength is 0
+            lines = ["Off."]
         tell(cls.hidden.unique_id, "\n".join(filter(None, lines)))
         return io.NodeOutput(replace(h3, loras=(*h3.loras, lora)))

@@ -1,4 +1,4 @@
-"""Use H3 as MODEL."""
+"""The Use H3 as MODEL node, which lets ComfyUI's stock samplers run the DiT on the pool."""
 
 from comfy_api.latest import io
 
@@ -26,6 +26,7 @@ class UseAsModel(io.ComfyNode):
         sampling = engine(h3).sampling(SamplingParams(loras=h3.loras, external_sampler=True))
         shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
         try:
+            # Imported here, so that a change in ComfyUI's internals can break only this node.
             from .proxies.model_patcher import build
 
             return io.NodeOutput(build(h3, sampling.checkpoint.dit, shifts))

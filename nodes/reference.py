@@ -1,4 +1,4 @@
-"""Reference Condition."""
+"""The Reference Condition node, which adds one picture, video or sound to a chain of conditions."""
 
 from typing import Any
 
@@ -68,35 +68,52 @@ class ReferenceCondition(io.ComfyNode):
         fps: float = 0.0,
         soundtrack: bool = True,
     ) -> io.NodeOutput:
-        sound, edge, still = _sound(audio), short_edge or None, image is not None and len(image) == 1
-        if image is not None and (video is not None or (still and sound)):
+        sound = _audio_reference(audio)
+        is_picture = image is not None and len(image) == 1
+        is_video = video is not None or (image is not None and not is_picture)
+        if (image is not None and video is not None) or (is_picture and sound):
             raise H3Error("A Reference Condition takes one picture, one video or one sound. Chain one for each.")
-        if video is not None or (image is not None and not still):
-            frames, rate, own = _parts(image if video is None else video)
-            reference = Reference.video(frames, fps or rate, sound or (own if soundtrack else False), edge)
-        elif fps or (edge and not still):
+        if is_video:
+            frames, video_fps, video_sound = _video_parts(image if video is None else video)
+            chosen_sound = sound or (video_sound if soundtrack else False)
+            reference = Reference.video(frames, fps or video_fps, chosen_sound, short_edge or None)
+        elif fps or (short_edge and not is_picture):
             raise H3Error(f"{'fps' if fps else 'short_edge'} does not apply to this reference. Set it to 0.")
         elif image is not None:
-            reference = Reference.image(rgb(image), edge)
+            reference = Reference.image(rgb(image), short_edge or None)
         elif sound:
             reference = sound
         else:
             raise H3Error("This Reference Condition has nothing connected. Connect an image, a video or audio.")
-        check_counts([own for own in (*conditions, reference) if isinstance(own, Reference)])
-        return io.NodeOutput((*conditions, reference))
+        conditions = (*conditions, reference)
+        check_counts([condition for condition in conditions if isinstance(condition, Reference)])
+        return io.NodeOutput(conditions)
 
 
-def _sound(audio: dict[str, Any] | None) -> Reference | None:
+def _audio_reference(audio: dict[str, Any] | None) -> Reference | None:
     return None if audio is None else Reference.audio(audio["waveform"], int(audio["sample_rate"]))
 
 
-def _parts(video: Any) -> tuple[Any, float | None, Reference | None]:
-    """A plain file is read by us: ComfyUI would decode all of it at full size, and lose a variable frame rate."""
+def _video_parts(video: Any) -> tuple[Any, float | None, Reference | None]:
+    """Return the frames, frame rate and audio of a VIDEO or a batch of images.
+
+    For an unedited file, the frames are only its path, and we read it ourselves. ComfyUI would decode all of it at full
+    size, and lose a variable frame rate.
+    """
     if isinstance(video, Tensor):
         return video, None, None
-    if type(video) is InputImpl.VideoFromFile and not any(video.get_active_trim_window()):
-        path = video.get_stream_source()
-        if isinstance(path, str) and sorted(first_frame(path)[0]) == sorted(video.get_dimensions()):
-            return path, None, None
+    if path := _unedited_file(video):
+        return path, None, None
     parts = video.get_components()
-    return parts.images, float(parts.frame_rate), _sound(parts.audio)
+    return parts.images, float(parts.frame_rate), _audio_reference(parts.audio)
+
+
+def _unedited_file(video: Any) -> str | None:
+    """Return the path of the file that a VIDEO plays, unless it is in memory, trimmed, or of another size."""
+    if type(video) is not InputImpl.VideoFromFile or any(video.get_active_trim_window()):
+        return None
+    path = video.get_stream_source()
+    if not isinstance(path, str):
+        return None
+    size, _ = first_frame(path)
+    return path if sorted(size) == sorted(video.get_dimensions()) else None  # sorted, as the file may be rotated

@@ -1,4 +1,4 @@
-"""Parallel Sampler."""
+"""The Parallel Sampler node, which runs our sampling loop with the DiT on the pool."""
 
 from typing import Any
 
@@ -19,17 +19,17 @@ from .host import convert
 from .host.handle import Handle, acquire_engine
 from .host.schema import CATEGORY, h3_input, tell
 
-AS_TRAINED = -1.0  # since a sparsity of 0 means something
+AS_TRAINED = -1.0  # stands for "unset", since 0 is a valid sparsity
 
 
-def _share(name: str, tooltip: str) -> io.Input:
+def _fraction_input(name: str, tooltip: str) -> io.Input:
     tooltip += " -1 is as the model was trained."
     return io.Float.Input(
         name, default=AS_TRAINED, min=AS_TRAINED, max=0.99, step=0.01, optional=True, advanced=True, tooltip=tooltip
     )
 
 
-def _shift(stream: str, usual: float) -> io.Input:
+def _shift_input(stream: str, usual: float) -> io.Input:
     tooltip = f"Higher spends more of the {stream}'s steps at high noise. 0 is the LoRA's or the checkpoint's value, "
     tooltip += f"usually {usual:g}."
     return io.Float.Input(
@@ -77,10 +77,12 @@ class ParallelSampler(io.ComfyNode):
                     tooltip=f"auto is the checkpoint's, usually {DEFAULT_SAMPLER}. res_multistep is second order at "
                     "the same cost.",
                 ),
-                _shift("video", VIDEO_SHIFT),
-                _shift("audio", AUDIO_SHIFT),
-                _share("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
-                _share("vsa_ref_keep_rate", "The share of a reference video's tiles that FastH3 OmniRef keeps."),
+                _shift_input("video", VIDEO_SHIFT),
+                _shift_input("audio", AUDIO_SHIFT),
+                _fraction_input("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
+                _fraction_input(
+                    "vsa_ref_keep_rate", "The share of a reference video's tiles that FastH3 OmniRef keeps."
+                ),
                 io.Sigmas.Input(
                     "sigmas", optional=True, tooltip="The video's noise levels, in place of steps and denoise."
                 ),
@@ -122,10 +124,11 @@ class ParallelSampler(io.ComfyNode):
         denoise: float = 1.0,
         add_noise: bool = True,
     ) -> io.NodeOutput:
-        given = convert.from_latent(latent)
-        if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # no step, as ComfyUI's samplers take it
+        initial = convert.from_latent(latent)
+        if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # ComfyUI's samplers take no step here either
             return io.NodeOutput(latent)
-        model, shape = acquire_engine(h3), ClipShape.of(given)
+        model = acquire_engine(h3)
+        shape = ClipShape.of(initial)
         conditions = convert.from_conditioning(conditioning)
         request = SamplingParams(
             seed=seed,
@@ -140,22 +143,22 @@ class ParallelSampler(io.ComfyNode):
             loras=h3.loras,
             cache=h3.cache,
         )
-        sampling = model.sampling(request, bool(conditions.references))
+        sampling = model.sampling(request, references=bool(conditions.references))
         if not add_noise and sigmas is None and denoise == 1:
             raise H3Error("With add_noise off, the sampler must know where to go on. Connect sigmas, or lower denoise.")
         source = convert.to_source(latent, sampling.schedule, unfinished=not add_noise)
-        noise = None if add_noise else Latents(*map(torch.zeros_like, given))
+        noise = None if add_noise else Latents(*map(torch.zeros_like, initial))
         bar = comfy.utils.ProgressBar(sampling.schedule.steps)
         previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
 
-        def show(step: StepOutput) -> None:
+        def show_progress(step: StepOutput) -> None:
             preview = previewer.decode_latent_to_preview_image("JPEG", step.preview()) if previewer else None
             bar.update_absolute(step.index + 1, step.total, preview)
 
-        latents, report = model.sample(conditions, shape, sampling, noise, show, source)
+        latents, report = model.sample(conditions, shape, sampling, noise, show_progress, source)
         result = latent | convert.from_sampler(latents, sampling.schedule)
         if h3.cache_node is None:
             return io.NodeOutput(result)
         summary = report["cache"]["summary"]
         tell(h3.cache_node, summary)
-        return io.NodeOutput(result, ui={"text": [summary]})  # which /history keeps
+        return io.NodeOutput(result, ui={"text": [summary]})  # so that ComfyUI's /history keeps it

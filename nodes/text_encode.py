@@ -1,4 +1,4 @@
-"""Text Encode Qwen3-VL."""
+"""The Text Encode Qwen3-VL node, which encodes the prompt and its conditions and makes an empty latent."""
 
 import comfy.model_management
 import torch
@@ -17,7 +17,7 @@ from .host.schema import CATEGORY, ConditionsSocket, h3_input, tell
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
 
 
-def _pixels(name: str, tooltip: str) -> io.Input:
+def _pixels_input(name: str, tooltip: str) -> io.Input:
     return io.Int.Input(name, default=0, min=0, max=MAX_SIDE, step=SIDE_STEP, optional=True, tooltip=tooltip)
 
 
@@ -33,8 +33,12 @@ class TextEncode(io.ComfyNode):
             inputs=[
                 h3_input(),
                 io.String.Input("prompt", multiline=True, tooltip="What is seen and heard. Put speech in <d>...</d>."),
-                _pixels("width", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."),
-                _pixels("height", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."),
+                _pixels_input(
+                    "width", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."
+                ),
+                _pixels_input(
+                    "height", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."
+                ),
                 io.Int.Input(
                     "frames",
                     default=0,
@@ -50,7 +54,7 @@ class TextEncode(io.ComfyNode):
                     optional=True,
                     tooltip="auto follows the earliest keyframe, else 16:9.",
                 ),
-                _pixels("short_edge", "Goes with aspect_ratio. 0 is 768, the size H3 was trained at."),
+                _pixels_input("short_edge", "Goes with aspect_ratio. 0 is 768, the size H3 was trained at."),
                 io.Float.Input(
                     "seconds",
                     default=0.0,
@@ -84,7 +88,7 @@ class TextEncode(io.ComfyNode):
         seconds: float = 0.0,
         conditions: tuple[Condition, ...] = (),
     ) -> io.NodeOutput:
-        scene = prepare_inputs(
+        inputs = prepare_inputs(
             conditions,
             comfy.model_management.throw_exception_if_processing_interrupted,
             width=width or None,
@@ -95,10 +99,12 @@ class TextEncode(io.ComfyNode):
             seconds=seconds or None,
         )
         check_prompt(prompt)
-        model, shape = acquire_engine(h3), scene.shape
+        model = acquire_engine(h3)
+        shape = inputs.shape
         model.checkpoint.need(Part.TEXT_ENCODER)
-        tell(cls.hidden.unique_id, "\n".join([str(shape), " ".join(labels_of(scene.references))]).strip())
+        labels = " ".join(labels_of(inputs.references))
+        tell(cls.hidden.unique_id, f"{shape}\n{labels}".strip())
         model.prepare(shape)
-        conditioning = model.encode(prompt, scene.keyframes, scene.references)
+        conditioning = model.encode(prompt, inputs.keyframes, inputs.references)
         empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
         return io.NodeOutput(convert.to_conditioning(conditioning, shape), convert.to_latent(empty))

@@ -17,11 +17,11 @@ from .model_files import Stamp, host_tokenizer
 
 @dataclass(frozen=True)
 class Handle:
-    """Only a description, so ComfyUI may cache it for as long as it likes."""
+    """Describes a model and how to run it. It holds no workers or weights, so ComfyUI may cache it indefinitely."""
 
     model: str
     parts: tuple[tuple[Part, str | None], ...]
-    stamps: tuple[Stamp, ...]
+    stamps: tuple[Stamp, ...]  # so that a handle for files that were since replaced compares unequal
     variant: str
     qkv_layout: str
     head_layout: str
@@ -30,14 +30,17 @@ class Handle:
     execution: ExecutionConfig
     loras: tuple[Lora, ...] = ()
     cache: CacheConfig | None = None
-    cache_node: str | None = None  # shows what the cache did
+    cache_node: str | None = None  # the ID of the node that shows what the cache did
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Warm:
-    handle: Handle  # without what only a run needs
+    """The engine that was used last, kept with its workers for the next node that asks for the same one."""
+
+    handle: Handle  # without its LoRAs and cache, which matter only to a run
     h3: H3
     memory_proxy: ComfyMemoryProxy
+    must_reopen: bool = False  # the checkpoint's files may be gone
 
 
 # ComfyUI runs one node at a time, and locks a node's class while it does, so this state lives in the module.
@@ -45,13 +48,17 @@ _warm: _Warm | None = None
 
 
 def _warmed(handle: Handle) -> _Warm:
-    """Only a change of devices or transport restarts the workers, and only once the new settings have proved valid."""
+    """Return the warm engine, replacing it first if `handle` describes another.
+
+    Only a change of devices or transport restarts the workers, and only once the new settings have proved valid.
+    """
     global _warm
     handle = replace(handle, loras=(), cache=None, cache_node=None)
-    if _warm is not None and _warm.handle == handle:
+    if _warm is not None and _warm.handle == handle and not _warm.must_reopen:
         return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):
-        pool, memory_proxy = _warm.h3.pool, _warm.memory_proxy
+        pool = _warm.h3.pool
+        memory_proxy = _warm.memory_proxy
     else:
         pool = Pool(
             handle.devices, handle.transport, poll=comfy.model_management.throw_exception_if_processing_interrupted
@@ -78,19 +85,20 @@ def warm_pool() -> Pool | None:
 
 
 def stop_pool() -> None:
-    """From any thread. The demo's files go with the pool's folder, so the next run must open its model again."""
-    global _warm
-    if (warm := _warm) is not None:
-        _warm = replace(warm, handle=replace(warm.handle, model=""))
+    """End the workers and any run in progress. Any thread may call this."""
+    warm = _warm
+    if warm is not None:
+        warm.must_reopen = True  # the demo model lives in the pool's folder, which stopping removes
         warm.h3.pool.stop()
 
 
 def engine(handle: Handle) -> H3:
+    """Return the engine for a node that only reads headers or settings, and leaves the devices alone."""
     return _warmed(handle).h3
 
 
 def acquire_engine(handle: Handle) -> H3:
-    """The engine, with ComfyUI's own models out of the way of its workers."""
+    """Return the engine for a node that computes, after unloading ComfyUI's models from the workers' devices."""
     warm = _warmed(handle)
-    warm.memory_proxy.move_in()
+    warm.memory_proxy.claim_devices()
     return warm.h3

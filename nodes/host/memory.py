@@ -1,4 +1,7 @@
-"""Sharing devices with ComfyUI. It manages only models that it knows, so an empty one stands in for the workers."""
+"""Sharing devices with ComfyUI.
+
+ComfyUI manages only the memory of models that it knows, so an empty model stands in for the workers on each device.
+"""
 
 import comfy.model_management
 import comfy.model_patcher
@@ -7,17 +10,23 @@ import torch
 from ...h3_core.pool.pool import Pool
 from ...h3_core.runtime.devices import REMOTE
 
+ALL_MEMORY = 1e30  # bytes
+
 
 class H3PoolWorkers(torch.nn.Module):
-    """ComfyUI logs this name."""
+    """The empty model. ComfyUI's log shows this class's name when it loads or unloads it."""
 
 
 class _WorkerMemory(comfy.model_patcher.ModelPatcher):
-    """For the workers on one device. Free Memory, and any model that needs the room, unloads it and so them."""
+    """Stands in for the workers on one device.
+
+    When ComfyUI unloads it, for Free Memory or to make room for another model, the workers free their weights.
+    """
 
     def __init__(self, pool: Pool, device: torch.device, ranks: list[int]) -> None:
         super().__init__(H3PoolWorkers(), device, torch.device("cpu"))
-        self.pool, self._ranks = pool, ranks
+        self.pool = pool
+        self._ranks = ranks
 
     def loaded_size(self) -> int:
         return sum(self.pool.held[rank] for rank in self._ranks)
@@ -25,10 +34,10 @@ class _WorkerMemory(comfy.model_patcher.ModelPatcher):
     model_size = loaded_size
 
     def partially_load(self, *arguments: object, **options: object) -> int:
-        return 0  # workers load for themselves
+        return 0  # the workers load their weights themselves
 
     def partially_unload(self, *arguments: object, **options: object) -> int:
-        return 0  # which makes ComfyUI unload all of it
+        return 0  # freeing nothing makes ComfyUI unload all of it instead
 
     def detach(self, unpatch_all: bool = True) -> object:
         if unpatch_all:  # otherwise ComfyUI is only reordering its list
@@ -37,26 +46,28 @@ class _WorkerMemory(comfy.model_patcher.ModelPatcher):
 
 
 class ComfyMemoryProxy:
-    """A pool's place among ComfyUI's models. ComfyUI holds those weakly, so they last as long as this does."""
+    """Lists a pool among ComfyUI's loaded models. ComfyUI holds only weak references, so this owns the stand-ins."""
 
     def __init__(self, pool: Pool) -> None:
-        host, local = comfy.model_management.get_torch_device(), [name for name in pool.devices if name != REMOTE]
-        self._shares_devices = host.type != "cpu" and local[0].startswith(host.type)
-        ranks: dict[torch.device, list[int]] = {}
-        for rank, name in enumerate(local):
-            # Free Memory reaches only ComfyUI's own kind of device.
-            ranks.setdefault(torch.device(name) if self._shares_devices else host, []).append(rank)
-        self._stand_ins = [_WorkerMemory(pool, device, own) for device, own in ranks.items()]
+        comfy_device = comfy.model_management.get_torch_device()
+        local_devices = [name for name in pool.devices if name != REMOTE]
+        self._shares_devices = comfy_device.type != "cpu" and local_devices[0].startswith(comfy_device.type)
+        ranks_by_device: dict[torch.device, list[int]] = {}
+        for rank, name in enumerate(local_devices):
+            # Free Memory reaches only ComfyUI's kind of device, so workers on another kind are listed under ComfyUI's.
+            device = torch.device(name) if self._shares_devices else comfy_device
+            ranks_by_device.setdefault(device, []).append(rank)
+        self._stand_ins = [_WorkerMemory(pool, device, ranks) for device, ranks in ranks_by_device.items()]
 
-    def move_in(self) -> None:
-        """Unload ComfyUI's own models from the pool's devices, and list the workers' in their place."""
+    def claim_devices(self) -> None:
+        """Unload ComfyUI's models from the pool's devices, and list the stand-ins as loaded there."""
         manager = comfy.model_management
-        ours = [loaded for loaded in manager.current_loaded_models if loaded.model in self._stand_ins]
+        our_entries = [entry for entry in manager.current_loaded_models if entry.model in self._stand_ins]
         if self._shares_devices:
             for stand_in in self._stand_ins:
-                manager.free_memory(1e30, stand_in.load_device, keep_loaded=ours)
+                manager.free_memory(ALL_MEMORY, stand_in.load_device, keep_loaded=our_entries)
             manager.soft_empty_cache()
-        # One that is listed is left alone: asking for it again could make ComfyUI unload it to make room for itself.
-        listed = [loaded.model for loaded in ours]
-        if missing := [stand_in for stand_in in self._stand_ins if stand_in not in listed]:
-            manager.load_models_gpu(missing)
+        # A stand-in that is already listed is not loaded again: ComfyUI might unload it to make room for itself.
+        listed = [entry.model for entry in our_entries]
+        if unlisted := [stand_in for stand_in in self._stand_ins if stand_in not in listed]:
+            manager.load_models_gpu(unlisted)

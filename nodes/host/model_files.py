@@ -1,4 +1,4 @@
-"""What ComfyUI's model folders offer. A name from a workflow counts only if it is on these lists."""
+"""The files in ComfyUI's model folders. A name from a workflow is accepted only if it is on these lists."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ...h3_core.weights.safetensors_file import file_stamp
 
 AUTO = "auto"
 
-Stamp = tuple[str, tuple[int, int] | None]
+Stamp = tuple[str, tuple[int, int] | None]  # a path and its `file_stamp`
 
 
 def _listed(folder: str) -> list[str]:
@@ -26,23 +26,23 @@ def _files(part: Part) -> list[str]:
 
 
 def _model_folders() -> dict[str, str]:
-    """Whole MiniMax-H3 folders, up to two levels down. Their names end in a slash."""
-    found: dict[str, str] = {}
-    for root in map(
-        Path, folder_paths.get_folder_paths("diffusers") + folder_paths.get_folder_paths(subfolder(Part.DIT))
-    ):
+    """Return the paths of whole MiniMax-H3 folders, up to two levels down, by names that end in a slash."""
+    roots = folder_paths.get_folder_paths("diffusers") + folder_paths.get_folder_paths(subfolder(Part.DIT))
+    paths: dict[str, str] = {}
+    for root in map(Path, roots):
         for folder in sorted([*root.glob("*/"), *root.glob("*/*/")]):
             if is_release_folder(folder):
-                found.setdefault(f"{folder.relative_to(root).as_posix()}/", str(folder))
-    return found
+                paths.setdefault(f"{folder.relative_to(root).as_posix()}/", str(folder))
+    return paths
 
 
 def choices(part: Part) -> list[str]:
+    """List the names that a loader offers for one of the networks."""
     return [*_model_folders(), *_files(part), demo.NAME] if part is Part.DIT else [AUTO, *_files(part)]
 
 
 def path_of(part: Part, name: str) -> str | None:
-    """None for `auto`."""
+    """Return the path for one of `choices(part)`. `auto` gives None, and the demo's name is returned as it is."""
     if name not in choices(part):
         raise H3Error(
             f"{name} is not in ComfyUI's models/{subfolder(part)}. Put it there and refresh, or choose another "
@@ -64,12 +64,15 @@ def lora_path(name: str) -> str:
 
 
 def stamps(*paths: str | None) -> tuple[Stamp, ...]:
-    """Change when a file is replaced, so that ComfyUI's cache does not keep what was made from the old one."""
-    given = [Path(path) for path in paths if path is not None and path != demo.NAME]
-    files = [file for path in given for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    """Fingerprint the files at these paths, so that ComfyUI's cache drops its results when one is replaced."""
+    files: list[Path] = []
+    for name in paths:
+        if name is not None and name != demo.NAME:
+            path = Path(name)
+            files += sorted(path.rglob("*")) if path.is_dir() else [path]
     return tuple((str(file), file_stamp(file)) for file in files if file.suffix.lower() in (".safetensors", ".json"))
 
 
 def host_tokenizer() -> Path:
-    """Qwen's vocabulary as ComfyUI ships it, for a single-file text encoder."""
+    """Return the folder of Qwen's vocabulary that ComfyUI ships. A single-file text encoder comes without one."""
     return Path(comfy.model_management.__file__).parent / "text_encoders" / "qwen25_tokenizer"

@@ -23,7 +23,11 @@ async def _stop(request: web.Request) -> web.Response:
 
 
 async def _help(request: web.Request) -> web.StreamResponse:
-    """The front end asks under the folder's name, but `web` is served under the project's, which is a safe one."""
+    """Serve a node's help page.
+
+    The front end asks for it under the name of the pack's folder. ComfyUI serves `web` only under the project's name,
+    which unlike the folder's is always safe in a URL.
+    """
     language = "zh" if request.match_info["language"].startswith("zh") else "en"
     page = PACK / "web" / "docs" / request.match_info["node"] / f"{language}.md"
     if not page.is_file():
@@ -39,6 +43,7 @@ def add_routes(routes: web.RouteTableDef) -> None:
     routes.get("/h3_pool/status")(_status)
     routes.post("/h3_pool/stop")(_stop)
     routes.get("/extensions/{folder}/docs/{node:H3Pool[A-Za-z]+}/{language}.md")(_help)
-    if quote(PACK.name) != PACK.name:  # ComfyUI lists such a folder's templates, but cannot serve them
-        folder = "".join(f"\\U{ord(letter):08x}" for letter in PACK.name)  # as a pattern
-        routes.get(f"/workflow_templates/{{folder:{folder}}}/{{file:[a-z0-9_]+[.]json}}")(_template)
+    # If the folder's name needs quoting in a URL, ComfyUI lists its templates but cannot serve them.
+    if quote(PACK.name) != PACK.name:
+        folder_pattern = "".join(f"\\U{ord(letter):08x}" for letter in PACK.name)  # a regex for exactly that name
+        routes.get(f"/workflow_templates/{{folder:{folder_pattern}}}/{{file:[a-z0-9_]+[.]json}}")(_template)

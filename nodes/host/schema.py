@@ -1,4 +1,4 @@
-"""What the nodes' schemas share."""
+"""What all the nodes share: their category and socket types, and a way to show text on a node."""
 
 import re
 
@@ -15,7 +15,9 @@ def h3_input() -> io.Input:
 
 
 def tell(node: str, text: str) -> None:
-    """Show a line on a node. The front end takes it as HTML and makes links, so what could start either is escaped."""
-    PromptServer.instance.send_progress_text(
-        re.sub(r"[&<>\[:]|(?<=www)\.", lambda mark: f"&#{ord(mark[0])};", text), node
-    )
+    """Show text on the node with this ID.
+
+    The front end renders it as HTML and turns URLs into links, so characters that could start either are escaped.
+    """
+    escaped = re.sub(r"[&<>\[:]|(?<=www)\.", lambda match: f"&#{ord(match[0])};", text)
+    PromptServer.instance.send_progress_text(escaped, node)

@@ -1,4 +1,5 @@
-"""H3 Pool as a MODEL. Only this package leans on ComfyUI's internals, and it is imported only when its node runs.
+"""H3 Pool as a ComfyUI MODEL. Only this package relies on ComfyUI's internals, so it is imported only when needed.
 
-The MODEL is ComfyUI's own H3 with the transformer taken out, so each host steps audio and blends masks in its own way.
+The MODEL is ComfyUI's stock H3 with only the transformer replaced. So each ComfyUI version goes on stepping the audio
+and blending masks in its own way.
 """

@@ -1,4 +1,4 @@
-"""What stands in the transformer's place: it has the names of its weights, and hands each call on."""
+"""The stand-in for ComfyUI's H3 transformer. It has only the weights' names, and sends each call to the pool."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,45 +17,69 @@ from ...h3_core.sampling.inpaint import masked
 from ...h3_core.sampling.schedule import Schedule
 from ...h3_core.weights.key_maps import FusedOrder
 from ..host import convert
-from .compatibility import SHIFTS, check_call
+from .compatibility import AUDIO_SHIFT_OPTION, VIDEO_SHIFT_OPTION, check_call
 
-# What the host's payload calls the conditioning's options,
-OPTIONS = {"text_token_tags": "minimax_token_tags"} | {
-    name: f"minimax_{name}" for name in ("keyframes", "refs", "visual_cond_noise_aug", "audio_cond_noise_aug")
+# ComfyUI passes the conditioning's options to the transformer in a "payload", under shorter names.
+OPTION_BY_PAYLOAD_KEY = {
+    "text_token_tags": "minimax_token_tags",
+    "keyframes": "minimax_keyframes",
+    "refs": "minimax_refs",
+    "visual_cond_noise_aug": "minimax_visual_cond_noise_aug",
+    "audio_cond_noise_aug": "minimax_audio_cond_noise_aug",
 }
-# and what else it may hold.
-KNOWN = {*OPTIONS, "seed", "audio_scale", "layout", "frame_count", "cond_video_latents", "cond_audio_latents"}
+# Any other key of the payload would be a feature that we ignore, so it is refused.
+KNOWN_PAYLOAD_KEYS = {
+    *OPTION_BY_PAYLOAD_KEY,
+    "seed",
+    "audio_scale",
+    "layout",
+    "frame_count",
+    "cond_video_latents",
+    "cond_audio_latents",
+}
 
 
 @dataclass(frozen=True)
 class Call:
+    """One forward of one clip, as a ComfyUI sampler asks for it."""
+
     conditioning: Conditioning
     x: Latents
     sigma: float
-    sigmas: tuple[float, ...]  # that the sampler plans
-    shifts: tuple[float, float]
+    sigmas: tuple[float, ...]  # the sampler's whole schedule
+    shifts: tuple[float, float]  # video, audio
     seed: int
     batch_item: int
 
 
-def unattended(call: Call) -> Latents:
+def outside_sampler(call: Call) -> Latents:
+    """Take the place of `PooledTransformer.predict` while no sampler is running."""
     raise H3Error("H3 Pool's MODEL was called outside a ComfyUI sampler. Give that node the stock model loader's.")
 
 
 class PooledTransformer(host.MiniMaxH3Model):
-    """The host's `forward` stays: it runs other nodes' wrappers, and on newer hosts carries audio and scales masks."""
+    """ComfyUI's H3 transformer without its layers.
+
+    Only `_forward` is replaced. The inherited `forward` runs other nodes' wrappers, and in newer ComfyUI versions also
+    rescales the audio and the masks.
+    """
 
     def __init__(self, dit: DiTConfig, shifts: tuple[float, float]) -> None:
-        torch.nn.Module.__init__(self)
-        self.dtype, self.hidden_size, self.patch_size = torch.float32, dit.hidden, (1, PATCH, PATCH)
-        self.latents_dim, self.audio_latents_dim = dit.video_channels, dit.audio_channels
+        torch.nn.Module.__init__(self)  # the parent's constructor would build the layers
+        self.dtype = torch.float32
+        self.hidden_size = dit.hidden
+        self.patch_size = (1, PATCH, PATCH)
+        self.latents_dim = dit.video_channels
+        self.audio_latents_dim = dit.audio_channels
         self.sigma_shift_video, self.sigma_shift_audio = shifts
-        self.predict: Callable[[Call], Latents] = unattended
+        self.predict: Callable[[Call], Latents] = outside_sampler
         self._shapes = needed_tensors(dit, FusedOrder.STACKED, FusedOrder.STACKED, {})
 
     def __getattr__(self, name: str) -> Any:
-        # Not an AttributeError, which nodes take for a layer that this model lacks, and then change nothing.
-        if any(key.partition(".")[0] == name for key in vars(self).get("_shapes", ())):
+        # Asking for a layer must not raise AttributeError: a node would conclude that the model has no such layer, and
+        # silently change nothing.
+        weight_names = vars(self).get("_shapes", ())  # `self._shapes` would recurse here until it is set
+        if any(weight_name.partition(".")[0] == name for weight_name in weight_names):
             raise H3Error(
                 f"This node reaches for the transformer's {name}, but H3 Pool keeps the layers in its workers. Remove "
                 "it, or give it the stock model loader's MODEL. For a LoRA, use the plain loader or H3 LoRA."
@@ -63,7 +87,7 @@ class PooledTransformer(host.MiniMaxH3Model):
         return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        """LoRA loaders match their keys against these."""
+        """List the weights as meta tensors, for ComfyUI's LoRA loaders to match their keys against."""
         destination.update({prefix + name: torch.empty(shape, device="meta") for name, shape in self._shapes.items()})
 
     def preprocess_text_embeds(self, text_states: Tensor) -> Tensor:
@@ -80,28 +104,28 @@ class PooledTransformer(host.MiniMaxH3Model):
         audio_denoise_mask: Tensor | None = None,
         **others: Any,
     ) -> list[Tensor]:
-        options, payload = transformer_options or {}, minimax_payload or {}
-        check_call(options, others | {name: value for name, value in payload.items() if name not in KNOWN})
+        """Predict each clip of the batch on the pool, in ComfyUI's convention: velocities are `noise − clean`."""
+        options = transformer_options or {}
+        payload = minimax_payload or {}
+        check_call(options, others | {key: value for key, value in payload.items() if key not in KNOWN_PAYLOAD_KEYS})
         if isinstance(x, Tensor) or len(x) != 2:
             raise H3Error(convert.NOT_H3)
         if context is None:
             raise H3Error("The conditioning has no text. Connect H3's text encoder.")
-        own = self.sigma_shift_video, self.sigma_shift_audio
-        video_shift, audio_shift = (float(options.get(name, shift)) for name, shift in zip(SHIFTS, own, strict=True))
-        given = {option: payload.get(name) for name, option in OPTIONS.items()}
-        results = []
-        batch_size = len(x[0]) // len(
-            options.get("cond_or_uncond") or [0]
-        )  # a prompt and its negative may share a call
+        video_shift = float(options.get(VIDEO_SHIFT_OPTION, self.sigma_shift_video))
+        audio_shift = float(options.get(AUDIO_SHIFT_OPTION, self.sigma_shift_audio))
+        conditioning_options = {option: payload.get(key) for key, option in OPTION_BY_PAYLOAD_KEY.items()}
+        # ComfyUI may join the batches of a prompt and of its negative into one call.
+        prompts = len(options.get("cond_or_uncond") or ()) or 1
+        batch_size = len(x[0]) // prompts
+        videos, audios = [], []
         for index in range(len(x[0])):
-            one = slice(index, index + 1)
-            masks = (
-                None if mask is None else mask[index % len(mask)][None] for mask in (denoise_mask, audio_denoise_mask)
-            )
-            sigma = max(float(timestep.flatten()[index % timestep.numel()]) / 1000, 1e-6)
+            item = slice(index, index + 1)
+            conditioning = convert.from_conditioning([[context[item].cpu(), conditioning_options]])
+            sigma = max(float(timestep.flatten()[index % timestep.numel()]) / 1000, 1e-6)  # ComfyUI passes 1000 σ
             call = Call(
-                conditioning=masked(convert.from_conditioning([[context[one].cpu(), given]]), *masks),
-                x=Latents(*(stream[one].to("cpu", torch.float32) for stream in x)),
+                conditioning=masked(conditioning, _mask_of(denoise_mask, index), _mask_of(audio_denoise_mask, index)),
+                x=Latents(*(stream[item].to("cpu", torch.float32) for stream in x)),
                 sigma=sigma,
                 sigmas=tuple(options["sample_sigmas"].tolist()) if "sample_sigmas" in options else (sigma, 0.0),
                 shifts=(video_shift, audio_shift),
@@ -109,8 +133,15 @@ class PooledTransformer(host.MiniMaxH3Model):
                 batch_item=index % batch_size,
             )
             video, audio = self.predict(call)
-            if not convert.HOST_CARRIES_AUDIO:  # it steps audio on the video's sigmas, at the slope of audio's own
+            if not convert.HOST_CARRIES_AUDIO:
+                # This ComfyUI steps audio along the video's sigmas, so it needs the velocity times d(σ audio)/dσ.
                 carry = Schedule((), video_shift, audio_shift).audio_carry
                 audio = audio * (carry(0) / carry(sigma) ** 2)
-            results.append((-video, -audio))
-        return [torch.cat(streams).to(like) for streams, like in zip(zip(*results, strict=True), x, strict=True)]
+            videos.append(-video)
+            audios.append(-audio)
+        return [torch.cat(videos).to(x[0]), torch.cat(audios).to(x[1])]
+
+
+def _mask_of(masks: Tensor | None, index: int) -> Tensor | None:
+    """Return the mask for one clip of a batch. A shorter batch of masks repeats."""
+    return None if masks is None else masks[index % len(masks)][None]
