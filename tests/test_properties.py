@@ -112,7 +112,7 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
 
     for _ in range(150):
         shape, text = ClipShape(32 * chance.randint(1, 3), 64, chance.choice([5, 22, 39])), chance.randint(1, 9)
-        anchors = [
+        keyframes = [
             KeyframeLatent(
                 chance.randrange(shape.frames),
                 maybe(1, 24, chance.choice([1, 2]), 4, shape.width // 16),
@@ -127,12 +127,12 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
         masks = (maybe(rows) for rows in (shape.video_tokens, shape.audio_tokens))
         masks = (mask if mask is None else mask.uniform_().round(decimals=1) for mask in masks)
         given = Conditioning(
-            torch.zeros(text, 48), torch.ones(text).long(), tuple(anchors), 0.9, 0.8, tuple(cited), *masks
+            torch.zeros(text, 48), torch.ones(text).long(), tuple(keyframes), 0.9, 0.8, tuple(cited), *masks
         )
         given.check(checkpoint.dit, shape)
-        packing, times = Packing(given, shape), torch.tensor(given.times(0.5, 0.25))
+        packing, times = Packing(given, shape), torch.tensor(given.timesteps(0.5, 0.25))
         expected = [torch.full((text,), 0.5)]
-        for own, order in itertools.chain(((own, "va") for own in anchors), ((own, "av") for own in cited)):
+        for own, order in itertools.chain(((own, "va") for own in keyframes), ((own, "av") for own in cited)):
             rows = {"v": (own.video, 96, 0.9), "a": (own.audio, 32, 0.8)}
             expected += [
                 torch.full((x.numel() // width,), time) for x, width, time in map(rows.get, order) if x is not None

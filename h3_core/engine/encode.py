@@ -48,11 +48,11 @@ class Encoder:
             # Ref2VA knows only references by label, so beside them keyframes are pinned but not shown.
             text, tags = self._text(prompt, _shown(references) if references else [*keyframes.values()])
             latents = {id(x): self._encoded(x, digests[id(x)]) for x in media if x is not None}
-            anchors = tuple(KeyframeLatent(frame, latents[id(pixels)]) for frame, pixels in keyframes.items())
+            keyframe_latents = tuple(KeyframeLatent(frame, latents[id(pixels)]) for frame, pixels in keyframes.items())
             cited = tuple(
                 ReferenceLatent(latents.get(id(own.pixels)), latents.get(id(own.sound))) for own in references
             )
-            conditioning = Conditioning(text, tags, anchors, references=cited)
+            conditioning = Conditioning(text, tags, keyframe_latents, references=cited)
         self._prompts = dict([*self._prompts.items(), (key, conditioning)][-REMEMBERED_PROMPTS:])
         return conditioning
 

@@ -68,7 +68,7 @@ class ResolvedParams:
         task = TEXT
         if conditioning.references:
             task = REFERENCES
-        elif conditioning.anchors:
+        elif conditioning.keyframes:
             task = KEYFRAMES
         if self.recipe.task not in (None, task):
             warnings.append(f"{self.recipe.source} was distilled for {self.recipe.task}, and this run has {task}.")

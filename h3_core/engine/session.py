@@ -22,7 +22,7 @@ from ..planner.cost_model import Estimate
 from ..planner.search import ParallelConfig
 from ..pool.pool import Pool, RestartHistory, Workers
 from ..rpc.run_config import RunConfig
-from ..sampling.noise import with_noised_anchors
+from ..sampling.noise import with_noised_conditions
 from .dit_run import DiTRun, Timestep
 from .execution import ExecutionConfig
 from .params import ResolvedParams
@@ -112,7 +112,7 @@ class Session:
         else:
             video_sigma = schedule.sigmas[step]  # to the last bit, so that its modulation is found in the table
             self._pool.activity.advance(step)
-        times = conditioning.times(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
+        times = conditioning.timesteps(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
         attempt = partial(self._predict, sequence, x, Timestep(step, video_sigma, times))
         velocity, decision = self._pool.run_with_restarts(attempt, self._restart_history)
         if sequence.slot == 0:
@@ -192,7 +192,7 @@ class Session:
             run.load(self._planned_times(sequence.conditioning), self._pdd_mix(), activation_bytes)
         if streamed := max(rank.streamed_blocks for rank in run.loaded):
             log.info("%d blocks stream from host memory.", streamed)
-        run.begin(sequence.slot, with_noised_anchors(sequence.conditioning, sampling.seed), sequence.shape)
+        run.begin(sequence.slot, with_noised_conditions(sequence.conditioning, sampling.seed), sequence.shape)
         return run
 
     def _run_config(self, layout: Layout, workers: Workers) -> RunConfig:
@@ -222,7 +222,7 @@ class Session:
         schedule = self.sampling.schedule
 
         def times_of(conditioning: Conditioning) -> tuple[float, ...]:
-            steps = (conditioning.times(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1])
+            steps = (conditioning.timesteps(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1])
             return tuple(dict.fromkeys(timestep for step in steps for timestep in step))
 
         masked, unmasked = times_of(conditioning), times_of(conditioning.unmasked())

@@ -59,7 +59,7 @@ class Conditioning:
 
     text: Tensor  # [L, 5120]
     tags: Tensor  # [L], each text token's Modality. Those that stand for a picture count as video.
-    anchors: tuple[KeyframeLatent, ...] = ()
+    keyframes: tuple[KeyframeLatent, ...] = ()
     video_condition_timestep: float = 0.999  # H3 was trained with a trace of noise on its keyframes
     audio_condition_timestep: float = 1.0
     references: tuple[ReferenceLatent, ...] = ()
@@ -70,7 +70,7 @@ class Conditioning:
     def unmasked(self) -> "Conditioning":
         return replace(self, video_mask=None, audio_mask=None)
 
-    def times(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
+    def timesteps(self, video_sigma: float, audio_sigma: float) -> tuple[float, ...]:
         """Return one step's timesteps, in the order of their indices.
 
         A condition is never noisier than its stream, and a masked token is no cleaner than a condition is by default.
@@ -111,7 +111,7 @@ class Conditioning:
             )
         if self.tags.shape != self.text.shape[:1] or not set(self.tags.tolist()) <= set(Modality):
             raise H3Error("The conditioning's token tags do not match its tokens. Use it as H3's text encoder made it.")
-        for keyframe in self.anchors:
+        for keyframe in self.keyframes:
             if not 0 <= keyframe.frame < shape.frames:
                 raise H3Error(
                     f"A keyframe is at frame {keyframe.frame}, outside a clip of {shape}. Use the latent made with it."
@@ -138,7 +138,9 @@ class Conditioning:
 
         A video is given as its grid of tokens, and anything else as a number of tokens. Empty pieces are left out.
         """
-        keyframe_tokens = sum(_token_count(keyframe.video) + _token_count(keyframe.audio) for keyframe in self.anchors)
+        keyframe_tokens = sum(
+            _token_count(keyframe.video) + _token_count(keyframe.audio) for keyframe in self.keyframes
+        )
         segments: list[Segment] = [len(self.text), keyframe_tokens]
         for reference in self.references:
             segments.append(_token_count(reference.audio))

@@ -94,7 +94,7 @@ class Packing:
         self._positions: list[Tensor] = []
         self._adaln_keys: list[tuple[int, int]] = []  # each token's timestep index and modality
         self._timestep_indices = conditioning.timestep_indices()
-        self.anchors: list[PackedCondition] = []
+        self.conditions: list[PackedCondition] = []
         self.segments = conditioning.segments(shape)
         clip_size = shape.latent_size
 
@@ -105,7 +105,7 @@ class Packing:
         self.text = self._add(text_positions, TimestepIndex.VIDEO, conditioning.tags.tolist())
         durations = map(_duration_in_ticks, conditioning.references)
         *reference_starts, clip_start = accumulate(durations, initial=float(len(self.text)))
-        for keyframe in conditioning.anchors:
+        for keyframe in conditioning.keyframes:
             start = clip_start + TICKS_PER_FRAME * keyframe.frame
             self._add_video_condition(start, keyframe.video)
             self._add_audio_condition(start, keyframe.audio, clip_size)
@@ -149,12 +149,12 @@ class Packing:
     def _add_video_condition(self, start: float, latents: Tensor | None) -> None:
         if latents is not None:
             tokens = self._add_video(start, latents.shape[2:], TimestepIndex.VIDEO_CONDITION)
-            self.anchors.append(PackedCondition(tokens, Modality.VIDEO, video_to_tokens(latents)))
+            self.conditions.append(PackedCondition(tokens, Modality.VIDEO, video_to_tokens(latents)))
 
     def _add_audio_condition(self, start: float, latents: Tensor | None, video_size: Sequence[int]) -> None:
         if latents is not None:
             tokens = self._add_audio(start, latents.shape[3], video_size, TimestepIndex.AUDIO_CONDITION)
-            self.anchors.append(PackedCondition(tokens, Modality.AUDIO, audio_to_tokens(latents)))
+            self.conditions.append(PackedCondition(tokens, Modality.AUDIO, audio_to_tokens(latents)))
 
     def _add_video(self, start: float, size: Sequence[int], timestep_index: TimestepIndex) -> range:
         """Append video latents of `size`, (T, h, w), that begin at the tick `start`."""

@@ -49,7 +49,7 @@ def _embed_conditions(dit: DiT, weights: Weights, text: Tensor, packing: Packing
     embedded = [torch.empty(0, dit.config.hidden, dtype=dit.dtype, device=dit.device)]
     if local := overlap(packing.text, tokens):
         embedded.append(TextRefiner(dit.config, weights)(weights.place(text))[local.start : local.stop])
-    for segment, modality, latents in packing.anchors:
+    for segment, modality, latents in packing.conditions:
         local = overlap(segment, tokens)
         embed = dit.video_in if modality is Modality.VIDEO else dit.audio_in
         embedded.append(embed(latents[local.start : local.stop].to(dit.device)).to(dit.dtype))

@@ -34,7 +34,7 @@ def initial_noise(dit: DiTConfig, shape: ClipShape, seed: int, given: object = N
     raise H3Error(f"For {shape}, noise must be a pair of tensors shaped {list(sizes[0])} and {list(sizes[1])}.")
 
 
-def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
+def with_noised_conditions(conditioning: Conditioning, seed: int) -> Conditioning:
     """Noise the keyframes and references to their timestep.
 
     As in ComfyUI, the generator restarts for each of them, and the noise is drawn in the order of the packed tokens.
@@ -53,7 +53,7 @@ def with_noised_anchors(conditioning: Conditioning, seed: int) -> Conditioning:
 
     return replace(
         conditioning,
-        anchors=tuple(add_noise(keyframe) for keyframe in conditioning.anchors),
+        keyframes=tuple(add_noise(keyframe) for keyframe in conditioning.keyframes),
         references=tuple(add_noise(reference) for reference in conditioning.references),
     )
 

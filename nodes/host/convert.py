@@ -34,11 +34,11 @@ _UNSUPPORTED = {
 def to_conditioning(conditioning: Conditioning, shape: ClipShape) -> list[Any]:
     """Build a CONDITIONING. Its tensors are copies, because other packs' nodes may write to what they are given."""
     options: dict[str, Any] = {"pooled_output": None, "minimax_token_tags": conditioning.tags.clone()}
-    if conditioning.anchors:
+    if conditioning.keyframes:
         options["minimax_keyframes"] = [
-            {"resolved_frame_index": anchor.frame, "latent": anchor.video.clone()}
-            for anchor in conditioning.anchors
-            if anchor.video is not None
+            {"resolved_frame_index": keyframe.frame, "latent": keyframe.video.clone()}
+            for keyframe in conditioning.keyframes
+            if keyframe.video is not None
         ]
         options["minimax_frame_count"] = shape.frames  # ComfyUI 0.30 finds the last frame by it
     if conditioning.references:
@@ -82,7 +82,7 @@ def from_conditioning(entries: list[Any]) -> Conditioning:
     return Conditioning(
         text=states[0],
         tags=option("minimax_token_tags", torch.full(states.shape[1:2], Modality.TEXT)).flatten(),
-        anchors=tuple(
+        keyframes=tuple(
             KeyframeLatent(int(keyframe["resolved_frame_index"]), keyframe.get("latent"), keyframe.get("audio_latent"))
             for keyframe in option("minimax_keyframes", ())
         ),

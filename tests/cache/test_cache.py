@@ -150,7 +150,7 @@ def test_with_steady_video_and_changing_audio_the_step_is_computed(pools, deep):
     def report(audio_check):
         cache = CacheConfig(warmup=1, threshold=0.15, audio_check=audio_check)
         sampling = runs.settled(h3, sigmas=sigmas, video_shift=100, audio_shift=1, cache=cache)
-        return h3.sample(replace(conditioning, anchors=()), shape, sampling)[1]
+        return h3.sample(replace(conditioning, keyframes=()), shape, sampling)[1]
 
     checked = report(True)
     assert 1 in report(False)["cached_steps"] and checked["cached_steps"] == []

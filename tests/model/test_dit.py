@@ -98,7 +98,7 @@ def test_a_pattern_is_told_the_step_the_sigma_and_the_block(checkpoint, weights)
 def test_a_middle_keyframe_sits_at_its_frames_time(checkpoint):
     """Frame 9 starts latent frame 3, since latent frames cover 1, 4, 4, 4, 4 frames."""
     packing = Packing(runs.conditioning(checkpoint, 131), runs.SHAPE)
-    keyframe, clip = (packing.positions[rows.start : rows.stop] for rows in (packing.anchors[0][0], packing.video))
+    keyframe, clip = (packing.positions[rows.start : rows.stop] for rows in (packing.conditions[0][0], packing.video))
     assert difference(keyframe, clip.view(7, 6, 3)[3]) < 1e-9
 
 

@@ -126,13 +126,13 @@ def test_a_run_that_the_planner_gave_ring_resumes_with_the_kernels_that_it_began
 def test_encoding_and_decoding_survive_too_and_a_crash_in_native_code_tells_where(h3, spy, caplog):
     latents = runs.sample(h3)[0]
     with spy.fault("all_to_all_single", 1, "crash", 1):
-        picture = h3.encode("", {0: torch.zeros(64, 96, 3, dtype=torch.uint8)}).anchors[0].video
+        picture = h3.encode("", {0: torch.zeros(64, 96, 3, dtype=torch.uint8)}).keyframes[0].video
     with spy.fault("all_to_all_single", 0, "run out", 1):
         frames = h3.decode(latents)
     assert re.search(r"(?s)Rank 1 \(cpu\) is gone \(killed by signal 11\).*in encode_video", caplog.text)
     assert "Rank 0 (cpu) ran out of memory" in caplog.text and difference(frames, h3.decode(latents)) == 0
     again = runs.on(h3.pool, h3.checkpoint).encode("", {0: torch.zeros(64, 96, 3, dtype=torch.uint8)})
-    assert difference(picture, again.anchors[0].video) == 0
+    assert difference(picture, again.keyframes[0].video) == 0
 
 
 def test_a_kernel_that_crashes_in_its_trial_is_passed_over_by_every_rank(checkpoint, spy, one_rank, caplog):
