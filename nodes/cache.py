@@ -1,6 +1,7 @@
-"""Cache-DiT Accelerator."""
+"""The Cache-DiT Accelerator node, which adds either cache, Cache-DiT or Spectrum, to a model."""
 
 from dataclasses import replace
+from typing import Any
 
 from comfy_api.latest import io
 
@@ -10,12 +11,20 @@ from ..h3_core.sampling.schedule import MAX_STEPS
 from .host.handle import Handle
 from .host.schema import CATEGORY, H3Socket, h3_input
 
-PRESET = -1  # in place of a setting, since 0 means something for most of them
+FROM_PRESET = -1  # leaves a setting as the preset has it; 0 cannot, since it is a real value for most of them
 
 
-def _count(name: str, most: int, tooltip: str) -> io.Input:
+def _whole_setting(name: str, most: int, tooltip: str) -> io.Input:
+    return io.Int.Input(name, max=most, **_setting_options(tooltip))
+
+
+def _fractional_setting(name: str, most: float, step: float, tooltip: str) -> io.Input:
+    return io.Float.Input(name, max=most, step=step, round=0.001, **_setting_options(tooltip))
+
+
+def _setting_options(tooltip: str) -> dict[str, Any]:
     tooltip += " -1 is the preset's."
-    return io.Int.Input(name, default=PRESET, min=PRESET, max=most, optional=True, advanced=True, tooltip=tooltip)
+    return {"default": FROM_PRESET, "min": FROM_PRESET, "optional": True, "advanced": True, "tooltip": tooltip}
 
 
 class CacheDiT(io.ComfyNode):
@@ -37,22 +46,14 @@ class CacheDiT(io.ComfyNode):
                     optional=True,
                     tooltip=f"As published for 50 steps, without the audio check. {published}.",
                 ),
-                _count("fn", MAX_BLOCKS, "First blocks, which always run and show how much a step changes."),
-                _count("bn", MAX_BLOCKS, "Last blocks, which always run."),
-                _count("warmup", MAX_STEPS, "First steps, which are always computed."),
-                io.Float.Input(
-                    "threshold",
-                    default=PRESET,
-                    min=PRESET,
-                    max=1.0,
-                    step=0.01,
-                    round=0.001,
-                    optional=True,
-                    advanced=True,
-                    tooltip="A step that changes less than this is reused. 0 never reuses. -1 is the preset's.",
+                _whole_setting("fn", MAX_BLOCKS, "First blocks, which always run and show how much a step changes."),
+                _whole_setting("bn", MAX_BLOCKS, "Last blocks, which always run."),
+                _whole_setting("warmup", MAX_STEPS, "First steps, which are always computed."),
+                _fractional_setting(
+                    "threshold", 1.0, 0.01, "A step that changes less than this is reused. 0 never reuses."
                 ),
-                _count("max_consecutive", MAX_STEPS, "The most steps that are reused in a row."),
-                _count(
+                _whole_setting("max_consecutive", MAX_STEPS, "The most steps that are reused in a row."),
+                _whole_setting(
                     "taylor_order", MAX_ORDER, "0 repeats the last result; 1 or 2 extrapolate it, with more memory."
                 ),
                 io.String.Input(
@@ -67,7 +68,13 @@ class CacheDiT(io.ComfyNode):
                     default=True,
                     optional=True,
                     tooltip="Reuse a step only if the sound also changed little. It is 1% of the tokens, so it would "
-                    "otherwise go unnoticed. Fixed steps, from a mask or static, are not checked.",
+                    "otherwise go unnoticed. Fixed steps, from a mask, static or spectrum, are not checked.",
+                ),
+                _fractional_setting(
+                    "window", MAX_STEPS, 0.25, "For spectrum: after the warm-up, one step in this many is computed."
+                ),
+                _fractional_setting(
+                    "window_growth", MAX_STEPS, 0.25, "For spectrum: added to the window after each computed step."
                 ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="For Parallel Sampler.")],
@@ -80,6 +87,8 @@ class CacheDiT(io.ComfyNode):
     ) -> io.NodeOutput:
         if h3.cache is not None:
             raise H3Error("This model already has a Cache-DiT Accelerator, and two cannot be stacked. Remove one.")
-        given = {name: value for name, value in numbers.items() if value != PRESET}
-        config = CacheConfig.preset(preset).changed(**given, mask=mask.strip() or None, audio_check=audio_check)
+        given = {name: value for name, value in numbers.items() if value != FROM_PRESET}
+        if not audio_check:  # the widget is on unless the user has changed it
+            given["audio_check"] = False
+        config = CacheConfig.preset(preset).changed(**given, mask=mask.strip() or None)
         return io.NodeOutput(replace(h3, cache=config, cache_node=cls.hidden.unique_id))

@@ -1,1 +1,1 @@
-"""Skipping blocks in some steps. The caller holds the settings, and each worker the cached states."""
+"""Skipping blocks in some steps, with Cache-DiT or Spectrum. The caller holds the settings, and workers the states."""

@@ -3,36 +3,40 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .block_cache import Decision
 from .config import CacheConfig
+from .decision import Decision
 
-COMPUTED, REUSED = "■", "□"
+COMPUTED = "■"
+SKIPPED = "□"
 
 
 def cache_report(config: CacheConfig | None, decisions: Sequence[Decision], blocks: int) -> dict[str, Any]:
-    steps, cached = len(decisions), [step for step, decision in enumerate(decisions) if decision.reused]
-    saved = config.share_saved(len(cached), steps, blocks) if config else 0.0
-    report: dict[str, Any] = {
-        "cached_steps": cached,
-        "computed_steps": [step for step in range(steps) if not decisions[step].reused],
-        "blocks_saved": saved,
-        "cache": None,
-    }
+    """Return the cache's entries in a run's report. A run without a cache has them too."""
+    steps = len(decisions)
+    cached = [step for step, decision in enumerate(decisions) if decision.reused]
+    computed = [step for step, decision in enumerate(decisions) if not decision.reused]
+    report: dict[str, Any] = {"cached_steps": cached, "computed_steps": computed, "blocks_saved": 0.0, "cache": None}
     if config is None:
         return report
-    for_sound = [
-        step
-        for step, decision in enumerate(decisions)
-        if not decision.reused
-        and (change := decision.change)
-        and max(change["all"], change["video"]) < config.threshold
+
+    saved = config.share_saved(len(cached), steps, blocks)
+    for_audio = [step for step in computed if _only_audio_changed(decisions[step], config.threshold)]
+    lines = [
+        f"Computed {len(computed)} of {steps} steps; saved {saved:.0%} of the blocks.",
+        "".join(SKIPPED if decision.reused else COMPUTED for decision in decisions),
     ]
-    marks = "".join(REUSED if decision.reused else COMPUTED for decision in decisions)
-    lines = [f"Computed {steps - len(cached)} of {steps} steps; saved {saved:.0%} of the blocks.", marks]
-    lines += [f"{len(for_sound)} computed only because the sound changed."] if for_sound else []
-    report["cache"] = {
-        "summary": "\n".join(lines + config.notices(steps, blocks)),
-        "computed_for_audio": for_sound,
+    if for_audio:
+        lines.append(f"{len(for_audio)} computed only because the sound changed.")
+    planned_steps = len(config.flags) or steps  # a cancelled run has fewer decisions than its mask has entries
+    details = {
+        "method": config.method,
+        "summary": "\n".join(lines + config.notices(planned_steps, blocks)),
+        "computed_for_audio": for_audio,
         "changes": [decision.change for decision in decisions],
     }
-    return report
+    return report | {"blocks_saved": saved, "cache": details}
+
+
+def _only_audio_changed(computed: Decision, threshold: float) -> bool:
+    change = computed.change
+    return change is not None and max(change["all"], change["video"]) < threshold

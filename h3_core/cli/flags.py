@@ -172,6 +172,8 @@ CACHE: Flags = {
     "cache_taylor_order": {"type": int, "help": "0 repeats the last result; more extrapolates it"},
     "cache_mask": {"help": "fixes the steps: 1 to compute and 0 to reuse, like 1111010101"},
     "cache_audio_check": {"action": argparse.BooleanOptionalAction, "help": "judge the sound apart (default: yes)"},
+    "cache_window": {"type": float, "help": "after the warm-up, spectrum computes one step in this many"},
+    "cache_window_growth": {"type": float, "help": "added to spectrum's window after each computed step"},
 }
 DESCRIBED: Flags = {
     "cards": {

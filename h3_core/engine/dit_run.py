@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..cache.block_cache import Decision
+from ..cache.decision import Decision
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
 from ..model.conditioning import Conditioning

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..cache.block_cache import Decision
+from ..cache.decision import Decision
 from ..cache.report import cache_report
 from ..parallel.layout import Layout
 from .dit_run import DiTRun

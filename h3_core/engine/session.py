@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..architecture import Part
-from ..cache.block_cache import Decision
+from ..cache.decision import Decision
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
 from ..model.conditioning import Conditioning

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..attention.config import AttentionConfig
-from ..cache.block_cache import Decision
+from ..cache.decision import Decision
 from ..geometry import ClipShape
 from ..model.conditioning import Conditioning
 from ..parallel.mesh import Groups, Membership

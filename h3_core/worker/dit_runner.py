@@ -7,7 +7,10 @@ from functools import partial
 
 from ..attention import registry as attention_registry
 from ..attention.kernel import Attend
-from ..cache.block_cache import Decision, StepCache
+from ..cache.block_cache import StepCache
+from ..cache.config import SPECTRUM
+from ..cache.decision import Decision
+from ..cache.spectrum import Spectrum
 from ..model.adaln import TIME_LAYERS, AdaLNTable
 from ..model.dit import DiT, offloaded_blocks
 from ..model.forward_context import ForwardContext
@@ -27,7 +30,7 @@ from .model_cache import ModelCache
 @dataclass(frozen=True)
 class _Sequence:
     ctx: ForwardContext
-    cache: StepCache | None
+    cache: StepCache | Spectrum | None
 
 
 @dataclass(frozen=True)
@@ -119,10 +122,12 @@ class DiTRunner:
 
         ctx = self._models.retry_on_oom(set_up, run.dit.blocks)
         video, audio = ctx.video_tokens, ctx.audio_tokens
-        cache = None
-        if config.cache is not None:
-            streams = len(ctx.conditions), len(audio), len(video)
-            cache = StepCache(config.cache, streams, self._groups.world.all_reduce)
+        token_counts = len(ctx.conditions), len(audio), len(video)
+        cache: StepCache | Spectrum | None = None
+        if config.cache is not None and config.cache.method == SPECTRUM:
+            cache = Spectrum(config.cache.flags, token_counts)
+        elif config.cache is not None:
+            cache = StepCache(config.cache, token_counts, self._groups.world.all_reduce)
         run.sequences[request.slot] = _Sequence(ctx, cache)
         return requests.Shard((video.start, video.stop), (audio.start, audio.stop))
 

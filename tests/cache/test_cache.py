@@ -1,17 +1,16 @@
-"""The step cache on real workers, against the cache-dit package on diffusers' transformer."""
+"""Cache-DiT on real workers, against the cache-dit package on diffusers' transformer."""
 
 import copy
 import functools
 import itertools
 from collections import Counter
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 
 from h3_core import H3, CacheConfig, H3Error
 from h3_core.cache.block_cache import StepCache
-from h3_core.cache.config import PRESETS
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.engine.session import Session
 from h3_core.geometry import ClipShape
@@ -19,7 +18,9 @@ from h3_core.sampling.noise import initial_noise
 from support import difference, layouts, reference, runs
 from support.workers import pids
 
-BLOCKS, STEPS, PROMPT = 6, 14, "A cat"
+BLOCKS = 6
+STEPS = 14
+PROMPT = "A cat"
 SHAPE = ClipShape(64, 64, 22)
 MIXED = CacheConfig(warmup=2, threshold=0.2, max_consecutive=None, taylor_order=1)
 
@@ -44,7 +45,8 @@ def alone(pools, deep):
 
 @pytest.fixture(scope="module")
 def against_the_library(pools, deep, pipeline, transformer):
-    h3, noise = runs.on(pools(1), deep), initial_noise(deep.dit, SHAPE, 0)
+    h3 = runs.on(pools(1), deep)
+    noise = initial_noise(deep.dit, SHAPE, 0)
     conditioning = h3.encode(PROMPT, {})
 
     def compare(config):
@@ -60,25 +62,28 @@ def against_the_library(pools, deep, pipeline, transformer):
 
 @pytest.mark.parametrize(("fn", "bn", "order"), [(1, 0, 0), (1, 0, 2), (2, 1, 1), (2, 1, 2), (3, 2, 0), (3, 2, 3)])
 def test_decisions_and_latents_match_cache_dit(against_the_library, fn, bn, order):
+    # Each is a warm-up, a threshold and a cap.
     grid = [(0, 0.12, None), (1, 0.3, 2), (4, 0.2, None), (4, 0.4, 4), (2, 1.0, 1)]
-    found = [against_the_library(CacheConfig(fn, bn, *own, order, audio_check=False)) for own in grid]
+    skips = [against_the_library(CacheConfig(fn, bn, *settings, order, audio_check=False)) for settings in grid]
     # Without a cap, a step after the first reused one was computed only because it changed too much.
-    assert any(skipped and len(skipped) < STEPS - skipped[0] for skipped in (found[0], found[2])) and all(found[3:])
+    assert any(skipped and len(skipped) < STEPS - skipped[0] for skipped in (skips[0], skips[2]))
+    assert all(skips[3:])
 
 
 @pytest.mark.parametrize("order", [0, 2])
 @pytest.mark.parametrize("mask", ["10010111000101", "11111010001000"])
-def test_so_does_a_static_mask(against_the_library, mask, order):
+def test_a_static_mask_matches_cache_dit(against_the_library, mask, order):
     skipped = against_the_library(CacheConfig(bn=1, taylor_order=order, mask=mask))
     assert skipped == [step for step, flag in enumerate(mask) if flag == "0"]
 
 
 @pytest.mark.parametrize("config", [CacheConfig(threshold=0), CacheConfig(2, 1, 0, 1e-9, taylor_order=2)])
 def test_a_cache_that_reuses_nothing_changes_no_bit(alone, config):
-    (latents, report), (plain, plain_report) = alone(config), alone(None)
+    latents, report = alone(config)
+    plain, plain_report = alone(None)
     assert difference(latents, plain) == 0 and plain_report["cache"] is None
-    for own in (report, plain_report):
-        assert (own["cached_steps"], own["computed_steps"], own["blocks_saved"]) == ([], list(range(STEPS)), 0)
+    for each in (report, plain_report):
+        assert (each["cached_steps"], each["computed_steps"], each["blocks_saved"]) == ([], list(range(STEPS)), 0)
 
 
 @pytest.mark.parametrize(
@@ -97,18 +102,17 @@ def test_a_cache_that_reuses_nothing_changes_no_bit(alone, config):
 def test_every_layout_skips_the_same_steps(pools, deep, alone, ranks, layout, audio_check):
     config = MIXED.changed(audio_check=audio_check)
     pool = pools(ranks, "host" if ranks == 2 else "gloo")
-    (ours, report), (expected, single) = (
-        runs.sample(runs.on(pool, deep, **layout), steps=STEPS, cache=config),
-        alone(config),
-    )
+    ours, report = runs.sample(runs.on(pool, deep, **layout), steps=STEPS, cache=config)
+    expected, single = alone(config)
     assert report["cached_steps"] == single["cached_steps"] and 0 < len(single["cached_steps"]) < STEPS - 2
     assert difference(ours, expected) < 1e-4
-    for own, other in zip(report["cache"]["changes"][2:], single["cache"]["changes"][2:], strict=True):
-        assert own == pytest.approx(other, rel=1e-4)
+    for change, expected_change in zip(report["cache"]["changes"][2:], single["cache"]["changes"][2:], strict=True):
+        assert change == pytest.approx(expected_change, rel=1e-4)
 
 
 def test_a_judged_step_costs_one_small_collective_and_a_reused_one_skips_its_blocks(pools, deep, spy):
-    worker, calls = pids(pools(2))[0], []
+    worker = pids(pools(2))[0]
+    calls = []
     spy.take(worker)
     report = runs.sample(
         runs.on(pools(2), deep, ulysses=2),
@@ -119,7 +123,7 @@ def test_a_judged_step_costs_one_small_collective_and_a_reused_one_skips_its_blo
     for step in range(1, STEPS):
         blocks = 2 if step in report["cached_steps"] else BLOCKS
         assert calls[step] == Counter(all_to_all_single=2 * blocks, all_reduce=int(step >= MIXED.warmup))
-    skipped = sum(2 * BLOCKS - own["all_to_all_single"] for own in calls[1:])
+    skipped = sum(2 * BLOCKS - counts["all_to_all_single"] for counts in calls[1:])
     assert 0 < report["blocks_saved"] == pytest.approx(skipped / (2 * BLOCKS * STEPS))
 
 
@@ -129,14 +133,15 @@ def test_a_step_in_which_only_one_stream_changes_is_computed(stream, rows):
 
     def decisions(audio_check):
         sizes = (10, 10, 990) if stream == "audio" else (10, 990, 10)
-        cache, found = StepCache(CacheConfig(warmup=1, audio_check=audio_check), sizes, lambda x: x), []
+        cache = StepCache(CacheConfig(warmup=1, audio_check=audio_check), sizes, lambda x: x)
+        outcomes = []
         for step, level in enumerate((1.0, 1.0, 2.0, 2.0)):
             x, effect = torch.zeros(1010, 4), torch.ones(1010, 4)
             effect[rows] = level
             for blocks in cache.schedule(step, 3, x):
                 x.add_(effect, alpha=len(blocks))
-            found.append((cache.decision.reused, float(x[rows].mean())))
-        return found
+            outcomes.append((cache.decision.reused, float(x[rows].mean())))
+        return outcomes
 
     assert decisions(True) == [(False, 3), (True, 3), (False, 6), (True, 6)]
     assert decisions(False) == [(False, 3), (True, 3), (True, 4), (True, 4)]
@@ -144,8 +149,10 @@ def test_a_step_in_which_only_one_stream_changes_is_computed(stream, rows):
 
 def test_with_steady_video_and_changing_audio_the_step_is_computed(pools, deep):
     """A shift of 100 holds the video almost still for the first steps, and one of 1 moves the sound at full speed."""
-    h3, shape = runs.on(pools(2), deep), ClipShape(352, 256, 22)
-    conditioning, sigmas = runs.conditioning(deep, 131), [1, 100 * 0.7 / 70.3, 100 * 0.4 / 40.6, 0]
+    h3 = runs.on(pools(2), deep)
+    shape = ClipShape(352, 256, 22)
+    conditioning = runs.conditioning(deep, 131)
+    sigmas = [1, 100 * 0.7 / 70.3, 100 * 0.4 / 40.6, 0]
 
     def report(audio_check):
         cache = CacheConfig(warmup=1, threshold=0.15, audio_check=audio_check)
@@ -162,7 +169,8 @@ def test_nothing_outlasts_a_run_finished_or_cancelled(pools, deep, alone):
         if step.index == 6:
             raise KeyboardInterrupt
 
-    h3, expected = runs.on(pools(1), deep), [alone(MIXED), alone(None)]
+    h3 = runs.on(pools(1), deep)
+    expected = [alone(MIXED), alone(None)]
     for cache, (latents, report) in zip((MIXED, None), expected, strict=True):
         with pytest.raises(KeyboardInterrupt):
             runs.sample(h3, steps=STEPS, cache=MIXED, on_step=cancel)
@@ -193,8 +201,8 @@ def test_settings_that_a_mask_overrules_are_named():
 
 
 def test_the_presets_are_the_published_settings():
-    found = {name: tuple(vars(CacheConfig.preset(name)).values())[:6] for name in PRESETS if name != "static"}
-    assert found == {
+    names = "conservative", "balanced", "aggressive"
+    assert {name: astuple(CacheConfig.preset(name))[:6] for name in names} == {
         "conservative": (1, 0, 4, 0.04, 1, 0),
         "balanced": (1, 0, 4, 0.08, 3, 0),
         "aggressive": (2, 1, 4, 0.4, 4, 2),
@@ -233,7 +241,7 @@ def test_wrong_settings_are_refused_before_any_worker_starts(no_workers, diffuse
         h3.generate(PROMPT, cache=CacheConfig(**settings))
 
 
-def test_so_is_anything_but_a_config(no_workers, diffusers_folder):
+def test_an_unknown_preset_or_a_bare_name_is_refused(no_workers, diffusers_folder):
     with pytest.raises(H3Error, match="Choose one of: conservative"):
         CacheConfig.preset("fastest")
     with H3.load(diffusers_folder, devices="cpu") as h3, pytest.raises(H3Error, match="Give a CacheConfig"):
