@@ -20,7 +20,7 @@ from h3_core.architecture import DiTConfig, Part, VideoVAEConfig
 from h3_core.geometry import ClipShape, Latents
 from h3_core.model.conditioning import Conditioning, Modality
 from h3_core.model.packing import Packing, audio_to_tokens, tokens_to_latents, video_to_tokens
-from h3_core.model.video_vae import PIXEL_MEAN, PIXEL_STD
+from h3_core.model.video_vae.normalisation import PIXEL_MEAN, PIXEL_STD
 from h3_core.weights.key_maps import NAMINGS
 
 from .model import State

@@ -16,6 +16,7 @@ log = logging.getLogger("h3_pool")
 FPS = 24
 SAMPLE_RATE = 32_000
 AUDIO_HOP = 800  # samples per audio latent
+FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 16
 PATCH = 2  # one video token covers PATCH x PATCH latents
 SIDE_STEP = PIXELS_PER_LATENT * PATCH  # a clip's width and height are multiples of this many pixels

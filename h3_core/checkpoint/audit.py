@@ -13,7 +13,8 @@ from ..model.audio_vae import AudioDecoder, AudioEncoder
 from ..model.dit import DiT, offloaded_blocks
 from ..model.text_encoder import qwen3_vl
 from ..model.text_refiner import TextRefiner
-from ..model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
+from ..model.video_vae.decoder import VideoDecoder, offloaded_decoder_blocks
+from ..model.video_vae.encoder import VideoEncoder
 from ..parallel.tensor_parallel import TPShard
 from ..weights.component import Component
 from ..weights.key_maps import FusedOrder

@@ -78,7 +78,8 @@ class Encoder:
                 self._execution.allot(workers)
                 if vae.part is Part.AUDIO_VAE:
                     return vae_calls.encode_audio(workers.group, vae.address, x)
-                return vae_calls.encode_video(workers.group, vae, x[None] if x.ndim == 3 else _whole_chunks(x))
+                frames = x[None] if x.ndim == 3 else _whole_chunks(x)
+                return vae_calls.encode_video(workers.group, vae, self._execution.decoder_precision(workers), frames)
 
             latents = self._pool.run_with_restarts(encode)
         self._latents = dict([*self._latents.items(), (digest, latents)][-REMEMBERED_LATENTS:])

@@ -80,7 +80,7 @@ class ExecutionConfig:
         return asked or (torch.float32 if wide else torch.bfloat16)
 
     def decoder_precision(self, workers: Workers) -> torch.dtype:
-        """Of the video decoder. The video encoder and the audio VAE are always float32."""
+        """Return the precision of the video VAE. The audio VAE is always float32."""
         return torch.float32 if workers.on_cpu or self.dtype == "float32" else torch.float16
 
     def choose_kernels(self, workers: Workers, model: ModelSummary, attention: AttentionConfig) -> AttentionKernels:
@@ -104,7 +104,9 @@ class ExecutionConfig:
     def allot(self, workers: Workers) -> Hardware:
         """Tell each rank how much memory it may use for the stage that follows."""
         hardware = workers.hardware().within(self.memory)
-        workers.group.call([requests.SetBudget(None if card.memory is None else card.room) for card in hardware.cards])
+        workers.group.call(
+            [requests.SetBudget(None if card.memory is None else card.room, card.free) for card in hardware.cards]
+        )
         return hardware
 
     def plan(self, workers: Workers, model: ModelSummary, run: RunSummary) -> tuple[AttentionKernels, Estimate]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..architecture import VideoVAEConfig
 from ..geometry import ClipShape
 from ..model import vae_tiling
-from ..model.video_vae import sample_posterior
+from ..model.video_vae.normalisation import sample_posterior
 from ..pool.worker_group import WorkerGroup
 from ..rpc import requests
 from ..weights.component import Address, Component
@@ -25,11 +25,11 @@ def _in_turns(group: WorkerGroup, turns: Sequence[requests.Request[Tensor | None
         yield finite(next(reply for reply in group.wait(current) if reply is not None), "video VAE")
 
 
-def encode_video(group: WorkerGroup, vae: Component, frames: Tensor) -> Tensor:
+def encode_video(group: WorkerGroup, vae: Component, dtype: torch.dtype, frames: Tensor) -> Tensor:
     """uint8 [T, H, W, 3], one frame or 17k+5 -> normalised latents."""
     assert isinstance(vae.config, VideoVAEConfig)
     chunks = vae_tiling.pixel_chunks(frames.permute(3, 0, 1, 2))
-    turns = [requests.EncodeVideo(vae.address, chunk, turn) for turn, chunk in enumerate(chunks)]
+    turns = [requests.EncodeVideo(vae.address, dtype, chunk, turn) for turn, chunk in enumerate(chunks)]
     return sample_posterior(vae.config, vae_tiling.join_moments(list(_in_turns(group, turns))))
 
 

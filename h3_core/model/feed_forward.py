@@ -15,7 +15,10 @@ class FeedForward:
     fc2: Linear
 
     def __call__(self, h: Tensor, ops: Ops) -> Tensor:
+        return self.project_down(self.fc1(h), ops)
+
+    def project_down(self, gate_and_value: Tensor, ops: Ops) -> Tensor:
         if isinstance(self.fc2, QuantisedLinear) and self.fc2.takes_input_as_is:
             # The int8 kernel applies SwiGLU as it quantises, so the activation is never written to memory.
-            return self.fc2.int8_linear(self.fc1(h), input_act="swiglu")
-        return self.fc2(ops.swiglu(self.fc1(h)))
+            return self.fc2.int8_linear(gate_and_value, input_act="swiglu")
+        return self.fc2(ops.swiglu(gate_and_value))

@@ -1,4 +1,4 @@
-"""Pieces that the transformer and the video decoder share."""
+"""The RMS norm that the transformer, the text encoder and the video decoder share."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +8,8 @@ from ..weights.loader import Weights
 
 class RMSNorm:
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self.weight, self.eps = weights.tensor("weight", width), eps
+        self.weight = weights.tensor("weight", width)
+        self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ..architecture import VideoVAEConfig
-from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT, TAIL_FRAMES, TAIL_LATENTS
-from .video_vae import FRAMES_PER_LATENT
+from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, FRAMES_PER_LATENT, PIXELS_PER_LATENT, TAIL_FRAMES, TAIL_LATENTS
 
 LEAD_IN = FRAMES_PER_LATENT - 1  # a chunk's first latent frame decodes to four frames, of which only the last is real
 TILE_BATCH = 4  # tiles that an accelerator decodes at once, since one tile does not keep it busy

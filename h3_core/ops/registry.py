@@ -47,12 +47,15 @@ class ChosenOps:
 
 
 @functools.cache
-def choose(device: Device, dtype: torch.dtype, config: DiTConfig) -> ChosenOps:
+def choose(device: Device, dtype: torch.dtype, config: DiTConfig, only: tuple[str, ...] | None = None) -> ChosenOps:
+    """Try the kernels of all operations, or of those named in `only`."""
     kernels: dict[str, Any] = {}
     providers = {name: "torch" for name, default in vars(REFERENCE_OPS).items() if default}
+    if device.int8_kernel:
+        providers["int8_linear"] = device.int8_kernel
     for provider in PROVIDERS:
         for name, kernel in _offered(provider, device).items():
-            if name in kernels:
+            if name in kernels or (only is not None and name not in only):
                 continue
             label = f"{provider.label}'s {name}"
             result = probe(label, device, functools.partial(_check, name, kernel, device.torch, dtype, config))

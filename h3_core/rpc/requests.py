@@ -7,6 +7,7 @@ and frozen dataclasses of these.
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -37,8 +38,11 @@ class Request(Generic[Reply]):
     state: ClassVar[str] = "busy"  # what the status route calls a worker that is serving it
 
     @classmethod
-    def served_by(cls, handler: Callable[[Self], Reply]) -> Route:
-        """Pair this request with its handler. mypy checks that the handler takes it and returns its reply."""
+    def served_by(cls, handler: Callable[[Self], Reply | Future[Reply]]) -> Route:
+        """Pair this request with its handler. mypy checks that the handler takes it and returns its reply.
+
+        A handler that returns a future lets the worker start the next request while the reply is finished.
+        """
         return cls, handler
 
 
@@ -105,6 +109,7 @@ class MeasureMemory(Request[MemoryState]):
 @dataclass(frozen=True)
 class SetBudget(Request[None]):
     budget_bytes: float | None  # for weights and activations; None for no limit
+    free_bytes: int | None  # the rank's share of what is free on its device, with what it holds already
 
 
 @dataclass(frozen=True)
@@ -210,6 +215,7 @@ class EncodeVideo(Request[Tensor | None]):
     collective = True
     state = "encoding"
     model: Address
+    dtype: torch.dtype
     pixels: Tensor  # uint8 [3, T, H, W]
     turn: int  # the chunk's place in the clip
 

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import math
 import os
+import platform
 import re
 import sys
 import time
@@ -30,6 +31,7 @@ EXAMPLES = '"auto", "cuda:0,cuda:1", "npu:0,npu:1" or "cpu,cpu"'
 MAX_DEVICES = 64
 CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 UPLOAD_PROBE_BYTES = 2**26
+LIBRARY_BYTES = 2**28  # left outside torch's allocator, for kernels that libraries load at their first use
 
 SideStream = Callable[[], AbstractContextManager[None]]
 Fence = Callable[[], None]  # makes the work that the calling thread queues next wait for some copies
@@ -44,13 +46,17 @@ class Vendor(Enum):
 
 
 class QuantKernels(Flag):
-    """The kernels that a device has for quantised layers. All but the last also round the activations."""
+    """The kernels that a device has for quantised layers. The first four are comfy-kitchen's, on NVIDIA cards."""
 
     NONE = 0
     INT8 = auto()
     FLOAT8 = auto()
     FLOAT4 = auto()
     UNPACK = auto()  # dequantises NVFP4
+    # The rest are set only by weights/quant/trials.py.
+    FOLDING = auto()  # INT8 can also normalise its input and add a residual
+    ASCEND_INT8 = auto()
+    ARITHMETIC = auto()  # decoding NVFP4 and float8 by arithmetic is faster than by a table
 
 
 _LEAST_CAPABILITY = {
@@ -222,6 +228,8 @@ class Device:
         self.generation = 0  # NVIDIA's major compute capability
         self.torch = torch.device(name)
         self.quant_kernels = QuantKernels.NONE  # torch's int8 product on a CPU can be far slower than dequantising
+        self.int8_kernel: str | None = None  # the label of the int8 matmul that passed its trial
+        self.int8_obstacle: str | None = None  # why an accelerator has none to try, and the remedy
 
     def describe(self) -> DeviceFacts:
         tflops, capacity = self._measure_tflops(torch.float32), psutil.virtual_memory().total
@@ -234,6 +242,9 @@ class Device:
     def used(self) -> int:
         """The bytes that this process holds. It makes no driver call, so a hung device does not block it."""
         return int(psutil.Process().memory_info().rss)
+
+    def forbid_spilling(self, free_bytes: int) -> None:
+        """Make allocations beyond `free_bytes` fail, where the driver would quietly put them in host memory."""
 
     def synchronize(self) -> None:
         """Wait for queued work."""
@@ -307,10 +318,9 @@ class Accelerator(Device):
             torch.backends.cudnn.allow_tf32 = False
         capability = self._api.get_device_capability(self.torch) if self.vendor is Vendor.NVIDIA else (0, 0)
         self.generation = capability[0]
-        # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
-        built_for = int((torch.version.cuda or "0").partition(".")[0])
+        self.int8_obstacle = _int8_obstacle(self.vendor, capability)
         for kernels, least in _LEAST_CAPABILITY.items():
-            if capability >= least and built_for >= 13 and importlib.util.find_spec("comfy_kitchen"):
+            if capability >= least and not self.int8_obstacle:
                 self.quant_kernels |= kernels
 
     def describe(self) -> DeviceFacts:
@@ -337,6 +347,12 @@ class Accelerator(Device):
 
     def used(self) -> int:
         return int(self._api.memory_reserved(self.torch.index))
+
+    def forbid_spilling(self, free_bytes: int) -> None:
+        if sys.platform == "win32" or "microsoft" in platform.release().lower():  # WSL has Windows' driver too
+            capacity = self._api.mem_get_info(self.torch.index)[1]
+            fraction = min(1.0, max(0, free_bytes - LIBRARY_BYTES) / capacity)
+            self._api.set_per_process_memory_fraction(fraction, self.torch.index)
 
     def synchronize(self) -> None:
         self._api.synchronize()
@@ -387,6 +403,19 @@ class Accelerator(Device):
                 target.copy_(source, non_blocking=True)
         arrived = lane.record_event()
         return lambda: self._api.current_stream().wait_event(arrived)
+
+
+def _int8_obstacle(vendor: Vendor, capability: tuple[int, int]) -> str | None:
+    if vendor is Vendor.ASCEND:
+        return None
+    if capability < _LEAST_CAPABILITY[QuantKernels.INT8 | QuantKernels.UNPACK]:
+        return "The int8 kernel needs an NVIDIA card from Turing on. Use a bf16 file if it fits."
+    # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
+    if int((torch.version.cuda or "0").partition(".")[0]) < 13:
+        return f"The int8 kernel needs a torch for CUDA 13, not {torch.version.cuda}. Install one from {CUDA_INDEX}."
+    if not importlib.util.find_spec("comfy_kitchen"):
+        return "The int8 kernel is in comfy-kitchen. Install that package."
+    return None
 
 
 def open_device(name: str) -> Device:

@@ -209,7 +209,8 @@ class Weights:
         [scheme] = schemes
         if scheme is None:
             return not self.in_place and len({part.of(self).dtype for part in slices}) == 1
-        return scheme.format == INT8 and not scheme.smoothed and QuantKernels.INT8 in self.quant_kernels
+        has_kernel = bool(self.quant_kernels & (QuantKernels.INT8 | QuantKernels.ASCEND_INT8))
+        return scheme.format == INT8 and not scheme.smoothed and has_kernel
 
     def _base(self, slices: Sequence[_Slice], bias: bool) -> Linear:
         """Return the layer made of these slices, with its bias but without LoRAs."""

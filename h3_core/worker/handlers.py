@@ -7,10 +7,10 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch.distributed as dist
 
 from ..attention import registry
@@ -20,6 +20,8 @@ from ..rpc.auth import interface_of
 from ..rpc.heartbeat import Heartbeat
 from ..rpc.worker_args import WorkerArgs
 from ..runtime.devices import Device, DeviceFacts, network_environment, open_device, vendor_of
+from ..runtime.host_memory import available_ram
+from ..weights.quant.trials import verify_quant_kernels
 from .dit_runner import DiTRunner
 from .model_cache import ModelCache
 from .text_runner import TextRunner
@@ -45,7 +47,7 @@ class Handlers:
     def _route(self, *routes: requests.Route) -> None:
         self._routes.update(routes)
 
-    def serve(self, request: requests.Request[requests.Reply]) -> requests.Reply:
+    def serve(self, request: requests.Request[requests.Reply]) -> requests.Reply | Future[requests.Reply]:
         self._state = request.state
         try:
             return self._routes[type(request)](request)
@@ -60,6 +62,7 @@ class Handlers:
     def _describe(self, request: requests.Describe) -> DeviceFacts:
         registry.import_early(vendor_of(self._args.device))
         device = self._device = open_device(self._args.device)
+        verify_quant_kernels(device)
         self._route(requests.JoinGroup.served_by(lambda request: self._join(request, device)))
         return device.describe()
 
@@ -97,10 +100,12 @@ class Handlers:
         vae = VAERunner(device, models, groups.world)
 
         def measure_memory(request: requests.MeasureMemory) -> requests.MemoryState:
-            return requests.MemoryState(device.memory(), psutil.virtual_memory().available)
+            return requests.MemoryState(device.memory(), available_ram())
 
         def set_budget(request: requests.SetBudget) -> None:
             models.room = math.inf if request.budget_bytes is None else request.budget_bytes
+            if request.free_bytes is not None:
+                device.forbid_spilling(request.free_bytes)
 
         def unload(request: requests.Unload) -> None:
             dit.drop_run()

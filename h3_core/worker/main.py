@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -31,6 +33,11 @@ TRANSIENT_ERRORS = (RuntimeError, OSError, MemoryError)
 PROGRAMMING_ERRORS = (NotImplementedError, RecursionError)  # although they are RuntimeErrors
 
 
+class _Reply(NamedTuple):
+    response: Response  # whose value may still be a future
+    zero_copy: bool
+
+
 def main() -> None:
     args = WorkerArgs.parse(sys.stdin.buffer.read())
     _record_crashes(args)
@@ -47,15 +54,15 @@ def main() -> None:
     _send(channel, (args.machine, args.index, os.getpid()))
     _forward_log(channel)
     threading.Thread(target=_send_heartbeats, args=(channel, handlers), daemon=True).start()
+    replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
+    threading.Thread(target=_send_replies, args=(channel, handlers, replies), daemon=True).start()
     with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
         while True:
             call = calls.get()
-            zero_copy = call.request.zero_copy
-            response = _serve(handlers, call)
+            reply = _Reply(_serve(handlers, call), call.request.zero_copy)
             del call  # its tensors may be in the shared buffer, which is free only once they are gone
-            _send(channel, handlers.heartbeat())
-            _respond(channel, response, zero_copy)
-            del response
+            replies.put(reply)
+            del reply
 
 
 def _record_crashes(args: WorkerArgs) -> None:
@@ -86,20 +93,33 @@ def _forward_log(channel: Channel) -> None:
 
 
 def _serve(handlers: Handlers, call: Call) -> Response:
+    return _response(call.number, lambda: handlers.serve(call.request))
+
+
+def _response(number: int, work: Callable[[], Any]) -> Response:
     try:
-        return Response(call.number, "done", handlers.serve(call.request))
+        return Response(number, "done", work())
     except H3Error as error:
-        return Response(call.number, "refused", str(error))
+        return Response(number, "refused", str(error))
     except Exception as error:
         transient = isinstance(error, TRANSIENT_ERRORS) and not isinstance(error, PROGRAMMING_ERRORS)
         failed = transient or is_out_of_memory(repr(error))
-        return Response(call.number, "failed" if failed else "bug", traceback.format_exc())
+        return Response(number, "failed" if failed else "bug", traceback.format_exc())
 
 
-def _respond(channel: Channel, response: Response, zero_copy: bool) -> None:
+def _send_replies(channel: Channel, handlers: Handlers, replies: queue.SimpleQueue[_Reply]) -> None:
+    """Send the replies in order. A window of frames takes long to send, and meanwhile the device decodes the next."""
+    while True:
+        _respond(channel, handlers, *replies.get())
+
+
+def _respond(channel: Channel, handlers: Handlers, response: Response, zero_copy: bool) -> None:
+    if isinstance(response.value, Future):
+        response = _response(response.number, response.value.result)
+    _send(channel, handlers.heartbeat())
     try:
         _send(channel, response, zero_copy)
-    except (TypeError, KeyError):  # the reply holds something that cannot be sent
+    except Exception:  # the reply holds something that cannot be sent, and the caller must not wait for ever
         _send(channel, Response(response.number, "bug", traceback.format_exc()))
 
 

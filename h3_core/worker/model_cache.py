@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,13 @@ from ..weights.component import Address, Component, open_component
 from ..weights.loader import OnDisk, Weights
 from ..weights.lora.adapter import Adapter, LoraAddress, file_name, open_adapter
 from ..weights.offload import OffloadedBlocks
+from ..weights.quant.schemes import INT8
+from ..weights.resident import Resident
 
 log = logging.getLogger("h3_pool")
 
 T = TypeVar("T")
+Evictable = OffloadedBlocks[Any] | Resident[Any]
 
 
 @dataclass
@@ -35,14 +38,14 @@ class Entry:
     built: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
 
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
-        """The configuration and the weights. The files stay mapped only while the result is in use."""
-        device, side_stream = self.device, partial(self.device.side_stream, "weights")
-        return self.component.config, Weights(
-            OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream, device.upload
-        )
+        """Return the configuration and the weights. The files stay mapped only while the result is in use."""
+        device = self.device
+        side_stream = partial(device.side_stream, "weights")
+        weights = Weights(OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream, device.upload)
+        return self.component.config, weights
 
     def keep(self, name: str, key: Hashable, build: Callable[[], T]) -> T:
-        """What was built for `key`. Its predecessor is freed first, so that the two never share the device."""
+        """Return what was built for `key`. Its predecessor is freed first, so that they never share the device."""
         if name not in self.built or self.built[name][0] != key:
             self.built.pop(name, None)
             self.device.release()
@@ -52,45 +55,63 @@ class Entry:
 
 class ModelCache:
     def __init__(self, device: Device, library: dict[str, list[str]]) -> None:
-        self._device, self._library = device, library
+        self._device = device
+        self._library = library
         self._entries: dict[str, Entry] = {}
         self.room = math.inf  # bytes for weights and activations
 
     def __getitem__(self, address: Address) -> Entry:
-        """Another file, or one that was replaced on disk, displaces everything built from the last."""
+        """Open a part. Another file, or one that was replaced on disk, displaces everything built from the last."""
         entry = self._entries.get(address.part)
         if entry is None or entry.address != address or entry.component.changed_on_disk():
-            self._entries[address.part] = Entry(address, self._component(address), self._device)
+            component = self._component(address)
+            self._warn_if_dequantised(component)
+            self._entries[address.part] = Entry(address, component, self._device)
         return self._entries[address.part]
 
-    def _offloaded(self) -> list[OffloadedBlocks[Any]]:
-        """The transformer's first: it is the last to give way."""
-        entries = (self._entries[part.value] for part in Part if part.value in self._entries)
-        return [built for entry in entries for _, built in entry.built.values() if isinstance(built, OffloadedBlocks)]
+    def _warn_if_dequantised(self, component: Component) -> None:
+        int8 = any(scheme.format == INT8 and not scheme.full_precision for scheme in component.schemes.values())
+        if int8 and self._device.int8_obstacle and component.part is not Part.TEXT_ENCODER:
+            message = "The %s's int8 layers are dequantised at every call on %s, which is slower. %s"
+            log.warning(message, component.part.title, self._device.name, self._device.int8_obstacle)
+
+    def _evictable(self) -> list[Evictable]:
+        """List what is on the device, from the last to give way to the first: the DiT, the decoder, then encoders."""
+        parts = sorted(Part, key=lambda part: part is Part.TEXT_ENCODER)
+        entries = [self._entries[part.value] for part in parts if part.value in self._entries]
+        built = [value for entry in entries for _, value in entry.built.values()]
+        blocks = [value for value in built if isinstance(value, OffloadedBlocks)]
+        return [*blocks, *(value for value in built if isinstance(value, Resident))]
 
     @property
     def held(self) -> int:
-        return sum(stack.held for stack in self._offloaded())
+        return sum(network.held for network in self._evictable())
 
     def clear(self) -> None:
         self._entries.clear()
         self._device.release()
 
-    def make_room(self, working: int, own: OffloadedBlocks[Any] | None = None) -> None:
-        """For a job that needs `working` bytes and as many of its `own` blocks as fit. Others keep what is left."""
-        spare, before = self.room - working - (own.measure() if own else 0), self.held
-        for stack in self._offloaded():
-            if stack is not own:
-                stack.shrink(spare)
-                spare -= stack.held
-        if self.held < before:
+    def evict_for(self, needed: float, in_use: Sequence[Evictable] = ()) -> float:
+        """Shrink the networks that are not in use until `needed` bytes of the budget are left. Returns the surplus."""
+        spare = self.room - needed
+        held_before = self.held
+        for network in self._evictable():
+            if network not in in_use:
+                network.shrink(spare)
+                spare -= network.held
+        if self.held < held_before:
             self._device.release()
-        if own:
-            own.fill(self.room - working)
+        return spare
 
-    def retry_on_oom(self, work: Callable[[], T], own: OffloadedBlocks[Any] | None = None) -> T:
-        """Work that may be repeated. If memory runs out, first the other networks go, and then its own blocks."""
-        for evicted in ([stack for stack in self._offloaded() if stack is not own], [own] if own else []):
+    def make_room(self, working: int, blocks: OffloadedBlocks[Any]) -> None:
+        """Leave `working` bytes free, and load as many of `blocks` as fit. Other networks keep what is left."""
+        self.evict_for(working + blocks.measure(), in_use=[blocks])
+        blocks.fill(self.room - working)
+
+    def retry_on_oom(self, work: Callable[[], T], blocks: OffloadedBlocks[Any] | None = None) -> T:
+        """Run work that may be repeated. If memory runs out, the other networks go first, and then its `blocks`."""
+        others = [network for network in self._evictable() if network is not blocks]
+        for evicted in (others, [blocks] if blocks else []):
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
@@ -98,8 +119,8 @@ class ModelCache:
                     raise
             # Out here the exception is gone, and with it the tensors of the failed attempt.
             log.warning("%s ran out of memory. Unloading weights and trying again.", self._device.name)
-            for stack in evicted:
-                stack.shrink(0)
+            for network in evicted:
+                network.shrink(0)
             self._device.release()
         return work()
 
@@ -116,22 +137,23 @@ class ModelCache:
             adapter = open_adapter(path, address, dit, patchable_tensors(dit))
             return adapter, adapter.address.digest
 
-        places, name = map(Path, self._library.get(LORAS, ())), file_name(address.path)
+        places = map(Path, self._library.get(LORAS, ()))
+        name = file_name(address.path)
         copies = [file for place in places for file in place.rglob("*") if file.name == name]
         return _first_copy("LoRA", [*copies, Path(address.path)], address.digest, opened)
 
 
 def _first_copy(what: str, paths: list[Path], digest: str, opened: Callable[[Path], tuple[T, str]]) -> T:
-    """The last path is the caller's own."""
+    """Open the first of `paths` that has this digest. The last is the path that the caller gave."""
     problems = []
     for path in paths:
         try:
-            found, its_digest = opened(path)
+            copy, its_digest = opened(path)
         except H3Error as error:
             problems.append(str(error))
             continue
         if its_digest == digest:
-            return found
+            return copy
         problems.append(f"{path} is not the same.")
     raise H3Error(
         f"A worker cannot find the {what} that was loaded from {paths[-1]}. If the file changed, load the model again; "

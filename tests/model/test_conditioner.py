@@ -4,7 +4,8 @@ from transformers import AutoTokenizer
 
 from h3_core import H3Error
 from h3_core.architecture import Part
-from h3_core.model.text_encoder.qwen3_vl import TextEncoder
+from h3_core.model.text_encoder.language_model import offloaded_layers
+from h3_core.model.text_encoder.qwen3_vl import TextEncoder, resident_vision_tower
 from h3_core.model.text_encoder.tokenizer import Tokenizer
 from h3_core.weights.loader import OnDisk, Weights
 from support import comfyui_path, shared
@@ -43,19 +44,25 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
         Tokenizer(tmp_path)
 
 
-def test_one_layer_is_loaded_at_a_time_and_none_after_the_fiftieth(checkpoint, comfyuis):
-    component, loaded = checkpoint.components[Part.TEXT_ENCODER], []
-    conditioner = TextEncoder(
-        component.config, Weights(OnDisk(component), torch.device("cpu"), torch.float32), comfyuis
-    )
-    layers = conditioner.model.language_model.layers
-    for layer in layers:
-        layer.mlp.register_forward_hook(
-            lambda *_: loaded.append(
-                [index for index, other in enumerate(layers) if not other.mlp.up_proj.weight.is_meta]
-            )
-        )
-    conditioner("A cat", [torch.zeros(32, 32, 3, dtype=torch.uint8)])
-    assert loaded == [[index] for index in range(50)]
-    assert all(parameter.is_meta for parameter in conditioner.model.parameters())
-    assert not [name for name in component.tensors if ".layers.50." in name or "lm_head" in name]
+def test_no_layer_after_the_fiftieth_is_read(checkpoint):
+    names = checkpoint.components[Part.TEXT_ENCODER].tensors
+    assert any(".layers.49." in name for name in names)
+    assert not [name for name in names if ".layers.50." in name or "lm_head" in name]
+
+
+def test_attention_is_causal_with_no_mask_and_no_grouped_heads(checkpoint, comfyuis, monkeypatch):
+    """With either, some builds of torch fall back to a kernel whose memory is quadratic in the tokens."""
+    component = checkpoint.components[Part.TEXT_ENCODER]
+    config = component.config
+    weights = Weights(OnDisk(component), torch.device("cpu"), torch.float32)
+    calls = []
+
+    def attention(q, k, v, **options):
+        calls.append((q.shape[1], k.shape[1], v.shape[1], options))
+        return q
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    layers = offloaded_layers(config, weights)
+    TextEncoder(config, weights, comfyuis, layers, resident_vision_tower(config, weights))("A cat", [])
+    assert config.kv_heads < config.heads
+    assert calls == [(config.heads, config.heads, config.heads, {"is_causal": True})] * 50

@@ -13,7 +13,8 @@ from h3_core.model.audio_vae import AudioDecoder, AudioEncoder
 from h3_core.model.packing import Packing
 from h3_core.model.sequence_setup import set_up_sequence
 from h3_core.model.vae_tiling import TileGrid
-from h3_core.model.video_vae import VideoDecoder, VideoEncoder, offloaded_decoder_blocks
+from h3_core.model.video_vae.decoder import VideoDecoder, offloaded_decoder_blocks
+from h3_core.model.video_vae.encoder import VideoEncoder
 from h3_core.ops.linear import DenseLinear
 from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.tensor_parallel import TPShard

@@ -25,7 +25,7 @@ def frames(*size):
 
 def encode(pool, checkpoint, pixels):
     with pool.use() as workers:
-        return vae_calls.encode_video(workers.group, checkpoint.components[Part.VIDEO_VAE], pixels)
+        return vae_calls.encode_video(workers.group, checkpoint.components[Part.VIDEO_VAE], torch.float32, pixels)
 
 
 @pytest.mark.parametrize("size", [(1, 288, 480), (22, 32, 64), (5, 32, 288)], ids=str)

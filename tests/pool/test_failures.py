@@ -103,7 +103,7 @@ def test_a_programming_error_is_reported_at_once_and_never_retried(h3, spy, capl
         if mistake == "in a handler":
             runs.sample(h3)
         else:
-            h3.pool.run_with_restarts(lambda workers: workers.group.call(requests.SetBudget(Unknown())))
+            h3.pool.run_with_restarts(lambda workers: workers.group.call(requests.SetBudget(Unknown(), None)))
     assert "Resuming on new workers" not in caplog.text
 
 

@@ -3,7 +3,8 @@
 import re
 import subprocess
 import sys
-from unittest.mock import create_autospec
+from types import SimpleNamespace
+from unittest.mock import call, create_autospec
 
 import pytest
 import torch
@@ -100,8 +101,8 @@ def test_a_gpu_describes_itself_through_torchs_own_signatures(monkeypatch, gener
     [
         ((7, 0), "13.0", QuantKernels.NONE),
         ((8, 6), "13.0", QuantKernels.INT8 | QuantKernels.UNPACK),
-        ((8, 9), "13.2", ~QuantKernels.FLOAT4),
-        ((12, 0), "13.0", ~QuantKernels.NONE),
+        ((8, 9), "13.2", QuantKernels.INT8 | QuantKernels.UNPACK | QuantKernels.FLOAT8),
+        ((12, 0), "13.0", QuantKernels.INT8 | QuantKernels.UNPACK | QuantKernels.FLOAT8 | QuantKernels.FLOAT4),
         ((9, 0), "12.8", QuantKernels.NONE),
     ],
 )
@@ -177,3 +178,20 @@ def test_the_warning_that_there_is_no_gpu_names_the_likely_cause(monkeypatch, ca
     assert resolve_devices("auto") == ("cpu",) and re.search(cause, caplog.text)
     with pytest.raises(H3Error, match="does not exist" if cuda else cause):
         resolve_devices("cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "capped"),
+    [("win32", "11", True), ("linux", "6.6.87.2-microsoft-standard-WSL2", True), ("linux", "6.8.0-generic", False)],
+)
+def test_the_allocator_is_capped_where_the_driver_would_spill(monkeypatch, system, release, capped):
+    answers = {"set_device": None, "Stream": None, "get_device_capability": (8, 9), "mem_get_info": (0, 16 * 2**30)}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    cap = create_autospec(torch.cuda.set_per_process_memory_fraction)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", cap)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr("h3_core.runtime.devices.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("platform.release", lambda: release)
+    Accelerator("cuda:1").forbid_spilling(int(12.25 * 2**30))
+    assert cap.call_args_list == [call(0.75, 1)] * capped

@@ -23,6 +23,11 @@ FUSED_SCHEMA = (
     'SymInt[]? actual_seq_lengths_kv=None, int num_heads=1, float scale=1.0, str input_layout="BSH", '
     "int num_key_value_heads=0, bool softmax_lse_flag=False) -> (Tensor, Tensor)"
 )
+DYNAMIC_QUANT_SCHEMA = "npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None) -> (Tensor, Tensor)"
+QUANT_MATMUL_SCHEMA = (
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None, "
+    "Tensor? bias=None, ScalarType? output_dtype=None) -> Tensor"
+)
 PROVIDERS = {"sgl_kernel_npu": "npu", "attentions": "attentions", "mindiesd": "mindiesd"}  # package: operator namespace
 laser_calls = []
 
@@ -77,6 +82,25 @@ def fused(
     return out.to(query.dtype), lse[..., None] if softmax_lse_flag else torch.zeros(0)
 
 
+def dynamic_quant(x, *, smooth_scales=None):
+    assert x.dtype in (torch.float16, torch.bfloat16) and x.ndim >= 2 and x.numel() and smooth_scales is None
+    scale = x.float().abs().amax(-1) / 127
+    return (x.float() / scale[..., None]).nan_to_num().round().to(torch.int8), scale
+
+
+def quant_matmul(x1, x2, scale, *, offset=None, pertoken_scale=None, bias=None, output_dtype=None):
+    """The rows of the vendor's table of types for Atlas A2 and A3 that have a scale for each token."""
+    assert x1.dtype == x2.dtype == torch.int8 and x1.ndim == x2.ndim == 2 and x1.numel() and x2.numel()
+    assert x1.is_contiguous() and (x2.is_contiguous() or x2.T.is_contiguous())
+    assert max(x1.shape[-1], x2.shape[-1]) <= 65535 and offset is None
+    assert scale.dtype == torch.float32 and scale.shape in ((1,), (x2.shape[1],))
+    assert pertoken_scale.dtype == torch.float32 and pertoken_scale.shape == (len(x1),)
+    assert bias is None or (bias.dtype in (torch.bfloat16, torch.float32) and bias.shape == (x2.shape[1],))
+    assert output_dtype in (torch.float16, torch.bfloat16)
+    y = (x1.int() @ x2.int()) * scale * pertoken_scale[:, None]
+    return (y if bias is None else y + bias).to(output_dtype)
+
+
 def module(monkeypatch, name, **members):
     fake = ModuleType(name)
     vars(fake).update(members, __spec__=ModuleSpec(name, None), __path__=[])
@@ -86,12 +110,15 @@ def module(monkeypatch, name, **members):
 
 @contextmanager
 def installed(monkeypatch, provider=None):
-    """torch_npu's attention, and one provider of Laser. Operators go through torch's own schema checks."""
+    """torch_npu's attention and int8 matmul, and one provider of Laser. Calls pass torch's own schema checks."""
     laser_calls.clear()
     with torch.library._scoped_library("npu", "FRAGMENT") as npu:
-        npu.define(FUSED_SCHEMA)
-        npu.impl("npu_fused_infer_attention_score", fused, "CPU")
-        module(monkeypatch, "torch_npu", npu_fused_infer_attention_score=torch.ops.npu.npu_fused_infer_attention_score)
+        operators = {FUSED_SCHEMA: fused, DYNAMIC_QUANT_SCHEMA: dynamic_quant, QUANT_MATMUL_SCHEMA: quant_matmul}
+        torch_npu = module(monkeypatch, "torch_npu")
+        for schema, function in operators.items():
+            name = npu.define(schema)
+            npu.impl(name, function, "CPU")
+            setattr(torch_npu, name, getattr(torch.ops.npu, name))
         if provider is None:
             yield
             return

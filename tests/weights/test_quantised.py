@@ -17,7 +17,7 @@ from h3_core.weights.key_maps import NAMINGS
 from h3_core.weights.loader import Weights
 from h3_core.weights.quant.schemes import take_schemes
 from h3_core.weights.safetensors_file import Mapper, read_header
-from support import difference, layouts, quantise, runs
+from support import ascend, difference, layouts, quantise, runs
 from support.formula import relative_error
 
 INPUTS, OUTPUTS = 768, 400  # three rotation groups, and scale tiles that end part-way
@@ -56,6 +56,26 @@ def test_the_kernels_add_only_the_rounding_of_activations(tmp_path, kind, limit)
     tensors, plain = quantise.layer(WEIGHT, kind)
     layer = OneLayer(tmp_path, tensors).linear(QuantKernels.INT8 | QuantKernels.FLOAT8)
     assert limit / 4 < relative_error(layer(X), F.linear(X, plain, BIAS)) < limit
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("kind", ["int8", "plain int8"])
+def test_ascend_multiplies_in_int8_unless_float32_is_asked_for(monkeypatch, tmp_path, kind, dtype):
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    cut = {"rows": range(37, OUTPUTS), "columns": range(100, 700)}
+    layer = OneLayer(tmp_path, tensors).linear(QuantKernels.ASCEND_INT8, dtype=dtype, **cut)
+    x = X[:, 100:700].to(dtype)
+    with ascend.installed(monkeypatch):
+        error = relative_error(layer(x), F.linear(x.float(), plain[37:, 100:700], BIAS[37:]))
+        assert layer(x[:0]).shape == (0, OUTPUTS - 37)
+    assert error < 1e-5 if dtype is torch.float32 else 0.005 < error < 0.012
+
+
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_decoding_by_arithmetic_needs_no_look_up(monkeypatch, tmp_path, kind):
+    tensors, plain = quantise.layer(WEIGHT, kind)
+    monkeypatch.delattr(F, "embedding")
+    assert difference(OneLayer(tmp_path, tensors).linear(QuantKernels.ARITHMETIC).dense(), plain) < 1e-5
 
 
 @pytest.mark.parametrize("quant_kernels", [QuantKernels.NONE, QuantKernels.INT8 | QuantKernels.FLOAT8])

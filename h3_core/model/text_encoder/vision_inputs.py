@@ -17,21 +17,34 @@ Presented = tuple[str, list[tuple[str, int]]]  # a condition's kind, and the cap
 def vision_inputs(
     config: TextEncoderConfig, shown: Sequence[Tensor | None]
 ) -> tuple[dict[str, Tensor], list[Presented]]:
-    pictures, videos = ([own for own in shown if own is not None and own.ndim == ndim] for ndim in (3, 4))
+    """Return the vision tower's inputs, and how the tokenizer is to present each condition."""
+    pictures = [pixels for pixels in shown if pixels is not None and pixels.ndim == 3]
+    videos = [pixels for pixels in shown if pixels is not None and pixels.ndim == 4]
     inputs = (_pictures(config, pictures) if pictures else {}) | (_videos(config, videos) if videos else {})
-    grids = {ndim: iter(inputs.get(f"{kind}_grid_thw", ())) for ndim, kind in ((3, "image"), (4, "video"))}
+    picture_grids = iter(inputs.get("image_grid_thw", ()))
+    video_grids = iter(inputs.get("video_grid_thw", ()))
     presented: list[Presented] = []
-    for own in shown:
-        if own is None:
+    for pixels in shown:
+        if pixels is None:
             presented.append(("Audio", []))
-            continue
-        tokens, group = int(next(grids[own.ndim])[1:].prod()) // config.vision_merge**2, config.vision_patch_frames
-        if own.ndim == 3:
-            presented.append(("Picture", [("", tokens)]))
-        else:  # each block holds a group of frames, and is captioned with the time of their middle
-            middles = [(first + min(first + group, len(own)) - 1) / 2 for first in range(0, len(own), group)]
-            presented.append(("Video", [(f"<{middle / SHOWN_FPS:.1f} seconds>", tokens) for middle in middles]))
+        elif pixels.ndim == 3:
+            presented.append(("Picture", [("", _block_tokens(config, next(picture_grids)))]))
+        else:
+            tokens = _block_tokens(config, next(video_grids))
+            presented.append(("Video", [(caption, tokens) for caption in _timestamps(config, len(pixels))]))
     return inputs, presented
+
+
+def _block_tokens(config: TextEncoderConfig, grid: Tensor) -> int:
+    _, height, width = grid.tolist()
+    return int(height * width // config.vision_merge**2)
+
+
+def _timestamps(config: TextEncoderConfig, frames: int) -> list[str]:
+    """Each block of a video holds a group of frames, and is captioned with the time of their middle."""
+    group = config.vision_patch_frames
+    middles = [(first + min(first + group, frames) - 1) / 2 for first in range(0, frames, group)]
+    return [f"<{middle / SHOWN_FPS:.1f} seconds>" for middle in middles]
 
 
 def _settings(config: TextEncoderConfig) -> dict[str, Any]:
@@ -61,7 +74,9 @@ def _videos(config: TextEncoderConfig, videos: Sequence[Tensor]) -> dict[str, Te
     options: dict[str, Any] = {"size": size, "do_sample_frames": False, "return_tensors": "pt"}
     if hasattr(Qwen3VLVideoProcessor, "cap_pixels_per_frame"):  # its default is announced to change
         options["cap_pixels_per_frame"] = False
-    group = config.vision_patch_frames  # it refuses a video shorter than that
-    frames = [own[torch.arange(max(len(own), group)).clamp(max=len(own) - 1)].permute(0, 3, 1, 2) for own in videos]
+    frames = []
+    for video in videos:  # the processor refuses one that is shorter than a patch, so its last frame is repeated
+        indices = torch.arange(max(len(video), config.vision_patch_frames)).clamp(max=len(video) - 1)
+        frames.append(video[indices].permute(0, 3, 1, 2))
     features = Qwen3VLVideoProcessor(**_settings(config))(videos=frames, **options)
     return {name: features[name] for name in ("pixel_values_videos", "video_grid_thw")}

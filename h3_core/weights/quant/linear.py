@@ -1,7 +1,7 @@
 """Linear layers whose weights stay quantised in memory.
 
-They compute through comfy-kitchen where the device has its kernel. Elsewhere each call dequantises in plain torch,
-which every device has, and multiplies in the activations' precision.
+They compute through comfy-kitchen or torch_npu where the device has the kernel. Elsewhere each call dequantises in
+plain torch, which every device has, and multiplies in the activations' precision.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from ...ops.convrot import rotate
 from ...ops.linear import matmul
 from ...runtime.devices import QuantKernels
 from ...runtime.memory import chunks
-from .schemes import INT8, NVFP4, STORAGE, Scheme
+from . import minifloat
+from .schemes import INT8, NVFP4, Scheme
 
 NVFP4_BLOCK = 16  # inputs that share a scale
-NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
 TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
 SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
@@ -35,24 +35,10 @@ Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
 
 
 @functools.cache
-def _kitchen() -> Any:
+def import_kitchen() -> Any:
     kitchen = importlib.import_module("comfy_kitchen")
     kitchen.disable_backend("triton")  # as in ComfyUI: it hangs some cards
     return kitchen
-
-
-@functools.cache
-def _byte_values(format: str, device: torch.device) -> Tensor:
-    """What each of the 256 bytes stands for, [256, values in a byte]. A table needs no float8 on the device."""
-    codes = torch.arange(256)
-    if format != NVFP4:
-        return codes.to(torch.uint8).view(STORAGE[format]).float()[:, None].to(device)
-    nibbles = torch.tensor(NVFP4_VALUES + tuple(-value for value in NVFP4_VALUES))
-    return torch.stack((nibbles[codes // 16], nibbles[codes % 16]), dim=1).to(device)  # the high nibble comes first
-
-
-def _decoded(codes: Tensor, format: str) -> Tensor:
-    return F.embedding(codes.int(), _byte_values(format, codes.device)).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -118,18 +104,19 @@ class QuantisedLinear:
             and isinstance(rows, slice)
             and (tiles := self._swizzled()) is not None
         ):
-            return _kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
+            return import_kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
         scale = self.scale.expand(len(self.codes), 1)[rows]
         weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if format == NVFP4 else 1), dtype=dtype)
         blocks = None
         if self.tiles is not None:
             blocks = rearrange(self.tiles, "r c low high i -> (r high low) (c i)")[self.skipped_rows :]
             blocks = blocks[: len(self.codes), : weight.shape[-1] // NVFP4_BLOCK][rows]
+        decode = minifloat.computed if QuantKernels.ARITHMETIC in self.quant_kernels else minifloat.looked_up
         step = max(1, SLAB_VALUES // weight.shape[-1])
         for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
-            values = codes[slab] if format == INT8 else _decoded(codes[slab], format)
+            values = codes[slab] if format == INT8 else decode(codes[slab], format)
             if blocks is not None:
-                values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(_decoded(blocks[slab], "float8_e4m3fn")[..., None])
+                values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(decode(blocks[slab], "float8_e4m3fn")[..., None])
             torch.mul(values, scale[slab], out=weight[slab])  # in float32, rounded once
         return weight
 
@@ -151,12 +138,17 @@ class QuantisedLinear:
         """Whether the kernel gets the layer's input unchanged, so that work before the layer can be fused with it."""
         return self.multiplies_int8 and self.smoothing is None and not any(self.margins)
 
+    @property
+    def folds_norm_and_residual(self) -> bool:
+        """Whether `int8_linear` also takes an RMS norm for its input and a residual for its output."""
+        return self.takes_input_as_is and QuantKernels.FOLDING in self.quant_kernels
+
     def int8_linear(self, x: Tensor, **fused: Any) -> Tensor:
         """Call comfy-kitchen's int8 kernel. `fused` are its arguments for work that it does in the same pass."""
         rotation = {"convrot": True, "convrot_groupsize": self.scheme.group} if self.scheme.group > 1 else {}
         # The scale is flat because the kernel for NVIDIA cards cannot expand a single one that has two axes.
         scale = self.scale.view(-1)
-        return _kitchen().int8_linear(x.contiguous(), self.codes, scale, self.bias, x.dtype, **rotation, **fused)
+        return import_kitchen().int8_linear(x.contiguous(), self.codes, scale, self.bias, x.dtype, **rotation, **fused)
 
     def _in_int8(self, x: Tensor, out: Tensor | None) -> Tensor:
         spans = chunks(len(x), MAX_OUTPUT_VALUES // len(self.codes))
@@ -176,10 +168,12 @@ class QuantisedLinear:
             return self._in_int8(x, out)
         aligned = all(side % 16 == 0 for side in self.codes.shape)
         if scheme.format == "float8_e4m3fn" and QuantKernels.FLOAT8 in has and self.input_scale is not None and aligned:
-            codes = _kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
+            codes = import_kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
             y = torch._scaled_mm(
                 codes, self.codes.view(codes.dtype).T, self.input_scale, self.scale.view(()), out_dtype=x.dtype
             )
+        elif scheme.format == INT8 and QuantKernels.ASCEND_INT8 in has and x.itemsize == 2 and len(x):
+            y = self._in_int8_on_ascend(x)
         elif QuantKernels.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
             y = self._in_four_bits(x, tiles)
         else:
@@ -187,10 +181,21 @@ class QuantisedLinear:
         y = y if self.bias is None else y.add_(self.bias)
         return y if out is None else out.copy_(y)
 
+    def _in_int8_on_ascend(self, x: Tensor) -> Tensor:
+        """Quantise each token and multiply. The caller adds the bias, which the operator does not take in float16."""
+        torch_npu = importlib.import_module("torch_npu")
+        codes, scales = torch_npu.npu_dynamic_quant(rotate(x, self.scheme.group).contiguous())
+        weight = self.codes.contiguous().T
+        return torch_npu.npu_quant_matmul(
+            codes, weight, self.scale.view(-1), pertoken_scale=scales, output_dtype=x.dtype
+        )
+
     def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:
         scale = self.input_scale
         if scale is None:
             scale = (torch.linalg.vector_norm(x, math.inf).float() / NVFP4_RANGE).clamp_(min=1e-12)
-        codes, own_tiles = _kitchen().quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
-        y = _kitchen().scaled_mm_nvfp4(codes, self.codes, scale, self.scale.view(()), own_tiles, tiles, None, x.dtype)
+        codes, input_tiles = import_kitchen().quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
+        y = import_kitchen().scaled_mm_nvfp4(
+            codes, self.codes, scale, self.scale.view(()), input_tiles, tiles, None, x.dtype
+        )
         return y[: len(x)]
