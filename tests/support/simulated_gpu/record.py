@@ -40,8 +40,8 @@ class Step(NamedTuple):
     name: tuple
     after: tuple = ()
     work: Work | None = None
-    # "launch" where a thread queues work, "synchronise" where it waits for the card, and "reuse" where it is given
-    # memory that another thread has freed.
+    # "launch" where a thread queues work, "synchronise" where it waits for the card, "reuse" where it is given memory
+    # that another thread has freed, and "shortage" where it is refused memory.
     host: str = ""
 
 
@@ -62,6 +62,10 @@ class Record:
     @property
     def synchronisations(self):
         return sum(step.host == "synchronise" for step in self.steps)
+
+    @property
+    def shortages(self):
+        return sum(step.host == "shortage" for step in self.steps)
 
     @property
     def quantised_rows(self):

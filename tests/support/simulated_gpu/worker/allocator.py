@@ -53,6 +53,7 @@ class Allocator:
                 self.empty_cache()
                 block = self._best_fit(pool, size) or self._new_segment(pool, size)
             if not block:
+                RECORDER.on_thread(host="shortage")
                 raise torch.OutOfMemoryError(
                     f"CUDA out of memory. Tried to allocate {size / GIB:.2f} GiB, with {self._allocated / GIB:.2f} "
                     f"allocated and {self.reserved / GIB:.2f} of {self.limit / GIB:.2f} reserved."
