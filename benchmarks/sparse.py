@@ -15,8 +15,9 @@ import torch
 
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import registry
-from h3_core.attention.sparse import vsa
-from h3_core.attention.sparse.vsa_tiles import TILE_SHAPES, Sparsity, Tiling
+from h3_core.attention.pattern import Position, Segment
+from h3_core.attention.sparse.vsa import VSA
+from h3_core.attention.sparse.vsa_tiles import TILE_SHAPES
 from h3_core.cli.table import table
 from h3_core.engine.execution import DTYPES
 from h3_core.geometry import ClipShape
@@ -49,15 +50,18 @@ def main() -> int:
         tokens = PROMPT_TOKENS + shape.audio_tokens + shape.video_tokens
         q, k, v = torch.randn(3, tokens, heads, width, dtype=dtype, device=device.torch)
         for tile in TILE_SHAPES:
-            tiling = Tiling([PROMPT_TOKENS, shape.audio_tokens, shape.grid], Sparsity(tile, SPARSITY))
-            label, attend_tiles = vsa.choose(device, dtype, width, tile)
-            sparse = vsa.SparseAttention(tiling, attend, attend_tiles, device.torch)
-            both = partial(attend, q, k, v, False), partial(sparse, q, k, v)
+            segments: list[Segment] = [PROMPT_TOKENS, shape.audio_tokens, shape.grid]
+            pattern = VSA(tile, SPARSITY)
+            label = str(pattern.describe(device, dtype, width).label)
+            sparse = pattern.build(segments, attend, device, dtype, width)
+            both = partial(attend, q, k, v, False), partial(sparse, q, k, v, Position())
             rounds = [[seconds(device, work) for work in both] for _ in range(1 + arguments.repeats)][1:]
             dense_time, sparse_time = map(statistics.median, zip(*rounds, strict=True))
             gains.append(dense_time / sparse_time)
             times = f"{dense_time * 1e3:.0f}", f"{sparse_time * 1e3:.0f}"
-            rows.append([f"{tokens:,}", str(tile), label, f"{tiling.density:.0%}", *times, f"{gains[-1]:.1f}"])
+            rows.append(
+                [f"{tokens:,}", str(tile), label, f"{pattern.density(segments):.0%}", *times, f"{gains[-1]:.1f}"]
+            )
     print(f"{device.describe().model}; {dtype}; {heads} head(s); sparsity {SPARSITY}; dense is {kernel.label}.")
     print(table(rows))
     return int(min(gains) < TARGET)

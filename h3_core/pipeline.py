@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from .architecture import Part
 from .attention.config import AttentionConfig
+from .attention.sparse.config import SparseConfig
 from .cache.config import CacheConfig
 from .checkpoint import demo
 from .checkpoint.checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
@@ -36,6 +37,7 @@ from .model.packing import latents_to_tokens
 from .model.text_encoder.tokenizer import check_prompt
 from .planner.search import ParallelConfig
 from .pool.pool import Pool, Workers
+from .runtime.devices import vendor_of
 from .runtime.memory import Budget, budgets
 from .sampling import samplers
 from .sampling.inpaint import Source, inpainting, masked
@@ -127,6 +129,7 @@ class H3:
         vsa_sparsity: float | None = None,
         vsa_ref_keep_rate: float | None = None,
         vsa_tile_size: int | None = None,
+        sparse: SparseConfig | None = None,
         loras: Iterable[Lora] | None = None,
         cache: CacheConfig | None = None,
         noise: tuple[Tensor, Tensor] | None = None,
@@ -151,6 +154,7 @@ class H3:
             vsa_sparsity=vsa_sparsity,
             vsa_ref_keep_rate=vsa_ref_keep_rate,
             vsa_tile_size=vsa_tile_size,
+            sparse=sparse,
             loras=loras,
             cache=cache,
         )
@@ -195,9 +199,9 @@ class H3:
     def sampling(self, request: SamplingParams, references: bool = False) -> ResolvedParams:
         """A run with `references` takes the folder's other transformer, if it has one."""
         other = self.checkpoint.for_references
-        return resolve_params(
-            request, other() if references and other else self.checkpoint, self.execution, len(self.pool.devices)
-        )
+        checkpoint = other() if references and other else self.checkpoint
+        devices = self.pool.devices
+        return resolve_params(request, checkpoint, self.execution, len(devices), vendor_of(devices[0]))
 
     def session(self, sampling: ResolvedParams) -> Session:
         """For a sampler that is not ours."""

@@ -12,6 +12,7 @@ from .lora import H3Lora
 from .model import UseAsModel
 from .reference import ReferenceCondition
 from .sampler import ParallelSampler
+from .sparse import SparseAttention
 from .text_encode import TextEncode
 
 
@@ -27,6 +28,7 @@ class H3PoolExtension(ComfyExtension):
             TextEncode,
             H3Lora,
             CacheDiT,
+            SparseAttention,
             ParallelSampler,
             Decode,
             UseAsModel,

@@ -73,8 +73,9 @@ class Load(io.ComfyNode):
                 _choice_input(
                     "attention",
                     ATTENTIONS,
-                    "auto takes the fastest exact kernel, or vsa for a FastH3 model that was trained with it. laser "
-                    "(Ascend) and sage round more.",
+                    "auto takes the fastest exact kernel, or vsa for a FastH3 model that was trained with it. int8, "
+                    "sage and laser (Ascend) round more. fast is int8 with Sol's sparse attention, or the nearest that "
+                    "the devices have.",
                     advanced=False,
                 ),
                 _choice_input(

@@ -142,6 +142,7 @@ class ParallelSampler(io.ComfyNode):
             vsa_ref_keep_rate=None if vsa_ref_keep_rate == AS_TRAINED else vsa_ref_keep_rate,
             loras=h3.loras,
             cache=h3.cache,
+            sparse=h3.sparse,
         )
         sampling = model.sampling(request, references=bool(conditions.references))
         if not add_noise and sigmas is None and denoise == 1:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from .pattern import DENSE, Pattern
+from .sparse.rainfusion import RainFusion
+from .sparse.training_free import SolFamily
 from .sparse.vsa import VSA
 
-PATTERNS = (VSA,)  # the sparse ones. A pattern must be imported here, so that the workers can receive it.
+# The sparse patterns. Each must be imported here, so that the workers can receive it.
+PATTERNS = (VSA, SolFamily, RainFusion)
 
 
 @dataclass(frozen=True)

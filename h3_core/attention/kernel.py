@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..runtime.devices import Vendor
+from ..runtime.devices import Device, Vendor
 
 # (q [Sq, H, D], k [Sk, H, D], v [Sk, H, D], want_lse) -> (out [Sq, H, D], log-sum-exp [Sq, H] in float32 if wanted).
 # Every query sees every key, scaled by 1/sqrt(D). Inputs may be strided views whose last axis is dense.
@@ -19,6 +19,8 @@ ANY_PRECISION = (torch.bfloat16, torch.float32)
 
 @dataclass(frozen=True)
 class Kernel:
+    """A dense attention kernel: how to load it, and where and how well it runs."""
+
     backend: str  # the name users choose it by
     label: str
     load: Callable[[], Attend]  # imports what the kernel needs
@@ -32,6 +34,11 @@ class Kernel:
     trial_offset: float = 0.0  # added to one channel of the trial's queries, and taken from its keys
     import_first: bool = False  # must be imported before the device runs anything
 
+    def runs_on(self, device: Device) -> bool:
+        return device.vendor in self.vendors and (
+            device.vendor is not Vendor.NVIDIA or device.generation in self.generations
+        )
+
 
 def heads_first(x: Tensor) -> Tensor:
     """[S, H, D] -> [1, H, S, D], as a view."""
@@ -44,7 +51,7 @@ def tokens_first(x: Tensor) -> Tensor:
 
 
 def merge(so_far: tuple[Tensor, Tensor] | None, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Softmax over two sets of keys from the softmax over each, in float32."""
+    """Combine attention over two sets of keys into attention over both, in float32."""
     assert lse is not None
     if so_far is None:
         return out.float(), lse

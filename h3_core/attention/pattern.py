@@ -30,6 +30,13 @@ class Position(NamedTuple):
     block_index: int = 0
 
 
+class PatternKernel(NamedTuple):
+    """The kernel that a worker chose for a pattern."""
+
+    label: str | None  # what the report calls it; None if attention stays dense on this device
+    notices: tuple[str, ...] = ()  # for the user: where it departs from the settings
+
+
 class PatternAttention(Protocol):
     """A pattern, built for one sequence on one device."""
 
@@ -48,8 +55,8 @@ class Pattern(ABC):
     supports_ring: ClassVar[bool] = False  # Ring sees only a part of the keys at a time
 
     @abstractmethod
-    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> str | None:
-        """Choose the pattern's own kernel on a worker, and return what the report calls it."""
+    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> PatternKernel:
+        """Choose the pattern's own kernel on a worker."""
 
     @abstractmethod
     def build(
@@ -59,15 +66,19 @@ class Pattern(ABC):
 
     @abstractmethod
     def density(self, segments: Sequence[Segment]) -> float:
-        """Return its work as a share of dense attention's, for the planner."""
+        """Return its work as a share of dense attention's, averaged over the run, for the planner."""
 
     @abstractmethod
     def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
         """Return the memory that a call needs beside q, k, v and the result, for the planner."""
 
     @abstractmethod
-    def report(self) -> dict[str, Any]:
-        """Return its entries in a run's report."""
+    def report(self, sigmas: Sequence[float]) -> dict[str, Any]:
+        """Return its entries in a run's report. `sigmas` has each step's, or is empty if attention stayed dense."""
+
+    def dense_reason(self, segments: Sequence[Segment]) -> str | None:
+        """Return why a sparse pattern leaves this sequence dense, if it does."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,8 @@ class Dense(Pattern):
 
     supports_ring: ClassVar[bool] = True
 
-    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> None:
-        return None
+    def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> PatternKernel:
+        return PatternKernel(None)
 
     def build(
         self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int
@@ -90,7 +101,7 @@ class Dense(Pattern):
     def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
         return 0
 
-    def report(self) -> dict[str, Any]:
+    def report(self, sigmas: Sequence[float]) -> dict[str, Any]:
         return {}
 
 

@@ -1,20 +1,22 @@
-"""Which kernel runs: the table of all of them, and the checks that refuse a choice before weights load."""
+"""Which dense kernel runs: the table of all of them, the checks before weights load, and the trial on the device."""
 
 import functools
 import importlib.util
 import logging
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from ..errors import H3Error, UnavailableError, one_of
 from ..runtime.devices import Device, Vendor
 from ..runtime.kernel_probe import Failure, probe, require_close
-from .backends import ascend, flash, laser, sage, sdpa
+from .backends import ascend, flash, kitchen, laser, sage, sdpa
 from .kernel import Attend, Kernel
 
 log = logging.getLogger("h3_pool")
 
-KERNELS = [  # as a rule fastest first, among those that one device can run
+KERNELS = [  # the exact ones and then the others, each as a rule fastest first
     flash.VERSION_3,
     flash.VERSION_4,
     sdpa.CUDNN,
@@ -25,55 +27,66 @@ KERNELS = [  # as a rule fastest first, among those that one device can run
     sdpa.CPU_FLASH,
     sdpa.PLAIN,
     sdpa.UNFUSED,
+    kitchen.INT8,
     *laser.PROVIDERS,
     sage.VERSION_2,
     sage.VERSION_1,
 ]
-BACKENDS = ("auto", "sdpa", "fa", "laser", "sage")
+BACKENDS = ("auto", "sdpa", "fa", "laser", "sage", "int8")
+FAST = "fast"  # stands for the first inexact kernel that works, or else for auto
 TRIAL_TOKENS = 2053  # long enough for Laser, and no multiple of any kernel's tile
-RACE, CPU_RACE = (16_384, 14), (2048, 2)  # tokens and heads: enough to fill the largest card, in 200 MB
+GPU_RACE_SIZE = (16_384, 14)  # tokens and heads: enough to fill the largest card, in 200 MB
+CPU_RACE_SIZE = (2048, 2)
 MARGIN = 1.03  # by which a kernel must win to displace an earlier one, so that noise does not decide
 
 
+class LoadedKernel(NamedTuple):
+    kernel: Kernel
+    attend: Attend
+
+
 def candidates(backend: str, vendor: Vendor, dtype: torch.dtype | None, need_lse: bool) -> list[Kernel]:
-    """The installed kernels that could serve, judged by what they declare. Imports none of them."""
-    one_of("attention", backend, BACKENDS)
-    found = [kernel for kernel in KERNELS if (kernel.exact if backend == "auto" else kernel.backend == backend)]
+    """Return the installed kernels that could serve, judged by what they declare. It imports none of them."""
+    if one_of("attention", backend, (*BACKENDS, FAST)) == FAST:
+        kernels = sorted(KERNELS, key=lambda kernel: kernel.exact)
+    elif backend == "auto":
+        kernels = [kernel for kernel in KERNELS if kernel.exact]
+    else:
+        kernels = [kernel for kernel in KERNELS if kernel.backend == backend]
 
-    def narrowed(kept: list[Kernel], problem: str, remedy: str) -> list[Kernel]:
-        if not kept:
+    def require(condition: Callable[[Kernel], bool], problem: str, remedy: str) -> None:
+        kernels[:] = filter(condition, kernels)
+        if not kernels:
             raise UnavailableError(f"attention={backend} {problem}. {remedy}.")
-        return kept
 
-    found = narrowed(
-        [k for k in found if vendor in k.vendors], f"does not run on {vendor.value} devices", "Use attention=auto"
+    require(
+        lambda kernel: vendor in kernel.vendors,
+        f"does not run on {vendor.value} devices",
+        "Use attention=auto, or attention=fast for the quickest that they have",
     )
-    found = narrowed(
-        [k for k in found if dtype is None or dtype in k.dtypes],
+    require(
+        lambda kernel: dtype is None or dtype in kernel.dtypes,
         f"does not compute in {dtype}",
         "Use dtype=bfloat16, or attention=auto",
     )
-    found = narrowed(
-        [k for k in found if k.lse or not need_lse],
+    require(
+        lambda kernel: kernel.lse or not need_lse,
         f"gives no log-sum-exp on {vendor.value} devices, which Ring needs",
         "Use ring=1, or attention=fa in bfloat16",
     )
-    packages = " or ".join(dict.fromkeys(kernel.package for kernel in found))
-    return narrowed(
-        [k for k in found if _installed(k)],
-        "is not installed",
-        f"Install {packages} into this Python, or use attention=auto",
-    )
+    packages = " or ".join(dict.fromkeys(kernel.package for kernel in kernels))
+    require(_is_installed, "is not installed", f"Install {packages} into this Python, or use attention=auto")
+    return kernels
 
 
-def _installed(kernel: Kernel) -> bool:
+def _is_installed(kernel: Kernel) -> bool:
     return importlib.util.find_spec(kernel.package) is not None
 
 
 def import_early(vendor: Vendor) -> None:
     """Import the kernels that cannot be imported once the device has run something."""
     for kernel in KERNELS:
-        if kernel.import_first and vendor in kernel.vendors and _installed(kernel):
+        if kernel.import_first and vendor in kernel.vendors and _is_installed(kernel):
             try:
                 kernel.load()
             except Exception as error:  # an optional package; asking for it by name repeats this as an error
@@ -82,36 +95,49 @@ def import_early(vendor: Vendor) -> None:
 
 def choose(
     backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool, earlier: str | None = None
-) -> tuple[Kernel, Attend]:
-    """The fastest candidate that works, unless the `earlier` one does: a resumed run must round as it began."""
-    found = _working(backend, device, dtype, head_dim, need_lse)
-    return next((own for own in found if own[0].label == earlier), None) or _fastest(found, device, dtype, head_dim)
+) -> LoadedKernel:
+    """Return the fastest candidate that works. The `earlier` one comes first: a resumed run must round as it began."""
+    working = _working(backend, device, dtype, head_dim, need_lse)
+    for loaded in working:
+        if loaded.kernel.label == earlier:
+            return loaded
+    return _fastest(working, device, dtype, head_dim)
 
 
 @functools.cache
-def _fastest(
-    found: tuple[tuple[Kernel, Attend], ...], device: Device, dtype: torch.dtype, head_dim: int
-) -> tuple[Kernel, Attend]:
-    if len(found) == 1:
-        return found[0]
-    size = CPU_RACE if device.torch.type == "cpu" else RACE
+def has_faster_kernel(device: Device, dtype: torch.dtype) -> bool:
+    """Whether attention=fast would find an inexact kernel here. It loads them, but runs none."""
+    return any(
+        not isinstance(probe(kernel.label, device, kernel.load), Failure)
+        for kernel in candidates(FAST, device.vendor, dtype, need_lse=False)
+        if not kernel.exact and kernel.runs_on(device)
+    )
+
+
+@functools.cache
+def _fastest(working: tuple[LoadedKernel, ...], device: Device, dtype: torch.dtype, head_dim: int) -> LoadedKernel:
+    if len(working) == 1:
+        return working[0]
+    size = CPU_RACE_SIZE if device.torch.type == "cpu" else GPU_RACE_SIZE
     q, k, v = torch.randn(3, *size, head_dim, dtype=dtype, device=device.torch)
-    seconds = device.race([functools.partial(attend, q, k, v, False) for _, attend in found])
-    times = ", ".join(f"{kernel.label} {own * 1e3:.1f} ms" for (kernel, _), own in zip(found, seconds, strict=True))
+    race = device.race([functools.partial(loaded.attend, q, k, v, False) for loaded in working])
+    results = list(zip(working, race, strict=True))
+    times = ", ".join(f"{loaded.kernel.label} {seconds * 1e3:.1f} ms" for loaded, seconds in results)
     log.info("Attention on %s: %s.", device.name, times)
-    return next(own for own, taken in zip(found, seconds, strict=True) if taken <= MARGIN * min(seconds))
+    return next(loaded for loaded, seconds in results if seconds <= MARGIN * min(race))
 
 
 @functools.cache
 def _working(
     backend: str, device: Device, dtype: torch.dtype, head_dim: int, need_lse: bool
-) -> tuple[tuple[Kernel, Attend], ...]:
-    """The candidates that load and give the right answer. Only the exact, fused ones are worth comparing."""
-    found, failures = list[tuple[Kernel, Attend]](), []
+) -> tuple[LoadedKernel, ...]:
+    """Return the first candidate that passes its trial. If it is exact, the exact fused ones follow, to race it."""
+    working = list[LoadedKernel]()
+    failures = list[str]()
     for kernel in candidates(backend, device.vendor, dtype, need_lse):
-        if found and not (kernel.exact and kernel.lse):
+        if working and not (working[0].kernel.exact and kernel.exact and kernel.lse):
             continue
-        if device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations:
+        if not kernel.runs_on(device):
             failures.append(f"{kernel.label} does not run on compute capability {device.generation}")
             continue
         result = probe(kernel.label, device, functools.partial(_load_and_try, kernel, device.torch, dtype, head_dim))
@@ -119,13 +145,13 @@ def _working(
             failures.append(f"{kernel.label}: {result.reason}")
             log.info("Passing over %s on %s: %s", kernel.label, device.name, result.reason)
         else:
-            found.append((kernel, result))
-    if found:
-        return tuple(found)
-    raise H3Error(
-        f"attention={backend} does not work on {device.name} ({'; '.join(failures)}). Install a build that matches "
-        "this device and your torch, or use attention=sdpa."
-    )
+            working.append(LoadedKernel(kernel, result))
+    if not working:
+        raise H3Error(
+            f"attention={backend} does not work on {device.name} ({'; '.join(failures)}). Install a build that "
+            "matches this device and your torch, or use attention=sdpa."
+        )
+    return tuple(working)
 
 
 def _load_and_try(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_dim: int) -> Attend:
@@ -138,9 +164,9 @@ def _load_and_try(kernel: Kernel, device: torch.device, dtype: torch.dtype, head
     checked = slice(-64, None)
     scores = torch.einsum("qhd,khd->qhk", q[checked], k) * head_dim**-0.5
     expected = torch.einsum("qhk,khd->qhd", scores.softmax(-1), v)
-    on_device = packed.to(device).unbind(1)
+    q, k, v = packed.to(device).unbind(1)
     for want_lse in {False, kernel.lse}:
-        out, lse = attend(on_device[0], on_device[1], on_device[2], want_lse)
+        out, lse = attend(q, k, v, want_lse)
         require_close(out[checked], expected, kernel.tolerance)
         if want_lse:
             if lse is None:

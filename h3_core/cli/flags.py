@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 from ..architecture import Part
+from ..attention.sparse.config import METHODS, SINKS, SOL, SparseConfig
 from ..cache.config import PRESETS
 from ..checkpoint.fasth3 import HEAD_LAYOUTS
 from ..checkpoint.loras import Lora
-from ..engine.execution import ATTENTIONS, DTYPES
+from ..engine.execution import ATTENTIONS, DTYPES, FAST
 from ..inputs.conditions import Keyframe
 from ..inputs.references import OFFICIAL_SHORT_EDGE, Reference
 from ..parallel.mesh import TRANSPORTS
@@ -88,6 +89,12 @@ def _reference_flag(kind: str, summary: str) -> dict[str, Any]:
     }
 
 
+def _sparse_flag(setting: str, summary: str, **options: Any) -> Flags:
+    """Describe the flag for one setting of SparseConfig."""
+    default = vars(SparseConfig())[setting] or "none"
+    return {f"sparse_{setting}": options | {"help": f"{summary} (default: {default})"}}
+
+
 PARTS: Flags = {
     part.value: {"help": "file or folder (default: the model folder's own)"} for part in Part if part is not Part.DIT
 }
@@ -118,6 +125,12 @@ LAYOUT: Flags = {
     "tensor": {"type": int, "help": "ranks that share the weights (default: planned)"},
     "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
     "attention": {"choices": ATTENTIONS, "help": "auto takes the fastest exact backend"},
+    "fast": {
+        "action": "store_const",
+        "const": FAST,
+        "dest": "attention",
+        "help": "short for --attention fast: int8 attention with Sol, or the nearest that the devices have; inexact",
+    },
     "transport": {"choices": TRANSPORTS, "help": "how ranks exchange tensors"},
     "memory": {"help": "each device's budget, like 14GiB or 14GiB,22GiB (default: what is free)"},
     **PRECISION,
@@ -174,6 +187,22 @@ CACHE: Flags = {
     "cache_audio_check": {"action": argparse.BooleanOptionalAction, "help": "judge the sound apart (default: yes)"},
     "cache_window": {"type": float, "help": "after the warm-up, spectrum computes one step in this many"},
     "cache_window_growth": {"type": float, "help": "added to spectrum's window after each computed step"},
+}
+SPARSE: Flags = {
+    "sparse": {
+        "choices": METHODS,
+        "nargs": "?",
+        "const": SOL,
+        "help": f"attend exactly to only the tiles that matter; any flag below also turns it on (default: {SOL})",
+    },
+    **_sparse_flag("tau", "for sol; higher is sparser", type=float),
+    **_sparse_flag("keep", "for the other methods: the share of the tiles that is kept", type=float),
+    **_sparse_flag("start", "the share of the schedule after which attention turns sparse", type=float),
+    **_sparse_flag("end", "the share of the schedule after which it turns dense again", type=float),
+    **_sparse_flag("dense_blocks", "blocks that stay dense, like 0,1,47-49"),
+    **_sparse_flag("min_tokens", "a shorter sequence stays dense", type=int),
+    **_sparse_flag("extra_tokens", "single high-scoring keys that each tile also attends to", type=int),
+    **_sparse_flag("sinks", "how text, sound and references stay exact", choices=SINKS),
 }
 DESCRIBED: Flags = {
     "cards": {

@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         size=flags.SIZE,
         conditions=flags.CONDITIONS,
         sampling=flags.SAMPLING,
+        sparse=flags.SPARSE,
         cache=flags.CACHE,
         pool=flags.DEVICES | flags.LAYOUT,
     )

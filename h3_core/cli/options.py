@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from ..attention.sparse.config import SOL, SparseConfig
 from ..cache.config import CacheConfig
 from . import flags
 
@@ -20,8 +21,18 @@ def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:
         **flags.given(arguments, flags.SIZE | flags.SAMPLING),
         "conditions": keyframes + references,
         "loras": arguments.loras,
+        "sparse": sparse_config(arguments),
         "cache": cache_config(arguments),
     }
+
+
+def sparse_config(arguments: argparse.Namespace) -> SparseConfig | None:
+    """Return the settings of sparse attention, or None if no flag for it was given."""
+    given = flags.given(arguments, flags.SPARSE)
+    if not given:
+        return None
+    method = given.pop("sparse", SOL)
+    return SparseConfig(method, **{name.removeprefix("sparse_"): value for name, value in given.items()})
 
 
 def cache_config(arguments: argparse.Namespace) -> CacheConfig | None:

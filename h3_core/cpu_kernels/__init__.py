@@ -9,6 +9,7 @@ import torch
 
 from ..attention import registry as attention_registry
 from ..attention.sparse import vsa
+from ..attention.sparse.kernels import tiled_kernel
 from ..ops import linear
 from ..ops import registry as ops_registry
 from ..runtime.devices import Vendor
@@ -22,7 +23,7 @@ def register() -> None:
     if os.environ.get(SWITCH) == "0":
         return
     attention_registry.KERNELS.append(onednn.KERNEL)
-    vsa.TILE_KERNELS[Vendor.CPU] = "CPU", vsa_cpu.attend_tiles
+    vsa.REGISTERED_KERNELS[Vendor.CPU] = tiled_kernel("CPU", vsa_cpu.attend_tiles)
     ops_registry.PROVIDERS.append(NORMS)
     if not matmul.has_bfloat16_instructions():
         linear.MATMUL_KERNELS["cpu", torch.bfloat16] = matmul.widened

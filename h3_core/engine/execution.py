@@ -1,7 +1,7 @@
 """How a model runs on a pool: its precision, attention kernel and layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,7 +18,8 @@ from .workload import ModelSummary, RunSummary
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
 SPARSE = "vsa"  # a spelling of FastH3's pattern with the kernel `auto`. A model trained with it needs no asking.
-ATTENTIONS = (*registry.BACKENDS, SPARSE)
+FAST = registry.FAST  # the fastest dense kernel, exact or not, with training-free sparse attention
+ATTENTIONS = ("auto", "sdpa", "fa", "laser", "sage", SPARSE, "int8", FAST)
 KERNEL_SECONDS = 600.0  # some kernels are compiled at their first call
 
 
@@ -27,8 +28,16 @@ class AttentionKernels:
     """What the ranks chose, each for its own device."""
 
     dense_by_rank: tuple[str, ...]
-    label: str  # for the log and the report
+    sparse: tuple[str, ...]  # the pattern's kernels; empty where attention stays dense
     supports_ring: bool
+    notices: tuple[str, ...]  # where the kernels depart from the settings
+    could_be_faster: bool  # attention=fast would find a faster dense kernel
+
+    @property
+    def label(self) -> str:
+        """What the log and the report call them."""
+        dense = ", ".join(dict.fromkeys(self.dense_by_rank))
+        return f"{', '.join(self.sparse)} and {dense}" if self.sparse else dense
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,8 @@ class ExecutionConfig:
         self.check_memory(len(devices))
         dtype = DTYPES[one_of("dtype", self.dtype, DTYPES)]
         one_of("attention", self.attention, ATTENTIONS)
+        if self.attention == FAST:
+            self.check_sparse(len(devices), dit, f"attention={FAST}")
         registry.candidates(self.dense_backend, vendor_of(devices[0]), dtype, self._needs_ring(len(devices), dit))
 
     @property
@@ -62,8 +73,9 @@ class ExecutionConfig:
         """Raise if the layout rules out sparse attention, which `asker` needs."""
         if self._needs_ring(devices, dit):
             raise H3Error(
-                f"{asker} needs sparse attention, which does not run under Ring. Leave the degrees unset, or give the "
-                "devices to ulysses and tensor."
+                f"{asker} needs sparse attention, which does not run under Ring: it chooses among all the keys, and "
+                "Ring shows a rank only some at a time. Leave the degrees unset, or give the devices "
+                "to ulysses and tensor."
             )
 
     def _needs_ring(self, devices: int, dit: DiTConfig) -> bool:
@@ -96,10 +108,13 @@ class ExecutionConfig:
         )
         dense = tuple(choice.dense for choice in choices)
         workers.kernels[key] = dense
-        label = ", ".join(dict.fromkeys(dense))
-        if patterns := dict.fromkeys(choice.pattern for choice in choices if choice.pattern):
-            label = f"{', '.join(patterns)} and {label}"
-        return AttentionKernels(dense, label, attention.pattern.supports_ring and all(choice.lse for choice in choices))
+        return AttentionKernels(
+            dense_by_rank=dense,
+            sparse=tuple(dict.fromkeys(choice.pattern for choice in choices if choice.pattern)),
+            supports_ring=attention.pattern.supports_ring and all(choice.lse for choice in choices),
+            notices=tuple(dict.fromkeys(notice for choice in choices for notice in choice.notices)),
+            could_be_faster=any(choice.could_be_faster for choice in choices),
+        )
 
     def allot(self, workers: Workers) -> Hardware:
         """Tell each rank how much memory it may use for the stage that follows."""
@@ -111,6 +126,11 @@ class ExecutionConfig:
 
     def plan(self, workers: Workers, model: ModelSummary, run: RunSummary) -> tuple[AttentionKernels, Estimate]:
         """Choose the kernels and the layout of a run."""
-        kernels = self.choose_kernels(workers, model, run.attention)
+        if reason := run.attention.pattern.dense_reason(run.segments):
+            kernels = self.choose_kernels(workers, model, AttentionConfig(run.attention.kernel))
+            notices = *kernels.notices, f"This run's attention stays dense, because {reason}."
+            kernels = replace(kernels, supports_ring=False, notices=notices)  # a later sequence may still be sparse
+        else:
+            kernels = self.choose_kernels(workers, model, run.attention)
         work = model.workload(self.precision(workers, model.stored).itemsize, run)
         return kernels, search.plan(work, self.allot(workers), self.parallel, kernels.supports_ring)

@@ -4,20 +4,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..attention.config import AttentionConfig
-from ..attention.pattern import DENSE
-from ..attention.sparse.vsa import VSA
+from ..attention.pattern import DENSE, Pattern
+from ..attention.sparse.config import SparseConfig
+from ..attention.sparse.vsa import VSA, FastVSA
 from ..attention.sparse.vsa_tiles import TILE_SHAPES
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..errors import H3Error, finite_number, one_of, whole_number
 from ..model.conditioning import Conditioning
+from ..runtime.devices import Vendor
 from ..sampling import samplers
 from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for
 from ..sampling.noise import MAX_SEED
 from ..sampling.schedule import Schedule
 from ..weights.lora.adapter import Adapter
-from .execution import SPARSE, ExecutionConfig
+from .attention_params import fast_pattern, requested_pattern
+from .execution import FAST, SPARSE, ExecutionConfig
 
 UNTRAINED = VSA(64, 0.9)  # for a model that was trained dense
 
@@ -35,6 +38,7 @@ class SamplingParams:
     vsa_sparsity: float | None = None
     vsa_ref_keep_rate: float | None = None
     vsa_tile_size: int | None = None
+    sparse: SparseConfig | None = None
     loras: Iterable[Lora] | None = None
     cache: CacheConfig | None = None
     denoise: float | None = None
@@ -79,7 +83,7 @@ class ResolvedParams:
 
 
 def resolve_params(
-    params: SamplingParams, checkpoint: Checkpoint, execution: ExecutionConfig, devices: int
+    params: SamplingParams, checkpoint: Checkpoint, execution: ExecutionConfig, devices: int, vendor: Vendor
 ) -> ResolvedParams:
     adapters = open_loras(params.loras, checkpoint)
     lora_recipes = [recipe_of(adapter) for adapter in adapters]
@@ -104,9 +108,16 @@ def resolve_params(
         cache = cache.fitted(schedule.steps, checkpoint.dit.blocks)
         notes += cache.notices(schedule.steps, checkpoint.dit.blocks)
 
-    vsa = _vsa(params, recipe, execution.attention == SPARSE, notes)
-    if vsa is not None:
+    pattern: Pattern = DENSE
+    if params.sparse is not None:
+        _refuse_vsa_settings(params, execution)
+        pattern = requested_pattern(params.sparse, vendor, recipe, schedule, checkpoint.dit.blocks, notes)
+        execution.check_sparse(devices, checkpoint.dit, f"The method {params.sparse.method}")
+    elif vsa := _vsa(params, recipe, execution.attention == SPARSE, notes):
+        pattern = FastVSA(**vars(vsa)) if execution.attention == FAST else vsa
         execution.check_sparse(devices, checkpoint.dit, recipe.source if recipe.sparse else "vsa_sparsity")
+    elif execution.attention == FAST:
+        pattern = fast_pattern(vendor, schedule, checkpoint.dit.blocks)
     return ResolvedParams(
         checkpoint=checkpoint,
         recipe=recipe,
@@ -115,7 +126,7 @@ def resolve_params(
         seed=whole_number("seed", params.seed, 0, MAX_SEED),
         loras=adapters,
         cache=cache,
-        attention=AttentionConfig(execution.dense_backend, vsa or DENSE),
+        attention=AttentionConfig(execution.dense_backend, pattern),
         notices=tuple(notes),
     )
 
@@ -144,6 +155,15 @@ def _external_schedule(params: SamplingParams, recipe: DistillSpec, lora_recipes
         )
     schedule = schedule_for(recipe, lora_recipes, None, sigmas if recipe.fixed else (1, 0), *shifts)
     return schedule if sigmas is None else replace(schedule, sigmas=sigmas, top=1.0)
+
+
+def _refuse_vsa_settings(params: SamplingParams, execution: ExecutionConfig) -> None:
+    """A SparseConfig replaces FastH3's pattern, so the settings of that pattern would go unheeded beside it."""
+    given = [name for name, value in vars(params).items() if name.startswith("vsa_") and value is not None]
+    if execution.attention == SPARSE:
+        given.append(f"attention={SPARSE}")
+    if given:
+        raise H3Error(f"Both sparse and {given[0]} set the sparse attention. Leave one of them unset.")
 
 
 def _vsa(params: SamplingParams, recipe: DistillSpec, by_name: bool, notes: list[str]) -> VSA | None:

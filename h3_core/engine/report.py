@@ -25,7 +25,8 @@ def run_report(params: ResolvedParams, run: DiTRun, decisions: Sequence[Decision
             for lora in params.loras
         ],
         "vsa": None,
-        **run.config.attention.pattern.report(),
+        "sparse": None,
+        **run.config.attention.pattern.report(schedule.sigmas[:-1] if run.kernels.sparse else ()),
         "streamed_blocks": [rank.streamed_blocks for rank in run.loaded],
         "layout": _layout_report(run.config.layout),
         "attention": run.kernels.label,

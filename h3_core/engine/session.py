@@ -6,7 +6,7 @@ import logging
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, is_dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -208,8 +208,10 @@ class Session:
 
     def _announce(self, run: DiTRun, sequence: _Sequence, plan: Estimate) -> None:
         schedule, layout = self.sampling.schedule, plan.layout
-        for warning in (*self.sampling.warnings(sequence.conditioning), *plan.warnings):
+        for warning in (*self.sampling.warnings(sequence.conditioning), *run.kernels.notices, *plan.warnings):
             log.warning("%s", warning)
+        if run.kernels.could_be_faster:
+            _suggest_fast_attention()
         details = sequence.shape, sequence.tokens, layout, run.kernels.label, run.config.dtype
         log.info("Sampling %s, %d tokens: %s, %s attention, %s.", *details)
         if layout.ulysses > 1:
@@ -233,6 +235,15 @@ class Session:
         if heads is None:
             return None
         return heads.mix(schedule.video_shift)[schedule.first :], heads.mix(schedule.audio_shift)[schedule.first :]
+
+
+@cache
+def _suggest_fast_attention() -> None:
+    """Say it once in a process."""
+    log.info(
+        "This run uses exact attention. These devices have a faster kernel that costs some fidelity: choose "
+        "attention=fast, or --fast on the command line."
+    )
 
 
 def _same(one: Any, other: Any) -> bool:

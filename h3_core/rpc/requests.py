@@ -79,6 +79,8 @@ class KernelChoice:
     dense: str  # the label of the dense attention kernel
     lse: bool  # it returns the log-sum-exp that Ring needs
     pattern: str | None  # the label of a sparse pattern and its kernel
+    notices: tuple[str, ...] = ()  # where these kernels depart from the settings
+    could_be_faster: bool = False  # the dense kernel is exact, and the device has a faster one that is not
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,14 @@ class DiTRunner:
         kernel, _ = attention_registry.choose(
             attention.kernel, self._device, dtype, head_dim, request.need_lse, request.previous
         )
-        return requests.KernelChoice(
-            kernel.label, kernel.lse, attention.pattern.describe(self._device, dtype, head_dim)
-        )
+        pattern = attention.pattern.describe(self._device, dtype, head_dim)
+        notices = pattern.notices
+        could_be_faster = False
+        if kernel.exact and attention.kernel == attention_registry.FAST:
+            notices += (f"attention=fast found no 8-bit kernel on this {self._device.vendor.value} device.",)
+        elif kernel.exact:
+            could_be_faster = attention_registry.has_faster_kernel(self._device, dtype)
+        return requests.KernelChoice(kernel.label, kernel.lse, pattern.label, notices, could_be_faster)
 
     def load(self, request: requests.LoadDiT) -> requests.LoadedDiT:
         self.drop_run()

@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from .. import cpu_kernels
+from ..attention.backends import sdpa
 from ..errors import H3Error
 from ..rpc import shm_buffer
 from ..rpc.auth import RefusedError, connect
@@ -56,7 +57,8 @@ def main() -> None:
     threading.Thread(target=_send_heartbeats, args=(channel, handlers), daemon=True).start()
     replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
     threading.Thread(target=_send_replies, args=(channel, handlers, replies), daemon=True).start()
-    with torch.no_grad():  # not inference_mode: Ascend's kernels may need version counters
+    # Not inference_mode: Ascend's kernels may need version counters.
+    with torch.no_grad(), sdpa.comfyui_priority(vendor_of(args.device)):
         while True:
             call = calls.get()
             reply = _Reply(_serve(handlers, call), call.request.zero_copy)

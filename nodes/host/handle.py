@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import comfy.model_management
 
 from ...h3_core.architecture import Part
+from ...h3_core.attention.sparse.config import SparseConfig
 from ...h3_core.cache.config import CacheConfig
 from ...h3_core.checkpoint.checkpoint import open_checkpoint
 from ...h3_core.checkpoint.loras import Lora
@@ -31,13 +32,14 @@ class Handle:
     loras: tuple[Lora, ...] = ()
     cache: CacheConfig | None = None
     cache_node: str | None = None  # the ID of the node that shows what the cache did
+    sparse: SparseConfig | None = None
 
 
 @dataclass
 class _Warm:
     """The engine that was used last, kept with its workers for the next node that asks for the same one."""
 
-    handle: Handle  # without its LoRAs and cache, which matter only to a run
+    handle: Handle  # without its LoRAs, cache and sparse attention, which matter only to a run
     h3: H3
     memory_proxy: ComfyMemoryProxy
     must_reopen: bool = False  # the checkpoint's files may be gone
@@ -53,7 +55,7 @@ def _warmed(handle: Handle) -> _Warm:
     Only a change of devices or transport restarts the workers, and only once the new settings have proved valid.
     """
     global _warm
-    handle = replace(handle, loras=(), cache=None, cache_node=None)
+    handle = replace(handle, loras=(), cache=None, cache_node=None, sparse=None)
     if _warm is not None and _warm.handle == handle and not _warm.must_reopen:
         return _warm
     if _warm is not None and (_warm.handle.devices, _warm.handle.transport) == (handle.devices, handle.transport):

@@ -17,7 +17,7 @@ VIDEO_SHIFT_OPTION = "minimax_h3_sigma_shift_video"
 AUDIO_SHIFT_OPTION = "minimax_h3_sigma_shift_audio"
 REMOVE_NODE = "Remove the node that adds it, or use the stock model loader."
 CHOOSE_ATTENTION = (
-    "Remove the node that adds it: choose attention on Load H3, and FastH3's sparse attention is built in."
+    "Remove the node that adds it: choose attention on Load H3, and use H3 Sparse Attention. FastH3's is built in."
 )
 
 # The `transformer_options` that work, because we apply them or they act outside the transformer.

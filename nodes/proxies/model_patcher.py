@@ -66,6 +66,7 @@ class _SamplerRun:
             sigmas=call.sigmas,
             loras=(*handle.loras, *as_loras(self._patcher.patches, base.state_dict(), h3.pool.scratch)),
             cache=handle.cache,
+            sparse=handle.sparse,
             external_sampler=True,
         )
         try:

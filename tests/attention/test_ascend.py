@@ -3,10 +3,13 @@
 import pytest
 import torch
 
-from h3_core import H3Error
+from h3_core import H3Error, SparseConfig
 from h3_core.attention import registry
 from h3_core.attention.backends import laser, sdpa
+from h3_core.attention.pattern import Position, token_count
+from h3_core.attention.sparse.rainfusion import RainFusion
 from h3_core.engine.execution import ExecutionConfig
+from h3_core.engine.params import SamplingParams, resolve_params
 from h3_core.planner.search import ParallelConfig
 from h3_core.runtime.devices import Vendor
 from support import ascend
@@ -116,3 +119,47 @@ def test_a_laser_build_that_counts_padding_as_keys_is_refused(monkeypatch, posin
 def test_what_cannot_serve_is_refused_before_any_worker(monkeypatch, demo_checkpoint, provider, execution, message):
     with ascend.installed(monkeypatch, provider), pytest.raises(H3Error, match=message):
         execution.check(["npu:0", "npu:1"], demo_checkpoint.dit)
+
+
+def pattern_on_ascend(checkpoint, attention="auto", **params):
+    execution = ExecutionConfig(attention=attention)
+    return resolve_params(SamplingParams(**params), checkpoint, execution, 2, Vendor.ASCEND).attention.pattern
+
+
+def test_rainfusion_is_called_by_its_rules_in_the_sparse_steps(monkeypatch, posing, demo_checkpoint):
+    """Every frame looks at the first, which RainFusion keeps dense: so it must know where the video starts."""
+    segments, npu = [70, (2, 3, 5), 28, (9, 9, 17)], posing(Vendor.ASCEND)
+    q, k, v = qkv(token_count(segments))
+    q[..., 0] = k[128 : 128 + 9 * 17, :, 0] = 12
+    with ascend.installed(monkeypatch, "mindiesd"):
+        pattern = pattern_on_ascend(demo_checkpoint, sparse=SparseConfig("rainfusion", keep=0.05, min_tokens=0))
+        assert pattern.describe(npu, BF16, 128).label == "RainFusion (MindIE-SD)"
+        built = pattern.build(segments, sdpa.plain, npu, BF16, 128)
+    ascend.rainfusion_calls.clear()
+    for sigma in (1.0, 0.9):
+        assert relative_error(built(q, k, v, Position(sigma=sigma))[0], attention(q, k, v)[0]) < 0.01
+    assert ascend.rainfusion_calls == [{"txt_len": 128, "shape": (9, 9, 17), "sparsity": 0.95}]
+
+
+def test_fast_on_ascend_is_laser_with_rainfusion_as_published(monkeypatch, posing, demo_checkpoint):
+    npu, pattern = posing(Vendor.ASCEND), pattern_on_ascend(demo_checkpoint, "fast")
+    with ascend.installed(monkeypatch, "mindiesd"):
+        assert registry.choose("fast", npu, BF16, 128, False).kernel.label == "Laser (MindIE-SD)"
+        assert pattern.describe(npu, BF16, 128).label == "RainFusion (MindIE-SD)" and pattern.config.keep == 0.2
+
+
+def test_without_mindie_fast_stays_dense_and_rainfusion_is_refused(monkeypatch, posing, demo_checkpoint):
+    npu, config = posing(Vendor.ASCEND), SparseConfig("rainfusion")
+    with ascend.installed(monkeypatch):
+        label, [notice] = pattern_on_ascend(demo_checkpoint, "fast").describe(npu, BF16, 128)
+        assert label is None and "stays dense" in notice and "mindiesd" in notice
+        assert registry.choose("fast", npu, BF16, 128, False).kernel.label == "Ascend fused attention"
+        with pytest.raises(H3Error, match="Install mindiesd"):
+            pattern_on_ascend(demo_checkpoint, sparse=config)
+        with pytest.raises(H3Error, match="needs dtype=bfloat16"):
+            RainFusion(config).describe(npu, torch.float32, 128)
+
+
+@pytest.mark.parametrize("grid", [(1, 24, 42), (37, 7, 42)])
+def test_a_clip_that_rainfusion_cannot_cut_stays_dense(grid):
+    assert "8 by 8" in RainFusion(SparseConfig("rainfusion", min_tokens=0)).dense_reason([70, 58, grid])

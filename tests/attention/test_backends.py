@@ -1,5 +1,9 @@
 """Choosing a kernel. The GPU packages are stand-ins with their real signatures; tests/gpu runs the real ones."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -7,8 +11,9 @@ from h3_core import H3Error
 from h3_core.attention import registry
 from h3_core.attention.backends import sdpa
 from h3_core.runtime.devices import Vendor
+from support import ROOT, kitchen, oldest_kitchen
 from support.ascend import module
-from support.formula import attention
+from support.formula import attention, relative_error
 
 BF16 = torch.bfloat16
 
@@ -137,3 +142,54 @@ def test_a_missing_package_is_named(monkeypatch, backend, package):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(H3Error, match=f"is not installed. Install .*{package}"):
         registry.candidates(backend, Vendor.NVIDIA, None, False)
+
+
+def test_int8_attention_takes_our_views_and_is_never_chosen_by_auto(monkeypatch, posing):
+    kitchen.pose_as_compiled(monkeypatch)
+    card = posing(Vendor.NVIDIA, 8)
+    kernel, attend = registry.choose("int8", card, BF16, 128, False)
+    q, k, v = torch.randn(37, 3, 5, 128).to(BF16)[:, :, 1:4].unbind(1)  # some heads of one projection
+    assert kernel.label == "comfy-kitchen int8"
+    assert relative_error(attend(q[:11], k, v, False)[0], attention(q[:11], k, v)[0]) < 0.01
+    assert registry.choose("auto", card, BF16, 128, False).kernel.exact and registry.has_faster_kernel(card, BF16)
+
+
+def test_int8_attention_is_refused_for_ring_and_on_a_card_without_the_kernel(posing):
+    card = posing(Vendor.NVIDIA, 8)
+    with pytest.raises(H3Error, match=r"no log-sum-exp.*which Ring needs"):
+        registry.choose("int8", card, BF16, 128, True)
+    with pytest.raises(H3Error, match=r"no int8 attention for this device. It needs an NVIDIA card from RTX 20 on"):
+        registry.choose("int8", card, BF16, 128, False)
+    assert not registry.has_faster_kernel(card, BF16)
+
+
+def test_fast_takes_int8_attention_then_sage_then_an_exact_kernel(monkeypatch, posing):
+    def fast():
+        return registry.choose("fast", posing(Vendor.NVIDIA, 8), BF16, 32, False).kernel
+
+    assert fast().exact
+    module(monkeypatch, "sageattention", sageattn=sage_1)
+    assert fast().label == "SageAttention 1"
+    kitchen.pose_as_compiled(monkeypatch)
+    assert fast().label == "comfy-kitchen int8"
+
+
+def test_the_oldest_comfy_kitchen_is_told_to_update_and_sol_still_runs():
+    script = """if True:
+        import sys, pytest, torch
+        from h3_core import H3Error, SparseConfig
+        from h3_core.attention import registry
+        from h3_core.attention.sparse.training_free import SolFamily
+        from h3_core.runtime.devices import Device, Vendor
+        sys.modules["h3_core.attention.sparse.triton_tiles"] = None
+        card = Device("cpu")
+        card.vendor, card.generation = Vendor.NVIDIA, 8
+        with pytest.raises(H3Error, match="came with 0.2.30. Update ComfyUI, or run pip install --upgrade"):
+            registry.choose("int8", card, torch.bfloat16, 128, False)
+        label, notices = SolFamily(SparseConfig()).describe(card, torch.bfloat16, 128)
+        assert label == "Sol (portable, without extra tokens)" and "Update comfy-kitchen" in notices[0]
+        assert not registry.has_faster_kernel(card, torch.bfloat16)
+    """
+    environment = os.environ | {"PYTHONPATH": f"{oldest_kitchen()}{os.pathsep}{ROOT}"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -22,7 +22,7 @@ def nodes(comfy):
 
 def test_every_input_has_a_tooltip_and_a_line_of_help_in_both_languages(comfy, nodes):
     chinese = comfy.call("/i18n")["zh"]["nodeDefs"]
-    assert chinese.keys() == nodes.keys() and len(nodes) == 9
+    assert chinese.keys() == nodes.keys() and len(nodes) == 10
     for name, node in nodes.items():
         inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
         folder = f"/extensions/{quote(PACK_FOLDER.partition('.')[0])}/docs/{name}"  # as the front end asks

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from h3_core import CacheConfig, Keyframe, Reference
+from h3_core import CacheConfig, Keyframe, Reference, SparseConfig
 from support import ROOT, difference, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
@@ -23,6 +23,7 @@ from support.workers import eventually, mapped
 
 NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
 DEMO = {"model": "demo", "text_encoder": "auto", "video_vae": "auto", "audio_vae": "auto"}
+TURBO = ("turbo_lora", "fast_text_to_video", "fast_image_to_video")
 SMALL = {"width": 96, "height": 64, "frames": 22}
 
 
@@ -60,7 +61,7 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
 
 
 def test_the_template_browser_lists_them(comfy):
-    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 10
+    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 12
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -70,12 +71,12 @@ def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow,
         del smaller["Load"]
     if name == "ascend_8_npus":  # its layout on eight workers is in parallel/test_layouts.py
         smaller["Load"] = DEMO | {"tensor": 2, "ulysses": 1, "attention": "auto"}
-    if name == "turbo_lora":
+    if name in TURBO:
         comfy.add_lora(workflow(name)["7"]["inputs"]["path"], {"blocks.0.norm1.diff": torch.ones(128)})
     job = comfy.run(workflow(name, **smaller))
-    steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "turbo_lora": 4, "cache_dit": 50, "ascend_8_npus": 50}
-    steps = steps.get(name, 20)
-    size = {"demo": (192, 320), "keyframes": (96, 128)}.get(name, (96, 160))
+    steps = {"demo": 8, "fasth3": 8, "fasth3_omniref": 8, "cache_dit": 50, "ascend_8_npus": 50}
+    steps = 4 if name in TURBO else steps.get(name, 20)
+    size = {"demo": (192, 320), "keyframes": (96, 128), "fast_image_to_video": (96, 128)}.get(name, (96, 160))
     progress = [(data["value"], data["max"]) for data in job.data("progress") if data["node"] == "3"]
     assert progress == [(step + 1, steps) for step in range(steps)]
     assert len(job.previews) == steps and len(set(job.previews)) > 1
@@ -101,6 +102,27 @@ def test_the_nodes_give_what_the_python_api_gives(comfy, workflow, pools, checkp
     clip = runs.on(pools(1), checkpoint).generate(prompt, **SMALL, **options)
     assert difference(torch.load(tmp_path / "frames"), clip.video) < 1e-4
     assert difference(torch.load(tmp_path / "sound")["waveform"], clip.audio[None]) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "consumer"), [("text_to_video", "H3PoolSampler"), ("stock_sampler", "H3PoolModel")])
+def test_the_sparse_node_reaches_both_samplers(comfy, workflow, pools, checkpoint, tmp_path, name, consumer):
+    size = {"width": 288, "height": 160, "frames": 22}
+    settings = {"method": "sla", "keep": 0.2, "start": 0.4, "dense_blocks": "0", "min_tokens": 0, "sinks": "off"}
+    graph = workflow(name, TextEncode=size | {"prompt": "Cats"})
+    for node in graph.values():
+        if "steps" in node["inputs"]:
+            node["inputs"]["steps"] = 2
+        if node["class_type"] == consumer:
+            node["inputs"]["h3"] = ["sparse", 0]
+    graph["sparse"] = {"class_type": "H3PoolSparse", "inputs": settings | {"h3": ["1", 0]}}
+    graph["save"] = {"class_type": "TestSaveValue", "inputs": {"value": ["3", 0], "path": str(tmp_path / "latents")}}
+    comfy.run(graph)
+    h3 = runs.on(pools(1), checkpoint)
+    sparse, dense = (
+        h3.generate("Cats", **size, steps=2, seed=1, sampler="res_multistep", sparse=config).latents
+        for config in (SparseConfig(**settings), None)
+    )
+    assert difference(torch.load(tmp_path / "latents"), sparse) < 1e-4 and difference(sparse, dense) > 0.01
 
 
 def test_references_from_comfyuis_loaders_give_what_the_python_api_gives(comfy, workflow, pools, checkpoint, tmp_path):

@@ -3,25 +3,21 @@
 One card is enough, and neither ComfyUI nor diffusers is needed.
 """
 
-import importlib.util
-
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from h3_core import H3, Keyframe, Lora
 from h3_core.architecture import Part
-from h3_core.attention.backends import sdpa
 from h3_core.attention.registry import KERNELS
-from h3_core.attention.sparse import vsa
-from h3_core.attention.sparse.vsa_tiles import Sparsity, Tiling
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli import doctor, metrics
+from h3_core.errors import UnavailableError
 from h3_core.ops import registry as fused
 from h3_core.ops.reference import REFERENCE_OPS, Ops
 from h3_core.pool.pool import Pool
 from h3_core.runtime.devices import Vendor, open_device, resolve_devices, vendor_of
-from support import difference, runs, sparse
+from support import difference, runs
 from support.formula import attention, check_operations, relative_error
 
 CARDS = [name for name in resolve_devices("auto") if vendor_of(name) is not Vendor.CPU]
@@ -44,13 +40,11 @@ def make(h3):
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.label)
 def test_a_kernel_matches_the_formula(kernel):
     device = open_device(CARDS[0])
-    if device.vendor not in kernel.vendors or (
-        device.vendor is Vendor.NVIDIA and device.generation not in kernel.generations
-    ):
+    if not kernel.runs_on(device):
         pytest.skip("is for other devices")
     try:
         attend = kernel.load()
-    except ImportError as error:
+    except (ImportError, UnavailableError) as error:
         pytest.skip(str(error))
     q, k, v = torch.randn(4099, 3, 3, 128).bfloat16().to(device.torch).unbind(1)
     for queries, want_lse in ((q, False), (q[:1031], kernel.lse)):
@@ -117,25 +111,6 @@ def test_streamed_blocks_with_a_lora_give_the_same_bits(two_ranks, demo_checkpoi
         for memory in (None, "1MiB")
     )
     assert report["streamed_blocks"] == [3, 3] and difference(streamed, whole) == 0
-
-
-@pytest.mark.parametrize("tile", [64, 128, 256])
-def test_sparse_attention_follows_its_rules(tile):
-    device, segments = open_device(CARDS[0]), [33, (7, 5, 9), 150, (9, 17, 18)]
-    tiling = Tiling(segments, Sparsity(tile, 0.7, 0.4))
-    q, k, v = (
-        torch.randn(len(tiling.slot_of_token), 3, 9, 128, generator=torch.Generator().manual_seed(0))
-        .bfloat16()
-        .unbind(1)
-    )
-    expected = sparse.attention(q, k, v, 1, *sparse.tiles_of(segments, tile, 0.7, 0.4))
-    label, kernel = vsa.choose(device, torch.bfloat16, 128, tile)
-    assert label == "Triton" or device.vendor is Vendor.ASCEND or not importlib.util.find_spec("triton")
-    for own in {kernel, vsa.gathering}:
-        fine, coarse = vsa.SparseAttention(tiling, sdpa.plain, own, device.torch)(
-            *(x.to(device.torch) for x in (q, k, v))
-        )
-        assert relative_error(fine.cpu().float() + coarse.cpu()[tiling.slot_of_token // tile], expected) < 0.02
 
 
 @pytest.mark.timeout(3600)

@@ -30,6 +30,7 @@ QUANT_MATMUL_SCHEMA = (
 )
 PROVIDERS = {"sgl_kernel_npu": "npu", "attentions": "attentions", "mindiesd": "mindiesd"}  # package: operator namespace
 laser_calls = []
+rainfusion_calls = []
 
 
 def laser(
@@ -101,6 +102,56 @@ def quant_matmul(x1, x2, scale, *, offset=None, pertoken_scale=None, bias=None, 
     return (y if bias is None else y + bias).to(output_dtype)
 
 
+def sparse_attention(
+    q,
+    k,
+    v,
+    *,
+    scale=None,
+    head_num=1,
+    input_layout="BNSD",
+    inner_precise=0,
+    sparse_type=None,
+    txt_len=0,
+    block_size=128,
+    latent_shape_q=None,
+    latent_shape_k=None,
+    sparsity=0.0,
+):
+    """MindIE-SD's RainFusion. Unlike the real one, it refuses an argument that it does not know."""
+    assert (sparse_type, input_layout, block_size, inner_precise) == ("rf_v2", "BSND", 128, 0) and 0 <= sparsity < 1
+    assert all(x.shape == q.shape and x.dtype == q.dtype and x.is_contiguous() for x in (q, k, v))
+    assert q.dtype in (torch.float16, torch.bfloat16) and (len(q), head_num) == (1, q.shape[2])
+    frames, height, width = latent_shape_q
+    assert latent_shape_k == latent_shape_q and txt_len + frames * height * width == q.shape[1]
+    assert frames > 1 and min(height, width) >= 8, "it cannot reorder a frame that holds no whole patch"
+    rainfusion_calls.append({"txt_len": txt_len, "shape": tuple(latent_shape_q), "sparsity": sparsity})
+
+    def place(token):
+        """Whole patches of 8 by 8 lead each frame, and everything that is not video follows the last frame."""
+        if token < txt_len:
+            return (frames,)
+        frame, position = divmod(token - txt_len, height * width)
+        row, column = divmod(position, width)
+        if frame == 0 and (height % 8 or width % 8):
+            return (0,)
+        if row >= height // 8 * 8 or column >= width // 8 * 8:
+            return frame, 1, row < height // 8 * 8
+        return frame, 0, row // 8, column // 8
+
+    order = torch.tensor(sorted(range(q.shape[1]), key=place))
+    tile_of = order.argsort() // 128
+    q_mean, k_mean = (torch.stack([tile.float().mean(0) for tile in x[0, order].split(128)], 1) for x in (q, k))
+    scores = q_mean @ k_mean.mT
+    kept = scores >= scores.topk(math.ceil(scores.shape[-1] * (1 - sparsity))).values[..., -1:]
+    first_frame, prefix = math.ceil(height * width / 128), math.ceil(txt_len / 128)
+    for dense in (slice(first_frame), slice(scores.shape[-1] - prefix, None)):
+        kept[:, dense] = kept[:, :, dense] = True
+    heads_first = [x.transpose(1, 2).float() for x in (q, k, v)]
+    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, kept[:, tile_of][:, :, tile_of], scale=scale)
+    return out.transpose(1, 2).to(q.dtype)
+
+
 def module(monkeypatch, name, **members):
     fake = ModuleType(name)
     vars(fake).update(members, __spec__=ModuleSpec(name, None), __path__=[])
@@ -112,6 +163,7 @@ def module(monkeypatch, name, **members):
 def installed(monkeypatch, provider=None):
     """torch_npu's attention and int8 matmul, and one provider of Laser. Calls pass torch's own schema checks."""
     laser_calls.clear()
+    rainfusion_calls.clear()
     with torch.library._scoped_library("npu", "FRAGMENT") as npu:
         operators = {FUSED_SCHEMA: fused, DYNAMIC_QUANT_SCHEMA: dynamic_quant, QUANT_MATMUL_SCHEMA: quant_matmul}
         torch_npu = module(monkeypatch, "torch_npu")
@@ -125,7 +177,7 @@ def installed(monkeypatch, provider=None):
         with torch.library._scoped_library(PROVIDERS[provider], "FRAGMENT") as library:
             library.define(LASER_SCHEMA)
             library.impl("la", laser, "CPU")
-            module(monkeypatch, provider)
+            module(monkeypatch, provider, **({"sparse_attention": sparse_attention} if provider == "mindiesd" else {}))
             if provider == "sgl_kernel_npu":  # its public function takes everything after the value by keyword
                 module(
                     monkeypatch,

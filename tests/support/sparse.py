@@ -4,6 +4,8 @@ import itertools
 import math
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 SHAPES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}
 
@@ -30,8 +32,8 @@ def tiles_of(segments, tile, sparsity, keep_rate=None):
     return tiles, regions
 
 
-def attention(q, k, v, gate, tiles, regions):
-    """[rows, heads, D] each."""
+def attention(q, k, v, gate, tiles, regions, neighbours=None):
+    """[rows, heads, D] each. With `neighbours`, a tile also sees those that far from it."""
     q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
     tile_of = torch.empty(q.shape[1], dtype=torch.long)
     for number, rows in enumerate(tiles):
@@ -43,6 +45,19 @@ def attention(q, k, v, gate, tiles, regions):
     for own, keep in regions:
         among = scores[:, :, own.start : own.stop]
         allowed[:, :, own.start : own.stop] |= among >= among.sort(descending=True).values[..., keep - 1, None]
+    if neighbours is not None:
+        allowed |= torch.ones_like(allowed).triu(-neighbours).tril(neighbours)
     logits = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~allowed[:, tile_of][:, :, tile_of], -math.inf)
     fine, coarse = logits.softmax(-1) @ v, (scores.softmax(-1) @ v_mean)[:, tile_of]
     return (fine.transpose(0, 1) + gate * coarse.transpose(0, 1)).float()
+
+
+class Largest(TorchDispatchMode):
+    """Notes how many values the largest tensor had that any operator made."""
+
+    values = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.values = max([self.values, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result

@@ -1,16 +1,28 @@
 """PyTorch's own kernels. The operators are called by name because the public function drops the log-sum-exp."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...runtime.devices import Vendor
 from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, tokens_first
 
 aten = torch.ops.aten
-MAX_SCORES = 2**27
+MAX_SCORES = 2**27  # at once, where there is no fused kernel
+PRIORITY = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def comfyui_priority(vendor: Vendor) -> AbstractContextManager[object]:
+    """Give every `F.scaled_dot_product_attention` of this process ComfyUI's order of kernels.
+
+    torch's own order puts cuDNN last on most cards. On Windows, where torch has no flash attention, that leaves the
+    memory-efficient kernel, which is about half as fast.
+    """
+    return sdpa_kernel(PRIORITY, set_priority=True) if vendor in GPUS else nullcontext()
 
 
 def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]) -> Callable[[], Attend]:
@@ -37,7 +49,6 @@ CUDNN = Kernel(
     "PyTorch cuDNN",
     _adapted(lambda q, k, v, lse: aten._scaled_dot_product_cudnn_attention(q, k, v, None, lse)),
     vendors=(Vendor.NVIDIA,),
-    generations=range(9, 100),
 )
 FLASH = Kernel(
     "sdpa",

@@ -1,0 +1,47 @@
+"""comfy-kitchen's attention in int8. ComfyUI ships the package, but each of its versions pins another release."""
+
+import importlib
+from types import ModuleType
+
+from torch import Tensor
+
+from ...errors import UnavailableError
+from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, tokens_first
+
+UPDATE = "Update ComfyUI, or run pip install --upgrade comfy-kitchen"
+
+
+def kitchen_with(function: str, since: str) -> ModuleType:
+    """Import comfy-kitchen, and refuse a release that lacks `function`."""
+    kitchen = importlib.import_module("comfy_kitchen")
+    if not hasattr(kitchen, function):
+        raise UnavailableError(f"the installed comfy-kitchen has no {function}, which came with {since}. {UPDATE}")
+    return kitchen
+
+
+def _load() -> Attend:
+    kitchen = kitchen_with("int8_attention_is_available", since="0.2.30")
+    if not kitchen.int8_attention_is_available():  # on the current device, which is the worker's
+        raise UnavailableError(
+            "comfy-kitchen has no int8 attention for this device. It needs an NVIDIA card from RTX 20 on with a "
+            "driver for CUDA 13, or an AMD card from RDNA 3 on"
+        )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+        return tokens_first(kitchen.int8_attention(heads_first(q), heads_first(k), heads_first(v))), None
+
+    return attend
+
+
+INT8 = Kernel(
+    "int8",
+    "comfy-kitchen int8",
+    _load,
+    vendors=GPUS,
+    dtypes=ANY_PRECISION,
+    package="comfy_kitchen",
+    generations=range(7, 100),
+    lse=False,
+    exact=False,
+    tolerance=0.1,
+)
