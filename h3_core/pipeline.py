@@ -81,10 +81,15 @@ class H3:
         listen: str | None = None,
         secret: str | None = None,
         progress: bool = True,
+        exchange: str = "auto",
+        head_chunks: int | None = None,
     ) -> H3:
         """Check the files and settings. No process starts and no weight is read until the first use."""
         execution = ExecutionConfig(
-            ParallelConfig.checked(tensor, ulysses, ring, shares), attention, dtype, budgets(memory)
+            ParallelConfig.checked(tensor, ulysses, ring, shares, exchange, head_chunks),
+            attention,
+            dtype,
+            budgets(memory),
         )
         pool = Pool(devices, transport, listen, secret)
         given = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}

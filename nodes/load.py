@@ -9,7 +9,7 @@ from ..h3_core.checkpoint.fasth3 import HEAD_LAYOUTS
 from ..h3_core.engine.execution import ATTENTIONS, DTYPES, ExecutionConfig
 from ..h3_core.errors import H3Error
 from ..h3_core.parallel.mesh import TRANSPORTS
-from ..h3_core.planner.search import ParallelConfig
+from ..h3_core.planner.search import EXCHANGE_CHOICES, MAX_HEAD_CHUNKS, ParallelConfig
 from ..h3_core.runtime.devices import EXAMPLES, MAX_DEVICES
 from ..h3_core.runtime.memory import budgets
 from ..h3_core.weights.component import QKV_LAYOUTS
@@ -109,6 +109,21 @@ class Load(io.ComfyNode):
                 _choice_input(
                     "head_layout", HEAD_LAYOUTS, "How a PDD checkpoint stores its heads. ComfyUI's files are offset."
                 ),
+                _choice_input(
+                    "exchange",
+                    EXCHANGE_CHOICES,
+                    "What Ulysses sends between devices. auto sends the fewest bytes; h3-pool tune finds the fastest.",
+                ),
+                io.Int.Input(
+                    "head_chunks",
+                    default=0,
+                    min=0,
+                    max=MAX_HEAD_CHUNKS,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Groups of heads, of which Ulysses sends one while it computes another. 0 lets the planner "
+                    "choose; h3-pool tune finds the fastest.",
+                ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="The model and its pool, for the other H3 Pool nodes.")],
         )
@@ -139,11 +154,15 @@ class Load(io.ComfyNode):
         qkv_layout: str = AUTO,
         memory: str = "",
         head_layout: str = AUTO,
+        exchange: str = AUTO,
+        head_chunks: int = 0,
     ) -> io.NodeOutput:
         transformer = str(path_of(Part.DIT, model))
         names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         parts = {part: path_of(part, name) for part, name in names.items()}
-        parallel = ParallelConfig.checked(tensor or None, ulysses or None, ring or None, shares.strip() or None)
+        parallel = ParallelConfig.checked(
+            tensor or None, ulysses or None, ring or None, shares.strip() or None, exchange, head_chunks or None
+        )
         handle = Handle(
             model=transformer,
             parts=tuple(parts.items()),

@@ -18,6 +18,7 @@ from ..engine.execution import ATTENTIONS, DTYPES, FAST
 from ..inputs.conditions import Keyframe
 from ..inputs.references import OFFICIAL_SHORT_EDGE, Reference
 from ..parallel.mesh import TRANSPORTS
+from ..planner.search import EXCHANGE_CHOICES
 from ..rpc.auth import LISTEN_VARIABLE
 from ..runtime.devices import EXAMPLES, REMOTE
 from ..sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
@@ -124,6 +125,8 @@ LAYOUT: Flags = {
     "ring": {"type": int, "help": "ranks that pass keys and values round (default: planned)"},
     "tensor": {"type": int, "help": "ranks that share the weights (default: planned)"},
     "shares": {"help": "each device's part of the work, like 3,2 (default: planned)"},
+    "exchange": {"choices": EXCHANGE_CHOICES, "help": "what Ulysses sends (default: auto, the fewest bytes)"},
+    "head_chunks": {"type": int, "help": "groups of heads that Ulysses sends behind compute (default: planned)"},
     "attention": {"choices": ATTENTIONS, "help": "auto takes the fastest exact backend"},
     "fast": {
         "action": "store_const",

@@ -31,8 +31,10 @@ from ..engine.workload import ModelSummary, RunSummary
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import ClipShape, resolve_shape
 from ..planner import footprints, search
-from ..planner.cost_model import Card, Estimate, Hardware, Workload
+from ..planner.cost_model import Estimate
+from ..planner.hardware import Card, Hardware
 from ..planner.search import ParallelConfig
+from ..planner.workload import Workload
 from ..pool.pool import Pool
 from ..pool.scratch import Scratch
 from ..runtime.devices import MAX_DEVICES
@@ -128,7 +130,7 @@ def advise(
 ) -> str:
     shape, model = resolve_shape(**size), files.model
     rows = PROMPT_TOKENS + shape.audio_tokens + shape.video_tokens
-    parallel = ParallelConfig.checked(*(layout.get(name) for name in ("tensor", "ulysses", "ring", "shares")))
+    parallel = ParallelConfig.checked(**{name: layout[name] for name in vars(ParallelConfig()) if name in layout})
     execution = ExecutionConfig(
         parallel, layout.get("attention", "auto"), layout.get("dtype", "auto"), budgets(layout.get("memory"))
     )
@@ -194,7 +196,13 @@ def describe(
             positive_number("A card's memory", float(match[2])),
             positive_number("A card's TFLOPS", float(match[3])),
         )
-        card = Card(f"{memory:g} GiB card at {tflops:g} TFLOPS", max(1, int(memory * GIB)), tflops, int8=True)
+        card = Card(
+            f"{memory:g} GiB card at {tflops:g} TFLOPS",
+            max(1, int(memory * GIB)),
+            tflops,
+            int8=True,
+            int8_tops=3 * tflops,
+        )
         kinds += [card] * int(match[1])
     whole_number("The number of cards", len(kinds), 1, MAX_DEVICES)
     whole_number("--machines", machines, 1, len(kinds))

@@ -10,7 +10,8 @@ from ..attention import registry
 from ..attention.config import AttentionConfig
 from ..errors import H3Error, one_of
 from ..planner import search
-from ..planner.cost_model import Estimate, Hardware
+from ..planner.cost_model import Estimate
+from ..planner.hardware import Hardware
 from ..pool.pool import Workers
 from ..rpc import requests
 from ..runtime.devices import vendor_of

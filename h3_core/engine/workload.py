@@ -8,10 +8,10 @@ import torch
 
 from ..architecture import DiTConfig, Part
 from ..attention.config import AttentionConfig
-from ..attention.pattern import Segment, token_count
+from ..attention.pattern import Dense, Segment, token_count
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
-from ..planner.cost_model import Workload
+from ..planner.workload import Workload
 from ..weights.lora.adapter import Adapter
 from ..weights.quant.schemes import INT8
 
@@ -51,7 +51,8 @@ class ModelSummary:
         return ModelSummary(dit, component.dtype, component.bytes_in(BLOCK_LAYERS) / weights, int8)
 
     def workload(self, value_bytes: int, run: RunSummary) -> Workload:
-        lora_rank = _qkv_lora_rank(run.loras, self.dit.blocks)
+        """Describe a forward of this model in that run, whose activations have `value_bytes` each."""
+        pattern = run.attention.pattern
         return Workload(
             dit=self.dit,
             tokens=token_count(run.segments),
@@ -59,10 +60,13 @@ class ModelSummary:
             weight_bytes=self.weight_bytes if self.weight_bytes < value_bytes else None,
             lora_bytes=sum(lora.bytes_in(BLOCK_LAYERS) for lora in run.loras),
             kept_states=run.cache.kept_states * run.sequences if run.cache else 0,
-            attention=run.attention,
+            gated=self.dit.has_vsa_gates or any(lora.has_vsa_gates for lora in run.loras),
+            pattern=pattern,
             segments=tuple(run.segments),
-            int8=self.int8 and lora_rank is not None,
-            qkv_lora_rank=lora_rank or 0,
+            sparse_share=0.0 if isinstance(pattern, Dense) else 1.0,
+            sparse_density=pattern.density(run.segments),
+            int8=self.int8,
+            qkv_lora_rank=_qkv_lora_rank(run.loras, self.dit.blocks),
         )
 
 

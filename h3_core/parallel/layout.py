@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 # What Ulysses sends: q, k and v; the block's input, for each rank to project its own heads; or that input in int8.
 QKV, INPUT, INT8_INPUT = "qkv", "input", "int8 input"
+EXCHANGES = (QKV, INPUT, INT8_INPUT)
 PACKET_ALIGNMENT = 16  # bytes, for the kernels that read a packet's sections in place
 
 

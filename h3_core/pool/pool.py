@@ -7,14 +7,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkersLostError, one_of
 from ..parallel.mesh import TRANSPORTS, Membership
-from ..planner.cost_model import Card, Hardware
+from ..planner.hardware import Card, Hardware
 from ..rpc import requests
 from ..rpc.auth import Rendezvous
 from ..runtime.devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
@@ -68,7 +68,8 @@ class Workers:
                 sharing = [other.device for other, place in zip(states, places, strict=True) if place == places[rank]]
                 free = (state.device[0] + sum(memory[1] for memory in sharing if memory)) // len(sharing)
             machine, ram = self.machines[rank], state.host_available
-            cards.append(Card(facts.model, free, facts.tflops, machine, facts.upload, ram, int8=facts.int8))
+            card = Card(facts.model, free, facts.tflops, machine, facts.upload, ram, int8=facts.int8)
+            cards.append(replace(card, int8_tops=facts.int8_tops, memory_rate=facts.memory_rate))
         return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
 
     @property

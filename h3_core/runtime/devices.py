@@ -92,7 +92,9 @@ class DeviceFacts:
     peers: tuple[str, ...]  # devices of the same machine whose memory it reaches directly
     upload: float | None = None  # bytes a second from ordinary host memory; None where weights are used in place
     capacity: int | None = None  # its memory, in bytes
-    int8: bool = False  # it multiplies int8 layers in int8
+    int8: bool = False  # it has comfy-kitchen's int8 kernels
+    int8_tops: float | None = None  # of its int8 matmul, which may also be a vendor's
+    memory_rate: float | None = None  # bytes a second that an accelerator's kernels read and write
 
 
 def _family_of(name: str) -> str:

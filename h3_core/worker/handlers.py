@@ -22,6 +22,7 @@ from ..rpc.worker_args import WorkerArgs
 from ..runtime.devices import Device, DeviceFacts, network_environment, open_device, vendor_of
 from ..runtime.host_memory import available_ram
 from ..weights.quant.trials import verify_quant_kernels
+from . import rates
 from .dit_runner import DiTRunner
 from .model_cache import ModelCache
 from .text_runner import TextRunner
@@ -64,7 +65,7 @@ class Handlers:
         device = self._device = open_device(self._args.device)
         verify_quant_kernels(device)
         self._route(requests.JoinGroup.served_by(lambda request: self._join(request, device)))
-        return device.describe()
+        return rates.describe(device)
 
     def _open_store(self, request: requests.OpenStore) -> tuple[str, int]:
         listener = socket.create_server((self._address, 0))  # TCPStore's own would listen on every interface

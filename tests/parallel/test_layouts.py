@@ -14,7 +14,9 @@ from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.model.packing import Packing
 from h3_core.parallel.layout import INPUT, QKV, Layout
-from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
+from h3_core.planner.cost_model import estimate
+from h3_core.planner.hardware import Card, Hardware
+from h3_core.planner.workload import Workload
 from h3_core.rpc import requests
 from h3_core.rpc.run_config import RunConfig
 from support import difference, runs

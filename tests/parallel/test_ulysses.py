@@ -18,7 +18,9 @@ from h3_core.parallel.comm import shm, shm_barrier
 from h3_core.parallel.comm.communicator import SingleRank
 from h3_core.parallel.layout import INPUT, INT8_INPUT, QKV, Layout
 from h3_core.parallel.mesh import Mesh
-from h3_core.planner.cost_model import Card, Hardware, Workload, estimate
+from h3_core.planner.cost_model import estimate
+from h3_core.planner.hardware import Card, Hardware
+from h3_core.planner.workload import Workload
 from h3_core.runtime.devices import Device, QuantKernels
 from support import difference, layouts, quantise
 from support.formula import relative_error

@@ -22,7 +22,8 @@ from h3_core.parallel.attention import ShardedAttention
 from h3_core.parallel.layout import Layout
 from h3_core.parallel.mesh import Mesh
 from h3_core.parallel.tensor_parallel import TPShard
-from h3_core.planner.cost_model import Card, Hardware, estimate
+from h3_core.planner.cost_model import estimate
+from h3_core.planner.hardware import Card, Hardware
 from h3_core.planner.search import SLACK
 from h3_core.runtime.memory import GIB, chunks
 from h3_core.weights.key_maps import FusedOrder

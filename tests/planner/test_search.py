@@ -3,8 +3,8 @@ import pytest
 from h3_core import H3Error
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.cli.plan import describe
-from h3_core.planner.cost_model import Workload
 from h3_core.planner.search import ParallelConfig, plan
+from h3_core.planner.workload import Workload
 from h3_core.runtime.memory import GIB
 
 STANDARD = 37_966  # tokens of 1344x768, 124 frames
@@ -67,7 +67,7 @@ def test_a_smaller_card_gets_less_when_memory_binds():
 def test_the_estimate_agrees_with_published_sizes_and_work():
     [cost] = planned("1x80@1000").ranks
     assert cost.weights == 50 * 2 * 5376 * (21504 + 7168 + 28672 + 14336)  # the headers' main linears
-    assert cost.seconds * 0.8 == pytest.approx(2.04 + 1.45, rel=0.02)  # PFLOP of attention and linears
+    assert cost.seconds == pytest.approx(2.04 + 1.45, rel=0.02)  # PFLOP of attention and linears
 
 
 def test_a_clip_that_cannot_fit_is_refused_and_a_tight_one_is_flagged():

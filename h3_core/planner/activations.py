@@ -1,0 +1,89 @@
+"""An estimate of the memory that a forward needs beside the weights. It follows the tensors of model/dit.py."""
+
+from ..parallel.layout import INT8_INPUT, QKV, Layout
+from ..runtime.memory import CHUNK_TOKENS
+from .hardware import Card
+from .traffic import input_bytes
+from .workload import Share, Workload
+
+
+def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -> int:
+    """Return the peak of a forward: what lives throughout, plus the most that one stage of a block adds."""
+    dit = work.dit
+    # Otherwise a quantised layer dequantises its matrix for each call. Older cards, in float32, keep 32-bit sums.
+    dequantises = work.weight_bytes is not None and not (work.int8 and card.int8 and work.value_bytes == 2)
+    rope_tokens = share.tokens if layout.exchange == QKV else share.queries
+    throughout = (
+        share.tokens * dit.hidden * (1 + work.kept_states)  # the hidden states, and the cache's copies
+        + 2 * 4 * 18 * dit.blocks * dit.hidden  # AdaLN's modulation for four timesteps, and its stacked copy
+        + rope_tokens * 2 * dit.head_dim
+        + share.tokens * 24 * dit.video_channels  # latents and velocities, in float32
+    )
+    stages = (
+        _projection_values(layout, share, work, dequantises),
+        _attention_values(layout, share, work),
+        _feed_forward_values(layout, share, work, dequantises),
+    )
+    return (throughout + max(stages)) * work.value_bytes
+
+
+def _projection_values(layout: Layout, share: Share, work: Workload, dequantises: bool) -> int:
+    """Count the values alive while q, k and v are computed."""
+    hidden = work.dit.hidden
+    values = share.tokens * hidden  # the modulated input
+    if layout.exchange == QKV:
+        at_once = share.tokens
+        outputs = 3 * share.inner
+        values += share.tokens * outputs
+    else:
+        at_once = min(share.tokens, CHUNK_TOKENS)
+        outputs = 3 * share.attended
+        sent_copies = (layout.ulysses - 1 if layout.ulysses > 2 else 0) + (layout.exchange == INT8_INPUT)
+        travelling = sent_copies * share.tokens + share.queries - share.tokens
+        values += share.queries * outputs + input_bytes(layout, travelling, work) // work.value_bytes
+        if work.weight_bytes is not None:  # a quantised matmul's result, before it is copied to its place
+            values += at_once * outputs
+    norm_and_rope = min(at_once, CHUNK_TOKENS) * outputs // 2
+    if dequantises:  # the rotated input, and the matrix or the 32-bit sums
+        sums = 2 * at_once * outputs if work.value_bytes > 2 else 0
+        return values + max(norm_and_rope, at_once * hidden + max(hidden * outputs, sums))
+    return values + max(norm_and_rope, at_once * hidden // 2)
+
+
+def _attention_values(layout: Layout, share: Share, work: Workload) -> int:
+    """Count the values alive during attention."""
+    dit = work.dit
+    local = share.tokens * share.inner  # one of q, k and v for the rank's own tokens
+    gathered = share.queries * share.attended  # and for its own heads
+    values = 4 * gathered  # q, k, v and the result
+    if layout.ulysses > 1:
+        values += local - share.tokens * share.attended  # the other ranks' results, as they arrive
+        if layout.ulysses > 2:  # and the packets for them
+            values += gathered - share.tokens * share.attended
+    if layout.ulysses > 1 and layout.exchange == QKV:
+        # The projected q, k and v stay. Of those that travel, two head chunks are alive at once, as sent and received.
+        in_flight = min(layout.head_chunks, 2) / layout.head_chunks
+        results = (values - 3 * gathered) * (1 - 1 / layout.head_chunks)
+        values = max(values if layout.head_chunks == 1 else 0, int(3 * (local + gathered) * in_flight + results))
+        values += 3 * local
+    if layout.ring > 1:  # the keys and values in use, those arriving, and the float32 result
+        values += 4 * max(layout.ring_tokens(work.tokens)) * share.attended + gathered * 4 // work.value_bytes
+    if work.gated:  # the block's input, which the coarse result's gate reads
+        values += share.tokens * dit.hidden
+    heads = share.attended // dit.head_dim
+    workspace = work.pattern.workspace_bytes(work.segments, heads, dit.head_dim, work.value_bytes)
+    return values + workspace // work.value_bytes
+
+
+def _feed_forward_values(layout: Layout, share: Share, work: Workload, dequantises: bool) -> int:
+    """Count the values alive during the feed-forward, which takes a chunk of tokens at a time."""
+    hidden = work.dit.hidden
+    at_once = min(share.tokens, CHUNK_TOKENS)
+    values = share.tokens * share.inner  # attention's result for all tokens
+    if layout.token_chunks > 1:  # the last head chunk, as it is sent and as it arrives
+        values += 2 * share.queries * share.attended // layout.head_chunks
+    values += at_once * (hidden + 3 * share.ffn)
+    if dequantises:
+        sums = 4 * at_once * share.ffn if work.value_bytes > 2 else 0
+        values += max(2 * hidden * share.ffn, sums)
+    return values
