@@ -87,7 +87,7 @@ def _as_on_a_gpu() -> Iterator[None]:
     with (
         mock.patch.object(F, "rms_norm", lambda x, *_, **__: x.new_empty(x.shape)),
         mock.patch.object(F, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query)),
-        mock.patch("h3_core.weights.quant.linear.import_kitchen", lambda: int8),
+        mock.patch("h3_core.weights.quant.int8.import_kitchen", lambda: int8),
     ):
         yield
 

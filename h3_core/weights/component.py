@@ -14,7 +14,8 @@ from .comfy_folders import DEFAULT_FILES
 from .infer_config import READERS, HeaderView
 from .json_config import Settings
 from .key_maps import FusedOrder, Naming, recognise
-from .quant.schemes import Scheme, take_schemes
+from .quant.markers import take_schemes
+from .quant.schemes import Scheme
 from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tensors
 
 QKV_LAYOUTS = ("auto", FusedOrder.STACKED.value, FusedOrder.INTERLEAVED.value)
@@ -86,7 +87,7 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
             tensors[internal_name] = stored
     schemes = take_schemes(path, tensors, header.metadata, naming)
     settings = _read_settings(part, path, header)
-    config = READERS[part](HeaderView(path, tensors, settings))
+    config = READERS[part](HeaderView(path, tensors, schemes, settings))
     qkv, qkv_reason = _qkv_order(naming, path, header, settings, qkv_layout)
 
     provenance = [f"{naming.label} layout"]

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from .. import geometry
 from ..architecture import (
     CONDITIONING_LAYER,
@@ -21,6 +19,8 @@ from ..architecture import (
 )
 from ..errors import H3Error
 from .json_config import Settings, count, list_of, number, positive, size
+from .quant.formats import FORMATS
+from .quant.schemes import Scheme
 from .safetensors_file import Mapper, Stored
 
 
@@ -30,15 +30,18 @@ class HeaderView:
 
     path: Path
     tensors: dict[str, Stored]
+    schemes: dict[str, Scheme]
     settings: Settings
 
     def dim(self, axis: int, *names: str) -> int:
         """Return the size along `axis` of the first of these tensors that exists."""
-        stored = next((self.tensors[name] for name in names if name in self.tensors), None)
+        name = next((name for name in names if name in self.tensors), names[0])
+        stored = self.tensors.get(name)
         if stored is None or len(stored.shape) <= axis or 0 in stored.shape:
             raise H3Error(f"{self.path} has no usable {names[0]}. It is incomplete or not H3's; download it again.")
-        if axis == 1 and stored.dtype == torch.uint8:
-            return 2 * stored.shape[axis]  # NVFP4 packs two columns into each byte
+        scheme = self.schemes.get(name.removesuffix(".weight"))
+        if axis == 1 and scheme is not None:
+            return stored.shape[axis] * FORMATS[scheme.format].values_per_byte
         return stored.shape[axis]
 
     def count_layers(self, prefix: str) -> int:

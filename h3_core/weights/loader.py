@@ -19,8 +19,9 @@ from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
 from .key_maps import FusedOrder
 from .lora.sharding import Patches
+from .quant.formats import FORMATS
 from .quant.linear import QuantisedLinear
-from .quant.schemes import INT8, NVFP4, Scheme
+from .quant.schemes import INT8, Scheme
 from .safetensors_file import Mapper
 
 # The width of a LoRA's input -> what leads there from the layer's own, if that is another.
@@ -68,7 +69,7 @@ class Inventory:
         self.shapes[name] = shape
         layer, _, suffix = name.rpartition(".")
         scheme = self.schemes.get(layer)
-        in_bytes = scheme is not None and (suffix == "weight" or (suffix, scheme.format) == ("weight_scale", NVFP4))
+        in_bytes = scheme is not None and suffix in FORMATS[scheme.format].byte_tensors
         return torch.empty(shape, dtype=torch.uint8 if in_bytes else torch.float32, device="meta")
 
     def forget(self, prefix: str) -> None:
@@ -184,14 +185,10 @@ class Weights:
         return layer
 
     def _quantised(self, slices: Sequence[_Slice]) -> QuantisedLinear:
+        scheme = self.source.schemes[self.prefix + slices[0].name]  # all have the same
         parts = [
-            QuantisedLinear.read(
-                self.source.schemes[self.prefix + part.name],
-                self.at(part.name).stored,
-                part.inputs,
-                part.outputs,
-                part.rows,
-                part.columns,
+            FORMATS[scheme.format].read(
+                scheme, self.at(part.name).stored, part.inputs, part.outputs, part.rows, part.columns
             )
             for part in slices
         ]

@@ -8,7 +8,7 @@ import torch
 from ..architecture import PUBLISHED_DIT
 from ..attention.kernel import Attend
 from ..runtime.devices import Device, DeviceFacts
-from ..weights.quant.linear import QuantisedLinear
+from ..weights.quant.int8 import Int8Linear
 from ..weights.quant.schemes import INT8, Scheme
 
 MATMUL_TOKENS = 2048
@@ -39,9 +39,7 @@ def _int8_tops(device: Device, dtype: torch.dtype) -> float:
         "weight_scale": torch.full((outputs, 1), 1e-4, device=device.torch),
     }
     scheme = Scheme(INT8, CONVROT_GROUP, full_precision=False, scale=(outputs, 1), input_scale=None, smoothed=False)
-    layer = QuantisedLinear.read(
-        scheme, lambda name, *shape: stored[name], inputs, outputs, range(outputs), range(inputs)
-    )
+    layer = Int8Linear.read(scheme, lambda name, *shape: stored[name], inputs, outputs, range(outputs), range(inputs))
     layer = replace(layer, quant_kernels=device.quant_kernels)
     x = torch.randn(MATMUL_TOKENS, inputs, dtype=dtype, device=device.torch)
     return 2 * MATMUL_TOKENS * inputs * outputs / device.seconds(lambda: layer(x)) / 1e12

@@ -15,7 +15,7 @@ from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.runtime.devices import QuantKernels
 from h3_core.weights.key_maps import NAMINGS
 from h3_core.weights.loader import Weights
-from h3_core.weights.quant.schemes import take_schemes
+from h3_core.weights.quant.markers import take_schemes
 from h3_core.weights.safetensors_file import Mapper, read_header
 from support import ascend, difference, layouts, quantise, runs
 from support.formula import relative_error

@@ -112,7 +112,7 @@ def test_the_true_size_transformer_loads_in_place(singles):
     """62 GiB is more than the test machine has, so this fails on any copy and on a copy-on-write map."""
     weights = Weights(OnDisk(singles.components[Part.DIT]), torch.device("cpu"), torch.bfloat16)
     block = blocks_of(resident(singles.dit, weights))[49]
-    assert block.down.weight.shape == (5376, 14336) and not block.down.weight[-1].any()
+    assert block.mlp.fc2.weight.shape == (5376, 14336) and not block.mlp.fc2.weight[-1].any()
 
 
 def test_the_official_vae_files_find_their_statistics(release):
@@ -166,7 +166,7 @@ def test_a_turbo_lora_fits_the_default_transformer_whole(tmp_path, name, steps, 
     on_disk, meta = OnDisk(checkpoint.components[Part.DIT]), torch.device("meta")
     weights = Weights(on_disk, meta, torch.bfloat16, patches=patches(checkpoint, lora)).at("blocks.49")
     block = Block(checkpoint.dit, weights, TPShard(range(28, 56), range(7168, 14336), range(28, 56)))
-    [[update]] = block.down.updates
+    [(_, update)] = block.mlp.fc2.updates
     assert (update.down.shape, update.up.shape) == ((128, 7168), (5376, 1, 128))
     assert block.attn.qkv(torch.empty(5, 5376, dtype=torch.bfloat16, device=meta))[2].shape == (5, 28, 128)
     with pytest.raises(H3Error, match="is a LoRA"):

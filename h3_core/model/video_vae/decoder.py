@@ -19,7 +19,7 @@ from ...ops.rope import RoPE
 from ...runtime.devices import Device
 from ...weights.loader import Weights
 from ...weights.offload import OffloadedBlocks
-from ...weights.quant.linear import QuantisedLinear
+from ...weights.quant.int8 import Int8Linear
 from ..feed_forward import FeedForward
 from ..norm import RMSNorm
 from .normalisation import PIXEL_MEAN, PIXEL_STD, denormalised
@@ -61,9 +61,9 @@ class DecoderBlock:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(qkv), -1)
 
 
-def _folds(layer: Linear) -> TypeGuard[QuantisedLinear]:
+def _folds(layer: Linear) -> TypeGuard[Int8Linear]:
     """Tell whether the layer's int8 kernel can normalise its input and add its residual, with no pass of their own."""
-    return isinstance(layer, QuantisedLinear) and layer.folds_norm_and_residual
+    return isinstance(layer, Int8Linear) and layer.folds_norm_and_residual
 
 
 def _project_normed(layer: Linear, norm: RMSNorm, x: Tensor) -> Tensor:

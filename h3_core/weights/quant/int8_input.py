@@ -15,14 +15,14 @@ from torch import Tensor
 from ...ops.linear import Linear, LoraLinear
 from ...ops.reference import Ops
 from ...parallel.layout import int8_packet_sections
-from .linear import QuantisedLinear
+from .int8 import Int8Linear
 
 
 @dataclass(frozen=True)
 class Int8Input:
     """Splits a linear layer in two: `pack` runs where the tokens are, and `project` where the weights are."""
 
-    layer: QuantisedLinear
+    layer: Int8Linear
     lora: LoraLinear | None
     ranks: Sequence[int]  # of each of the LoRA's updates
 
@@ -32,12 +32,7 @@ class Int8Input:
         lora = layer if isinstance(layer, LoraLinear) else None
         base = lora.base if lora else layer
         downs = lora.downs if lora else []
-        if (
-            not isinstance(base, QuantisedLinear)
-            or not base.takes_input_as_is
-            or base.bias is not None
-            or downs is None
-        ):
+        if not isinstance(base, Int8Linear) or not base.takes_input_as_is or base.bias is not None or downs is None:
             return None
         return Int8Input(base, lora, [len(down) for down in downs])
 

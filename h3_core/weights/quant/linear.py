@@ -1,37 +1,35 @@
-"""Linear layers whose weights stay quantised in memory.
+"""What all quantised linear layers share. Each format is a subclass in a file of its own, listed in `formats.py`.
 
-They compute through comfy-kitchen or torch_npu where the device has the kernel. Elsewhere each call dequantises in
-plain torch, which every device has, and multiplies in the activations' precision.
+Their weights stay quantised in memory. A layer computes with the device's kernel for its format where there is one.
+Elsewhere each call dequantises in plain torch, which every device has, and multiplies in the activations' precision.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from ...ops.convrot import rotate
 from ...ops.linear import matmul
 from ...runtime.devices import QuantKernels
-from ...runtime.memory import chunks
+from ..safetensors_file import Stored
 from . import minifloat
-from .schemes import INT8, NVFP4, Scheme
+from .schemes import Scheme
 
-NVFP4_BLOCK = 16  # inputs that share a scale
-NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
-TILE_ROWS, TILE_COLUMNS = 128, 64  # of the weights whose NVFP4 scales lie together
 SLAB_VALUES = 2**23  # dequantised at once, which bounds the float32 temporaries
-MAX_OUTPUT_VALUES = 2**31 - 1  # of one int8 matmul, so that no 32-bit offset can overflow
 
 Read = Callable[..., Tensor]  # (suffix, *shape) -> the stored tensor
+Rows = Tensor | slice
+Decoder = Callable[[Tensor, slice], Tensor]  # (a slab's codes, its place among the rows) -> its values before `scale`
+Layer = TypeVar("Layer", bound="QuantisedLinear")
 
 
 @functools.cache
@@ -41,161 +39,120 @@ def import_kitchen() -> Any:
     return kitchen
 
 
-@dataclass(frozen=True)
-class QuantisedLinear:
+@dataclass(frozen=True, kw_only=True)
+class QuantisedLinear(ABC):
+    """A shard of a quantised layer."""
+
+    values_per_byte: ClassVar[int] = 1
+    byte_tensors: ClassVar[tuple[str, ...]] = ("weight",)  # which of its stored tensors have one-byte elements
+
     scheme: Scheme
-    codes: Tensor  # int8, or bytes
-    scale: Tensor  # float32: one for the layer or for each row, [1 or outputs, 1]
-    tiles: Tensor | None  # NVFP4's block scales as float8 bytes, [outputs / 128, inputs / 64, 32, 4, 4]
-    skipped_rows: int  # of the first tile
+    codes: Tensor  # [outputs, inputs / values_per_byte], as int8 or as bytes
+    scale: Tensor  # float32: one for the layer or one for each row, [1 or outputs, 1]
     input_scale: Tensor | None
-    smoothing: Tensor | None
-    margins: tuple[int, int]  # inputs before and after the slice that complete its first and last group
+    smoothing: Tensor | None  # AWQ's factor for each input
+    margins: tuple[int, int]  # inputs before and after the shard that complete its first and last group
     bias: Tensor | None = None
     quant_kernels: QuantKernels = QuantKernels.NONE
 
-    @staticmethod
-    def read(scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range) -> QuantisedLinear:
-        """A slice of a layer, still on the host.
+    # What a format defines
 
-        Columns can be cut only between groups. So a slice takes the whole groups that it touches, and calls pad their
-        input with zeros. The layer is linear, so slices still add up to the whole, at any cut.
-        """
-        packed, unit = (2, TILE_COLUMNS) if scheme.format == NVFP4 else (1, scheme.group)
-        first, last = columns.start // unit * unit, min(-(-columns.stop // unit) * unit, inputs)
-        kept = slice(rows.start, rows.stop)
-        codes = read("weight", outputs, inputs // packed)[kept, first // packed : last // packed]
-        tiles = None
-        if scheme.format == NVFP4:
-            # The scales look row-major, but lie in tiles of 128 x 4, in the order that tensor cores read them.
-            down, across = -(-outputs // TILE_ROWS), -(-inputs // unit)
-            tiles = read("weight_scale", down * TILE_ROWS, across * 4).view(torch.uint8).view(down, across, 32, 4, 4)
-            tiles = tiles[rows.start // TILE_ROWS : -(-rows.stop // TILE_ROWS), first // unit : -(-last // unit)]
-            scale = read("weight_scale_2")
-        else:
-            scale = torch.ones(()) if scheme.scale is None else read("weight_scale", *scheme.scale)
+    @staticmethod
+    @abstractmethod
+    def fits(weight: Stored, scale: Stored | None, group: Any) -> bool:
+        """Return whether a file's weight, weight_scale and ConvRot group size are valid for this format."""
+
+    @abstractmethod
+    def _decoder(self, rows: Rows) -> Decoder:
+        """Return what decodes these rows of the weight, a slab of them at a time."""
+
+    @abstractmethod
+    def _with_kernel(self, x: Tensor, out: Tensor | None) -> Tensor | None:
+        """Compute the layer with the device's kernel, or return None if it has none that suits."""
+
+    @classmethod
+    def _column_unit(cls, scheme: Scheme) -> int:
+        """Return how many inputs belong together, so that a shard can only be cut between them."""
+        return scheme.group
+
+    @classmethod
+    def _read_scales(
+        cls, scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range
+    ) -> dict[str, Any]:
+        """Return the field `scale` and any that the format adds, for these rows and whole groups of columns."""
+        scale = torch.ones(()) if scheme.scale is None else read("weight_scale", *scheme.scale)
         scale = scale.view(-1, 1).float()
-        return QuantisedLinear(
-            scheme,
-            codes if scheme.format == INT8 else codes.view(torch.uint8),
-            scale if len(scale) == 1 else scale[kept],
-            tiles,
-            rows.start % TILE_ROWS,
-            None if scheme.input_scale is None else read("input_scale", *scheme.input_scale).view(()).float(),
-            read("pre_quant_scale", inputs)[columns.start : columns.stop].float() if scheme.smoothed else None,
-            (columns.start - first, last - columns.stop),
+        return {"scale": scale if len(scale) == 1 else scale[rows.start : rows.stop]}
+
+    # What all formats share
+
+    @classmethod
+    def read(
+        cls: type[Layer], scheme: Scheme, read: Read, inputs: int, outputs: int, rows: range, columns: range
+    ) -> Layer:
+        """Return a shard of a layer, still on the host.
+
+        Columns can be cut only between groups. So a shard takes the whole groups that it touches, and calls pad their
+        input with zeros. The layer is linear, so shards still add up to the whole, at any cut.
+        """
+        unit, packed = cls._column_unit(scheme), cls.values_per_byte
+        first = columns.start // unit * unit
+        stop = min(columns.stop + -columns.stop % unit, inputs)
+        codes = read("weight", outputs, inputs // packed)[rows.start : rows.stop, first // packed : stop // packed]
+        input_scale = smoothing = None
+        if scheme.input_scale is not None:
+            input_scale = read("input_scale", *scheme.input_scale).view(()).float()
+        if scheme.smoothed:
+            smoothing = read("pre_quant_scale", inputs)[columns.start : columns.stop].float()
+        return cls(
+            scheme=scheme,
+            codes=codes.view(torch.uint8) if codes.is_floating_point() else codes,  # few devices can hold float8
+            input_scale=input_scale,
+            smoothing=smoothing,
+            margins=(columns.start - first, stop - columns.stop),
+            **cls._read_scales(scheme, read, inputs, outputs, rows, range(first, stop)),
         )
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> QuantisedLinear:
+    def map(self: Layer, change: Callable[[Tensor], Tensor]) -> Layer:
+        """Return the layer with each of its tensors changed, as by a move to a device."""
         tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors)
 
-    def _swizzled(self) -> Tensor | None:
-        """NVFP4's block scales as comfy-kitchen takes them, unless the slice does not suit its kernels."""
-        if self.tiles is None or self.skipped_rows or len(self.codes) % 16 or self.codes.shape[1] % 32:
-            return None
-        return self.tiles.reshape(len(self.tiles) * TILE_ROWS, -1).view(torch.float8_e4m3fn)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.smoothing is not None:
+            x = x * self.smoothing.to(x.dtype)
+        if any(self.margins):
+            x = F.pad(x, self.margins)
+        y = None if self.scheme.full_precision else self._with_kernel(x, out)
+        if y is None:
+            y = matmul(rotate(x, self.scheme.group), self._dequantised(x.dtype), self.bias, out)
+        return y
 
-    def _scaled(self, dtype: torch.dtype, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Still rotated and smoothed."""
-        codes, format = self.codes[rows], self.scheme.format
-        if (
-            QuantKernels.UNPACK in self.quant_kernels
-            and isinstance(rows, slice)
-            and (tiles := self._swizzled()) is not None
-        ):
-            return import_kitchen().dequantize_nvfp4(self.codes.contiguous(), self.scale.view(()), tiles, dtype)[rows]
-        scale = self.scale.expand(len(self.codes), 1)[rows]
-        weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * (2 if format == NVFP4 else 1), dtype=dtype)
-        blocks = None
-        if self.tiles is not None:
-            blocks = rearrange(self.tiles, "r c low high i -> (r high low) (c i)")[self.skipped_rows :]
-            blocks = blocks[: len(self.codes), : weight.shape[-1] // NVFP4_BLOCK][rows]
-        decode = minifloat.computed if QuantKernels.ARITHMETIC in self.quant_kernels else minifloat.looked_up
-        step = max(1, SLAB_VALUES // weight.shape[-1])
-        for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
-            values = codes[slab] if format == INT8 else decode(codes[slab], format)
-            if blocks is not None:
-                values.unflatten(-1, (-1, NVFP4_BLOCK)).mul_(decode(blocks[slab], "float8_e4m3fn")[..., None])
-            torch.mul(values, scale[slab], out=weight[slab])  # in float32, rounded once
-        return weight
-
-    def dense(self, rows: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
-        """Rows of the ordinary matrix that an unsliced layer stands for."""
+    def dense(self, rows: Rows = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return rows of the ordinary matrix that an unsharded layer stands for."""
         if self.scheme.group == 1 and self.smoothing is None:
-            return self._scaled(dtype, rows)
-        weight = rotate(self._scaled(torch.float32, rows), self.scheme.group)
+            return self._dequantised(dtype, rows)
+        weight = rotate(self._dequantised(torch.float32, rows), self.scheme.group)
         return (weight if self.smoothing is None else weight.mul_(self.smoothing)).to(dtype)
 
-    @property
-    def multiplies_int8(self) -> bool:
-        """Whether a call rounds its input to int8 and runs on the device's int8 kernel."""
-        scheme = self.scheme
-        return scheme.format == INT8 and QuantKernels.INT8 in self.quant_kernels and not scheme.full_precision
+    def _dequantised(self, dtype: torch.dtype, rows: Rows = slice(None)) -> Tensor:
+        """Return rows of the weight, still rotated and smoothed."""
+        codes = self.codes[rows]
+        scale = self.scale.expand(len(self.codes), 1)[rows]
+        weight = codes.new_empty(*codes.shape[:-1], codes.shape[-1] * self.values_per_byte, dtype=dtype)
+        decode = self._decoder(rows)
+        step = max(1, SLAB_VALUES // weight.shape[-1])
+        for start in range(0, len(codes), step):
+            slab = slice(start, start + step)
+            torch.mul(decode(codes[slab], slab), scale[slab], out=weight[slab])  # in float32, rounded once
+        return weight
 
-    @property
-    def takes_input_as_is(self) -> bool:
-        """Whether the kernel gets the layer's input unchanged, so that work before the layer can be fused with it."""
-        return self.multiplies_int8 and self.smoothing is None and not any(self.margins)
+    def _decode_bytes(self, codes: Tensor, format: str) -> Tensor:
+        decode = minifloat.computed if QuantKernels.ARITHMETIC in self.quant_kernels else minifloat.looked_up
+        return decode(codes, format)
 
-    @property
-    def folds_norm_and_residual(self) -> bool:
-        """Whether `int8_linear` also takes an RMS norm for its input and a residual for its output."""
-        return self.takes_input_as_is and QuantKernels.FOLDING in self.quant_kernels
-
-    def int8_linear(self, x: Tensor, **fused: Any) -> Tensor:
-        """Call comfy-kitchen's int8 kernel. `fused` are its arguments for work that it does in the same pass."""
-        rotation = {"convrot": True, "convrot_groupsize": self.scheme.group} if self.scheme.group > 1 else {}
-        # The scale is flat because the kernel for NVIDIA cards cannot expand a single one that has two axes.
-        scale = self.scale.view(-1)
-        return import_kitchen().int8_linear(x.contiguous(), self.codes, scale, self.bias, x.dtype, **rotation, **fused)
-
-    def _in_int8(self, x: Tensor, out: Tensor | None) -> Tensor:
-        spans = chunks(len(x), MAX_OUTPUT_VALUES // len(self.codes))
-        if out is None and len(spans) == 1:
-            return self.int8_linear(x)
-        out = x.new_empty(len(x), len(self.codes)) if out is None else out
-        for tokens in spans:
-            out[tokens] = self.int8_linear(x[tokens])
-        return out
-
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        scheme = self.scheme
-        has = QuantKernels.NONE if scheme.full_precision else self.quant_kernels
-        x = x if self.smoothing is None else x * self.smoothing.to(x.dtype)
-        x = F.pad(x, self.margins) if any(self.margins) else x
-        if self.multiplies_int8:
-            return self._in_int8(x, out)
-        aligned = all(side % 16 == 0 for side in self.codes.shape)
-        if scheme.format == "float8_e4m3fn" and QuantKernels.FLOAT8 in has and self.input_scale is not None and aligned:
-            codes = import_kitchen().quantize_per_tensor_fp8(x.contiguous(), self.input_scale)
-            y = torch._scaled_mm(
-                codes, self.codes.view(codes.dtype).T, self.input_scale, self.scale.view(()), out_dtype=x.dtype
-            )
-        elif scheme.format == INT8 and QuantKernels.ASCEND_INT8 in has and x.itemsize == 2 and len(x):
-            y = self._in_int8_on_ascend(x)
-        elif QuantKernels.FLOAT4 in has and x.itemsize == 2 and (tiles := self._swizzled()) is not None:
-            y = self._in_four_bits(x, tiles)
-        else:
-            return matmul(rotate(x, scheme.group), self._scaled(x.dtype), self.bias, out)
-        y = y if self.bias is None else y.add_(self.bias)
+    def _finish(self, y: Tensor, out: Tensor | None) -> Tensor:
+        """Add the bias to a kernel's result, and put it where the caller wants it."""
+        if self.bias is not None:
+            y.add_(self.bias)
         return y if out is None else out.copy_(y)
-
-    def _in_int8_on_ascend(self, x: Tensor) -> Tensor:
-        """Quantise each token and multiply. The caller adds the bias, which the operator does not take in float16."""
-        torch_npu = importlib.import_module("torch_npu")
-        codes, scales = torch_npu.npu_dynamic_quant(rotate(x, self.scheme.group).contiguous())
-        weight = self.codes.contiguous().T
-        return torch_npu.npu_quant_matmul(
-            codes, weight, self.scale.view(-1), pertoken_scale=scales, output_dtype=x.dtype
-        )
-
-    def _in_four_bits(self, x: Tensor, tiles: Tensor) -> Tensor:
-        scale = self.input_scale
-        if scale is None:
-            scale = (torch.linalg.vector_norm(x, math.inf).float() / NVFP4_RANGE).clamp_(min=1e-12)
-        codes, input_tiles = import_kitchen().quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
-        y = import_kitchen().scaled_mm_nvfp4(
-            codes, self.codes, scale, self.scale.view(()), input_tiles, tiles, None, x.dtype
-        )
-        return y[: len(x)]

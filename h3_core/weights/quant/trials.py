@@ -12,7 +12,8 @@ from ...ops.reference import swiglu
 from ...runtime.devices import Device, QuantKernels, Vendor
 from ...runtime.kernel_probe import Failure, probe, require_close
 from . import minifloat
-from .linear import QuantisedLinear, import_kitchen
+from .int8 import Int8Linear
+from .linear import import_kitchen
 from .schemes import INT8, NVFP4, Scheme
 
 log = logging.getLogger("h3_pool")
@@ -156,7 +157,7 @@ class _Trial:
         }
         scheme = Scheme(INT8, GROUP, full_precision=False, scale=(WIDTH, 1), input_scale=None, smoothed=False)
         whole = range(WIDTH)
-        layer = QuantisedLinear.read(scheme, lambda name, *shape: stored[name], WIDTH, WIDTH, whole, whole)
+        layer = Int8Linear.read(scheme, lambda name, *shape: stored[name], WIDTH, WIDTH, whole, whole)
         bias = self.random(WIDTH)
         self.reference = replace(layer, bias=bias)
         self.layer = replace(layer.map(lambda x: x.to(self._device)), bias=self.upload(bias), quant_kernels=kernels)
