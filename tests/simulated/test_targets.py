@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.simulated_gpu import Machine, jobs
+from h3_core import SparseConfig
+from support.simulated_gpu import Machine, estimated_seconds, jobs
 from support.simulated_gpu.jobs import BLOCKS, TOKENS
 
 ONE_CARD = Machine("RTX 4090")
@@ -18,16 +19,22 @@ def gigabytes_of_passes(step):
     return step.bytes("pass") / BLOCKS / 1e9
 
 
+def fast_step(rig):
+    step = rig.step(sparse=SparseConfig(method="sol", start=0.0), loras=[rig.turbo_lora])
+    assert set(step.backends("attention")) == {"kitchen sol"}
+    return step
+
+
 @pytest.fixture(scope="module")
 def one_card():
     with jobs.rig(ONE_CARD) as rig:
-        return SimpleNamespace(exact=rig.step())
+        return SimpleNamespace(exact=rig.step(), fast=fast_step(rig), decoder=rig.decoder_window())
 
 
 @pytest.fixture(scope="module")
 def two_cards():
     with jobs.rig(TWO_CARDS) as rig:
-        return SimpleNamespace(exact=rig.step())
+        return SimpleNamespace(exact=rig.step(), fast=fast_step(rig))
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +61,12 @@ def test_a_block_makes_at_most_14_3_gb_of_memory_passes_without_triton(windows):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_of_two_ranks_makes_at_most_9_gb_of_memory_passes_in_a_block(two_cards, rank):
     assert gigabytes_of_passes(two_cards.exact.on_card(rank)) <= 9
+
+
+def test_a_decoder_block_of_4_tiles_makes_at_most_0_8_gb_of_memory_passes(one_card):
+    blocks = jobs.DECODER_BLOCKS * jobs.TILES / 4
+    assert one_card.decoder.bytes("pass") / blocks / 1e9 <= 0.8
+
+
+def test_two_cards_are_estimated_at_1_85_times_one_with_sol_and_a_turbo_lora(one_card, two_cards):
+    assert estimated_seconds(one_card.fast, ONE_CARD) / estimated_seconds(two_cards.fast, TWO_CARDS) >= 1.85

@@ -3,7 +3,7 @@
 import argparse
 from collections import Counter
 
-import h3_core
+from h3_core import SparseConfig
 
 from .. import oldest_kitchen
 from . import Machine, estimated_seconds, jobs, races
@@ -47,7 +47,7 @@ def main():
         if arguments.lora:
             settings["loras"] = [rig.turbo_lora]
         if arguments.sol:
-            settings["sparse"] = h3_core.SparseConfig()
+            settings["sparse"] = SparseConfig()
         record = rig.decoder_window() if arguments.decoder else rig.step(**settings)
         whole = rig.simulation.whole()
 
