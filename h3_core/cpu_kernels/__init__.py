@@ -20,6 +20,7 @@ NORMS = ops_registry.Provider("CPU", lambda device: device.vendor is Vendor.CPU,
 
 
 def register() -> None:
+    """Add the CPU kernels to the registries that a worker chooses from, unless they are switched off."""
     if os.environ.get(SWITCH) == "0":
         return
     attention_registry.KERNELS.append(onednn.KERNEL)

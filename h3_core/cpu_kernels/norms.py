@@ -1,4 +1,4 @@
-"""On a CPU, torch's RMS norm makes several float32 copies of its input. These work in one, which fits the cache."""
+"""RMS norms for CPUs. They work in one buffer that fits the cache, where torch's makes several float32 copies."""
 
 import math
 from collections.abc import Iterator
@@ -11,15 +11,16 @@ from ..ops.reference import modulate_
 from ..ops.rope import RoPE
 from ..runtime.memory import chunks
 
-VALUES_A_THREAD = 2**18
+VALUES_PER_THREAD = 2**18
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Iterator[tuple[slice, Tensor]]:
-    """A few tokens at a time, in float32. Each result takes the place of the one before."""
-    most = max(1, VALUES_A_THREAD * torch.get_num_threads() // math.prod(x.shape[1:]))
-    room, weight = x.new_empty(min(most, len(x)), *x.shape[1:], dtype=torch.float32), weight.float()
-    for tokens in chunks(len(x), most):
-        h = room[: tokens.stop - tokens.start].copy_(x[tokens])
+    """Normalise a few tokens at a time, and yield their slice and their float32 result. The next overwrites it."""
+    chunk_tokens = max(1, VALUES_PER_THREAD * torch.get_num_threads() // math.prod(x.shape[1:]))
+    buffer = x.new_empty(min(chunk_tokens, len(x)), *x.shape[1:], dtype=torch.float32)
+    weight = weight.float()
+    for tokens in chunks(len(x), chunk_tokens):
+        h = buffer[: tokens.stop - tokens.start].copy_(x[tokens])
         mean_square = torch.linalg.vector_norm(h, dim=-1, keepdim=True).square_().div_(h.shape[-1])
         yield tokens, h.mul_(mean_square.add_(eps).rsqrt_()).mul_(weight)
 

@@ -1,7 +1,8 @@
-"""From a prompt and its conditions to what the transformer is conditioned on."""
+"""Encoding a prompt and its conditions on the workers, with the text encoder and the VAEs."""
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -23,10 +24,13 @@ REMEMBERED_LATENTS = 16  # so that a new prompt does not encode its references a
 
 
 class Encoder:
-    """Recent results are remembered, so none may be modified."""
+    """Turns a prompt and its conditions into a `Conditioning`. Recent results are cached, so do not modify one."""
 
     def __init__(self, checkpoint: Checkpoint, pool: Pool, execution: ExecutionConfig) -> None:
-        self._checkpoint, self._pool, self._execution = checkpoint, pool, execution
+        self._checkpoint = checkpoint
+        self._pool = pool
+        self._execution = execution
+        # In both caches, the entry that was used last comes last.
         self._prompts: dict[tuple[object, ...], Conditioning] = {}
         self._latents: dict[object, Tensor] = {}
 
@@ -39,24 +43,37 @@ class Encoder:
     def _conditioning(
         self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[PreparedReference]
     ) -> Conditioning:
-        media = [*keyframes.values(), *(x for own in references for x in (own.pixels, own.sound))]
+        media: list[Tensor | None] = [*keyframes.values()]
+        for reference in references:
+            media += [reference.pixels, reference.sound]
         digests = {id(x): _digest(x) for x in media}
         key = check_prompt(prompt), *keyframes, *(digests[id(x)] for x in media)
         for part in (Part.TEXT_ENCODER, *{_vae_of(x) for x in media if x is not None}):
-            self._checkpoint.need(part)
-        if (conditioning := self._prompts.pop(key, None)) is None:
-            # Ref2VA knows only references by label, so beside them keyframes are pinned but not shown.
-            text, tags = self._text(prompt, _shown(references) if references else [*keyframes.values()])
-            latents = {id(x): self._encoded(x, digests[id(x)]) for x in media if x is not None}
-            keyframe_latents = tuple(KeyframeLatent(frame, latents[id(pixels)]) for frame, pixels in keyframes.items())
-            cited = tuple(
-                ReferenceLatent(latents.get(id(own.pixels)), latents.get(id(own.sound))) for own in references
+            self._checkpoint.need(part)  # so that a missing file is reported before any work is done
+
+        def latents_of(x: Tensor | None) -> Tensor | None:
+            return None if x is None else self._encode_media(x, digests[id(x)])
+
+        conditioning = self._prompts.pop(key, None)
+        if conditioning is None:
+            # The Ref2VA model knows labels only for references. So when there are any, the text encoder does not see
+            # the keyframes, which then condition the clip through their latents alone.
+            shown = _shown_to_text_encoder(references) if references else list(keyframes.values())
+            text, tags = self._encode_text(prompt, shown)
+            conditioning = Conditioning(
+                text,
+                tags,
+                keyframes=tuple(KeyframeLatent(frame, latents_of(pixels)) for frame, pixels in keyframes.items()),
+                references=tuple(
+                    ReferenceLatent(latents_of(reference.pixels), latents_of(reference.sound))
+                    for reference in references
+                ),
             )
-            conditioning = Conditioning(text, tags, keyframe_latents, references=cited)
-        self._prompts = dict([*self._prompts.items(), (key, conditioning)][-REMEMBERED_PROMPTS:])
+        _remember(self._prompts, key, conditioning, REMEMBERED_PROMPTS)
         return conditioning
 
-    def _text(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    def _encode_text(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+        """Return the text encoder's states, and each token's modality."""
         encoder = self._checkpoint.need(Part.TEXT_ENCODER)
 
         def encode(workers: Workers) -> tuple[Tensor, Tensor]:
@@ -70,7 +87,8 @@ class Encoder:
         text, tags = self._pool.run_with_restarts(encode)
         return finite(text, "text encoder"), tags
 
-    def _encoded(self, x: Tensor, digest: object) -> Tensor:
+    def _encode_media(self, x: Tensor, digest: object) -> Tensor:
+        """Return the latents of a waveform [2, N], a picture [H, W, 3] or a video [T, H, W, 3]."""
         if (latents := self._latents.pop(digest, None)) is None:
             vae = self._checkpoint.need(_vae_of(x))
 
@@ -82,8 +100,15 @@ class Encoder:
                 return vae_calls.encode_video(workers.group, vae, self._execution.decoder_precision(workers), frames)
 
             latents = self._pool.run_with_restarts(encode)
-        self._latents = dict([*self._latents.items(), (digest, latents)][-REMEMBERED_LATENTS:])
+        _remember(self._latents, digest, latents, REMEMBERED_LATENTS)
         return latents
+
+
+def _remember(cache: dict[Any, Any], key: object, value: object, limit: int) -> None:
+    """Add an entry to a cache, and drop the oldest one if that takes it over `limit`."""
+    cache[key] = value
+    if len(cache) > limit:
+        del cache[next(iter(cache))]
 
 
 def _vae_of(x: Tensor) -> Part:
@@ -94,15 +119,18 @@ def _digest(x: Tensor | None) -> object:
     return None if x is None else (x.shape, hashlib.sha256(x.contiguous().numpy().data).digest())
 
 
-def _shown(references: Sequence[PreparedReference]) -> list[Tensor | None]:
+def _shown_to_text_encoder(references: Sequence[PreparedReference]) -> list[Tensor | None]:
+    """List what the text encoder sees, in the order of the labels. Audio gets only a label, and is listed as None."""
     shown: list[Tensor | None] = []
-    for own in references:
-        shown += [None] * (own.sound is not None)
-        if own.pixels is not None:
-            shown.append(own.pixels if own.pixels.ndim == 3 else own.pixels[:: FPS // SHOWN_FPS])
+    for reference in references:
+        if reference.sound is not None:
+            shown.append(None)
+        if (pixels := reference.pixels) is not None:
+            shown.append(pixels if pixels.ndim == 3 else pixels[:: FPS // SHOWN_FPS])
     return shown
 
 
 def _whole_chunks(frames: Tensor) -> Tensor:
-    """Cut to 17k+5 frames. As in the official pipeline, a video shorter than 22 is padded by the VAE instead."""
-    return frames[: max(1, (len(frames) - TAIL_FRAMES) // CHUNK_FRAMES) * CHUNK_FRAMES + TAIL_FRAMES]
+    """Cut a video to 17k+5 frames. As in the official pipeline, the VAE pads one of under 22 frames instead."""
+    chunks = max(1, (len(frames) - TAIL_FRAMES) // CHUNK_FRAMES)
+    return frames[: chunks * CHUNK_FRAMES + TAIL_FRAMES]

@@ -16,7 +16,10 @@ from .dit_run import finite
 
 
 def _in_turns(group: WorkerGroup, turns: Sequence[requests.Request[Tensor | None]]) -> Iterator[Tensor]:
-    """Yield each request's one result. The next is already submitted, so workers do not idle while we use this one."""
+    """Send the requests in order, and yield each one's result, which only one of the ranks returns.
+
+    The next request is always submitted first, so that the workers do not idle while a result is being used.
+    """
     pending = group.submit(turns[0])
     for following in (*turns[1:], None):
         current = pending
@@ -26,7 +29,7 @@ def _in_turns(group: WorkerGroup, turns: Sequence[requests.Request[Tensor | None
 
 
 def encode_video(group: WorkerGroup, vae: Component, dtype: torch.dtype, frames: Tensor) -> Tensor:
-    """uint8 [T, H, W, 3], one frame or 17k+5 -> normalised latents."""
+    """Encode uint8 [T, H, W, 3] to normalised latents. T is 1 or 17k+5."""
     assert isinstance(vae.config, VideoVAEConfig)
     chunks = vae_tiling.pixel_chunks(frames.permute(3, 0, 1, 2))
     turns = [requests.EncodeVideo(vae.address, dtype, chunk, turn) for turn, chunk in enumerate(chunks)]
@@ -41,14 +44,19 @@ def decode_video(
     shape: ClipShape,
     on_frames: Callable[[Tensor, int], None],
 ) -> Tensor:
-    """Normalised latents -> [T, H, W, 3] in 0..1. `on_frames` gets each new run of them, and how many are done."""
+    """Decode normalised latents to [T, H, W, 3] in 0..1.
+
+    `on_frames` is called with each batch of finished frames, and the number that are finished so far.
+    """
     windows = vae_tiling.latent_windows(latents[0])
     turns = [requests.DecodeVideo(vae, dtype, window, turn) for turn, window in enumerate(windows)]
-    video, done = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32), 0
+    video = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32)
+    done = 0
     for frames in vae_tiling.join_frames(_in_turns(group, turns)):
         frames = frames[: shape.frames - done]  # the shortest clip is padded to a whole window
-        frames, done = video[done : done + len(frames)].copy_(frames).clamp_(0, 1), done + len(frames)
-        on_frames(frames, done)
+        finished = video[done : done + len(frames)].copy_(frames).clamp_(0, 1)
+        done += len(finished)
+        on_frames(finished, done)
     return video
 
 

@@ -1,4 +1,4 @@
-"""Joining the process group, and the links along each axis of a layout."""
+"""Joining the process group, and making a communicator for each axis of a layout."""
 
 from __future__ import annotations  # some builds of torch have no distributed classes
 
@@ -20,16 +20,17 @@ from .comm.shm_barrier import ShmBarrier
 from .layout import Layout
 
 TRANSPORTS = ("auto", *LIBRARIES, "host")
-TIMEOUT = timedelta(
-    minutes=10
-)  # for one collective. Ranks load weights outside collectives, so they arrive close together.
+# For one collective. Ranks load their weights outside collectives, so they reach each one close together.
+TIMEOUT = timedelta(minutes=10)
 PROBE_VALUES = 2**22
 
-Groups = tuple[tuple[int, ...], ...]
+Groups = tuple[tuple[int, ...], ...]  # a partition of all the ranks
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """One rank's place in a layout, with its communicator along each axis."""
+
     layout: Layout
     rank: int
     tensor: Communicator
@@ -45,82 +46,107 @@ class Membership:
     machines: tuple[int, ...]  # of each rank
     transport: str
     name: str  # random, and the same for the whole pool
-    key: str  # likewise, and never shown to anyone else
+    key: str  # also random and the same for the whole pool, but secret
 
 
 class ProcessGroups:
-    """A rank's connection to the rest. Creating a link is collective: all ranks ask for the same ones in one order."""
+    """One rank's communicators with the others.
+
+    Creating a communicator is a collective, so all ranks must ask for the same ones in the same order.
+    """
 
     def __init__(self, member: Membership, device: Device, open_store: Callable[[], dist.Store], scratch: Path) -> None:
-        self.rank, self.size = member.rank, len(member.machines)
-        self._member, self._device, self._scratch = member, device, scratch
-        self._links: dict[Groups, Communicator] = {}
-        if self.size > 1 and not self._through_host(range(self.size)):
+        self.rank = member.rank
+        self.size = len(member.machines)
+        self._member = member
+        self._device = device
+        self._scratch = scratch
+        self._communicators: dict[Groups, Communicator] = {}
+        if self.size > 1 and not self._uses_shared_memory(range(self.size)):
             dist.init_process_group("gloo", store=open_store(), rank=self.rank, world_size=self.size, timeout=TIMEOUT)
-        self.world = self.link((tuple(range(self.size)),))
+        self.world = self.communicator((tuple(range(self.size)),))
 
-    def _through_host(self, ranks: Sequence[int]) -> bool:
+    def _uses_shared_memory(self, ranks: Sequence[int]) -> bool:
         return self._member.transport == "host" and len({self._member.machines[rank] for rank in ranks}) == 1
 
-    def link(self, groups: Groups) -> Communicator:
-        """This rank's link, out of a partition of all ranks."""
-        if groups not in self._links:
-            links = [self._connect(group, f"{self._member.name}-{len(self._links)}-{group[0]}") for group in groups]
-            self._links[groups] = next(link for link in links if link is not None)
-        return self._links[groups]
+    def communicator(self, groups: Groups) -> Communicator:
+        """Return the communicator of the group that this rank is in, creating all the groups on first use."""
+        if groups not in self._communicators:
+            prefix = f"{self._member.name}-{len(self._communicators)}"
+            # torch.distributed needs every rank to take part in creating every group, also those that it is not in.
+            created = [self._connect(ranks, f"{prefix}-{ranks[0]}") for ranks in groups]
+            self._communicators[groups] = next(comm for comm in created if comm is not None)
+        return self._communicators[groups]
 
     def _connect(self, ranks: Sequence[int], name: str) -> Communicator | None:
+        """Create one group. Return its communicator, or None if this rank is not in it."""
         if len(ranks) == 1:
             return SingleRank() if self.rank in ranks else None
-        if self._through_host(ranks):
+        if self._uses_shared_memory(ranks):
             if self.rank not in ranks:
                 return None
-            place, key = (ranks.index(self.rank), len(ranks)), self._member.key.encode()
-            meet = partial(ShmBarrier, *place, name, key, scratch=self._scratch, seconds=TIMEOUT.total_seconds())
-            return ShmCommunicator(*place, self._device, meet)
+            group_rank = ranks.index(self.rank)
+            key = self._member.key.encode()
+            make_barrier = partial(
+                ShmBarrier, group_rank, len(ranks), name, key, scratch=self._scratch, seconds=TIMEOUT.total_seconds()
+            )
+            return ShmCommunicator(group_rank, len(ranks), self._device, make_barrier)
         library = "gloo" if self._member.transport == "host" else self._member.transport
         group = dist.new_group(list(ranks), timeout=TIMEOUT, backend=library)
-        if not isinstance(group, dist.ProcessGroup):  # this rank is no member
+        if not isinstance(group, dist.ProcessGroup):  # this rank is not in it
             return None
         return TorchCommunicator(group, torch.device("cpu") if library == "gloo" else self._device.torch)
 
     def mesh(self, layout: Layout) -> Mesh:
-        return Mesh(layout, self.rank, *(self.link(layout.groups(axis)) for axis in ("tensor", "ulysses", "ring")))
+        return Mesh(
+            layout,
+            self.rank,
+            tensor=self.communicator(layout.groups("tensor")),
+            ulysses=self.communicator(layout.groups("ulysses")),
+            ring=self.communicator(layout.groups("ring")),
+        )
 
     def agree(self, digest: bytes) -> None:
         """Raise on every rank unless all hold the same digest. Exchanges between different plans would hang."""
-        own, sizes = torch.tensor(list(digest) * self.size, dtype=torch.int32), [len(digest)] * self.size
-        digests = self.world.all_to_all(own.to(self._device.torch), sizes, sizes).cpu().view(self.size, -1)
-        if odd := [rank for rank, other in enumerate(digests) if not other.equal(digests[0])]:
+        copies = torch.tensor(list(digest) * self.size, dtype=torch.int32)  # one for each rank
+        sizes = [len(digest)] * self.size
+        digests = self.world.all_to_all(copies.to(self._device.torch), sizes, sizes).cpu().view(self.size, -1)
+        if differing := [rank for rank, other in enumerate(digests) if not other.equal(digests[0])]:
             raise H3Error(
-                f"Ranks {odd} planned a different run from rank 0: their layout, sequence or weights differ. Use the "
-                "same H3 Pool version and the same files on every machine."
+                f"Ranks {differing} planned a different run from rank 0: their layout, sequence or weights differ. "
+                "Use the same H3 Pool version and the same files on every machine."
             )
 
     def probe(self, groups: Groups) -> float | None:
-        """Check that each exchange delivers, and return the bytes a second that this rank can send."""
-        link = self.link(groups)
-        if link.size == 1:
+        """Check that each kind of exchange delivers the right data, and measure the speed.
+
+        Return the bytes a second that this rank can send, or None if it is alone in its group.
+        """
+        comm = self.communicator(groups)
+        if comm.size == 1:
             return None
-        sizes = [PROBE_VALUES // link.size] * link.size
-        mine = torch.full((sum(sizes),), float(link.rank), device=self._device.torch)
+        sizes = [PROBE_VALUES // comm.size] * comm.size
+        payload = torch.full((sum(sizes),), float(comm.rank), device=self._device.torch)  # each rank sends its number
         seconds = []
         for _ in range(3):
             self._device.synchronize()
             start = time.perf_counter()
-            received = link.all_to_all(mine, sizes, sizes)
+            received = comm.all_to_all(payload, sizes, sizes)
             self._device.synchronize()
             seconds.append(time.perf_counter() - start)
-        ranks = torch.arange(link.size, dtype=torch.float32, device=mine.device)
-        # As VAE tiles travel: in half precision, in unequal packets, and with some of those empty.
-        collected = [rank * (link.rank == 0) for rank in range(link.size)]
-        tiles = link.all_to_all(mine[: link.rank].half(), [link.rank] + [0] * (link.size - 1), collected)
-        delivered = (
-            tiles.cpu() == torch.arange(link.size).repeat_interleave(torch.tensor(collected)),
-            received.view(link.size, -1) == ranks[:, None],
-            link.all_reduce(mine[:1024].clone()) == ranks.sum(),
-            link.ring_send_recv(mine[:1024], 1024)() == ranks[link.rank - 1],
+        ranks = torch.arange(comm.size, dtype=torch.float32, device=payload.device)
+        # VAE tiles travel in half precision, in unequal packets, and some of those are empty. To try that, rank r sends
+        # r values to rank 0.
+        send_sizes = [comm.rank] + [0] * (comm.size - 1)
+        receive_sizes = list(range(comm.size)) if comm.rank == 0 else [0] * comm.size
+        gathered = comm.all_to_all(payload[: comm.rank].half(), send_sizes, receive_sizes)
+        checks = (
+            gathered.cpu() == torch.arange(comm.size).repeat_interleave(torch.tensor(receive_sizes)),
+            received.view(comm.size, -1) == ranks[:, None],
+            comm.all_reduce(payload[:1024].clone()) == ranks.sum(),
+            comm.ring_send_recv(payload[:1024], 1024)() == ranks[comm.rank - 1],
         )
-        if not all(bool(check.all()) for check in delivered):
+        if not all(bool(check.all()) for check in checks):
             raise H3Error(f"The {self._member.transport} transport delivered wrong data. Use transport=host.")
-        return mine.nbytes * (link.size - 1) / link.size / min(seconds)
+        bytes_to_others = payload.nbytes * (comm.size - 1) / comm.size
+        return bytes_to_others / min(seconds)

@@ -1,4 +1,4 @@
-"""Ring attention: queries stay, while each chunk of keys and values visits every member."""
+"""Ring attention: each rank keeps its queries, while the keys and values are passed round all the ranks."""
 
 from collections.abc import Sequence
 
@@ -10,19 +10,23 @@ from .comm.communicator import Communicator
 
 
 def ring_attention(
-    link: Communicator, attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int]
+    comm: Communicator, attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int]
 ) -> Tensor:
-    """[own tokens, H, D] each; `tokens` is every member's count. Holds the chunk in use and the one arriving."""
-    if link.size == 1:
+    """Attend from this rank's queries to every rank's keys and values.
+
+    `q`, `k` and `v` are [local tokens, heads, head_dim], and `tokens` is each rank's number of tokens. Only two chunks
+    of keys and values are held at a time: the one in use and the one that is arriving.
+    """
+    if comm.size == 1:
         return attend(q, k, v, False)[0]
     chunk = torch.stack((k, v))
     merged: tuple[Tensor, Tensor] | None = None
-    for hop in range(1, link.size + 1):
-        next_size = 2 * tokens[(link.rank - hop) % link.size] * q[0].numel()
-        arrival = link.ring_send_recv(chunk.view(-1), next_size) if hop < link.size else None
+    for hop in range(1, comm.size + 1):
+        next_size = 2 * tokens[(comm.rank - hop) % comm.size] * q[0].numel()
+        wait_for_next = comm.ring_send_recv(chunk.view(-1), next_size) if hop < comm.size else None
         merged = merge(merged, *attend(q, chunk[0], chunk[1], True))
-        if arrival is not None:
-            chunk = arrival().view(2, -1, *q.shape[1:])
-            del arrival  # it holds the chunk just sent
+        if wait_for_next is not None:
+            chunk = wait_for_next().view(2, -1, *q.shape[1:])
+            del wait_for_next  # it holds the chunk just sent
     assert merged is not None
     return merged[0].to(q.dtype)

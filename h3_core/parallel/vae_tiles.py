@@ -10,24 +10,26 @@ from .comm.communicator import Communicator
 
 
 def spread(
-    link: Communicator, turn: int, count: int, compute: Callable[[range], Tensor], like: Tensor, batch: int = 1
+    comm: Communicator, turn: int, count: int, compute: Callable[[range], Tensor], like: Tensor, batch: int = 1
 ) -> list[Tensor] | None:
-    """Compute `count` tiles shaped and typed as `like`, a `batch` at a time.
+    """Share the computing of `count` tiles among the ranks. One rank gets them all, in order, and the others None.
 
-    One rank gets them all, in order, and the others None.
-    Successive turns go on dealing where the last one stopped and collect on the next rank, which evens out the work.
+    `compute` takes up to `batch` tile indices. Each tile has the shape and dtype of `like`.
+    `turn` numbers the calls for one clip. Each call deals on from the rank where the last one stopped, and collects on
+    the next rank, which evens out the work.
     """
-    collector = turn % link.size
-    dealt = [range((rank - turn * count) % link.size, count, link.size) for rank in range(link.size)]
-    own = like.new_empty(len(dealt[link.rank]), *like.shape)
-    for first in range(0, len(own), batch):
-        own[first : first + batch] = compute(dealt[link.rank][first : first + batch])
-    collects = link.rank == collector
-    send_sizes = [own.numel() if rank == collector else 0 for rank in range(link.size)]
-    receive_sizes = [len(indices) * math.prod(like.shape) if collects else 0 for indices in dealt]
-    received = link.all_to_all(own.view(-1), send_sizes, receive_sizes)
+    collector = turn % comm.size
+    tiles_by_rank = [range((rank - turn * count) % comm.size, count, comm.size) for rank in range(comm.size)]
+    local_indices = tiles_by_rank[comm.rank]
+    local_tiles = like.new_empty(len(local_indices), *like.shape)
+    for first in range(0, len(local_indices), batch):
+        local_tiles[first : first + batch] = compute(local_indices[first : first + batch])
+    collects = comm.rank == collector
+    send_sizes = [local_tiles.numel() if rank == collector else 0 for rank in range(comm.size)]
+    receive_sizes = [len(indices) * math.prod(like.shape) if collects else 0 for indices in tiles_by_rank]
+    received = comm.all_to_all(local_tiles.view(-1), send_sizes, receive_sizes)
     if not collects:
         return None
-    order = [index for indices in dealt for index in indices]
-    tiles = dict(zip(order, torch.unbind(received.view(count, *like.shape)), strict=True))
+    arrival_order = [index for indices in tiles_by_rank for index in indices]
+    tiles = dict(zip(arrival_order, torch.unbind(received.view(count, *like.shape)), strict=True))
     return [tiles[index] for index in range(count)]

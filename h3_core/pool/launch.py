@@ -18,7 +18,7 @@ from ..runtime.devices import worker_environment
 log = logging.getLogger("h3_pool")
 
 BOOT_SCRIPT = Path(__file__).parents[1] / "worker" / "boot.py"
-CALLERS_MACHINE = ""
+CALLERS_MACHINE = ""  # the machine name that workers on the caller's machine go by
 
 
 def start_worker(
@@ -30,9 +30,10 @@ def start_worker(
     library: dict[str, list[str]],
     mailbox: int | str | None = None,
 ) -> subprocess.Popen[bytes]:
+    """Start the worker for `devices[index]`. `devices` are all of this machine's, which share its CPU threads."""
     threads = max(1, torch.get_num_threads() // len(devices))
     args = WorkerArgs(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
-    flags = ["-s"] if sys.flags.no_user_site else []  # as portable ComfyUI runs
+    flags = ["-s"] if sys.flags.no_user_site else []  # portable ComfyUI runs Python with this flag
     command = [sys.executable, *flags, str(BOOT_SCRIPT)]
     inherited = [mailbox] if isinstance(mailbox, int) else []
     environment = worker_environment(os.environ, devices[index])
@@ -47,7 +48,7 @@ def start_worker(
 
 
 def end_workers(processes: Sequence[subprocess.Popen[bytes]]) -> None:
-    """Workers hold nothing worth saving, and one stuck in a collective would not answer a gentler request."""
+    """Kill the workers. They hold nothing worth saving, and one stuck in a collective answers nothing gentler."""
     for process in processes:
         process.kill()
     for process in processes:

@@ -1,4 +1,4 @@
-"""The pool as its user sees it: started on first use, kept warm, restarted after a failure, gone with its owner."""
+"""The worker pool. It starts on first use, stays warm, restarts after a failure, and ends with its owner."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,42 +26,49 @@ from .worker_group import WorkerGroup
 
 log = logging.getLogger("h3_pool")
 
+# Time limits.
 DEVICE_SECONDS = 300.0  # for a driver to start
 TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
-DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, reloading is the better bet
-UNLOAD_SECONDS = 10.0  # somebody is waiting for the memory, and ending the workers frees it too
-RESTARTS = 2  # in one run
+DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, restarting is likely to be quicker
+UNLOAD_SECONDS = 10.0  # short, because something is waiting for the memory, and killing the workers frees it too
+
+RESTARTS = 2  # the most in one run
 
 T = TypeVar("T")
 
 
 @dataclass
 class RestartHistory:
-    """Each time that one run has lost its workers."""
+    """The errors through which one run has lost its workers so far."""
 
     errors: list[type[WorkersLostError]] = field(default_factory=list)
 
     @property
     def shortages(self) -> int:
+        """How many of them were for lack of memory."""
         return self.errors.count(OutOfMemoryError)
 
 
 @dataclass(frozen=True)
 class Workers:
-    """A pool that is up."""
+    """The running workers of a pool, with what was learnt about them as they started."""
 
     group: WorkerGroup
-    facts: tuple[DeviceFacts, ...]
-    machines: tuple[int, ...]
+    facts: tuple[DeviceFacts, ...]  # by rank
+    machines: tuple[int, ...]  # the number of each rank's machine
     transport: str
-    link: float  # bytes a second, within a machine
-    network: float  # and over all of them
-    kernels: dict[object, Sequence[str | None]]  # that each rank has chosen for a kind of run. It outlasts restarts.
+    link: float  # bytes a second between ranks on one machine
+    network: float  # bytes a second between all the ranks
+    # The attention kernel that each rank chose, for each kind of run. It is kept across restarts.
+    kernels: dict[object, Sequence[str | None]]
 
     def hardware(self) -> Hardware:
-        """Memory is measured anew each time: other programs, ComfyUI among them, take it and give it back."""
+        """Describe the devices for the planner.
+
+        Memory is measured anew each time, because other programs, ComfyUI among them, take it and give it back.
+        """
         states = self.group.call(requests.MeasureMemory(), DEVICE_SECONDS)
-        places = [(machine, own.device) for machine, own in zip(self.machines, self.facts, strict=True)]
+        places = [(machine, facts.device) for machine, facts in zip(self.machines, self.facts, strict=True)]
         cards = []
         for rank, (facts, state) in enumerate(zip(self.facts, states, strict=True)):
             free = None
@@ -78,29 +86,32 @@ class Workers:
 
 
 class _Resources:
-    """What must go when the pool does. Kept apart so that the finaliser does not keep the pool alive."""
+    """The processes and the folder of a pool. They are held apart so that its finaliser does not keep it alive."""
 
     def __init__(self) -> None:
         self.group: WorkerGroup | None = None
         self.scratch: Scratch | None = None
-        self.released, self._owner = False, os.getpid()
-        self.stopped = False  # since the workers were last asked for
+        self.released = False  # the pool was closed for good
+        self.stopped = False  # `Pool.stop` was called since the current use of the pool began
+        self._owner_pid = os.getpid()
 
-    def poll(self, users_poll: Callable[[], None]) -> None:
+    def poll(self, user_poll: Callable[[], None]) -> None:
+        """Raise if the pool was closed or stopped, or if `user_poll` raises to cancel."""
         if self.released:  # perhaps by another thread, while this one starts workers
             raise H3Error("This H3 has been closed. Load it again.")
         if self.stopped:
             raise H3Error("The pool was stopped during this run. Run it again.")
-        users_poll()
+        user_poll()
 
     def release(self) -> None:
-        if os.getpid() != self._owner:  # a forked child is exiting, and these are its parent's
+        if os.getpid() != self._owner_pid:  # a forked child is exiting, and these are its parent's
             return
         self.released = True
         self.clear()
 
     def clear(self) -> None:
-        group, scratch, self.group, self.scratch = self.group, self.scratch, None, None
+        group, self.group = self.group, None
+        scratch, self.scratch = self.scratch, None
         if group is not None:
             group.stop()
         if scratch is not None:
@@ -108,7 +119,11 @@ class _Resources:
 
 
 class Pool:
-    """Workers hold no model of their own: each request names its files, so one pool serves any model and layout."""
+    """One worker process for each device.
+
+    The workers are not tied to a model. Each request names its files, so one pool serves any model and layout.
+    `poll` is called often while the pool is waited for, and may raise to cancel.
+    """
 
     def __init__(
         self,
@@ -119,7 +134,8 @@ class Pool:
         poll: Callable[[], None] = lambda: None,
     ) -> None:
         self.devices = resolve_devices(devices)
-        self._transport, self._poll = one_of("transport", transport, TRANSPORTS), poll
+        self._transport = one_of("transport", transport, TRANSPORTS)
+        self._poll = poll
         library = library_of(self.devices[0])
         if transport not in ("auto", "host", "gloo", library):
             raise H3Error(f"transport={transport} cannot serve {self.devices[0]}. Use auto, {library} or host.")
@@ -129,15 +145,16 @@ class Pool:
             )
         self._rendezvous = Rendezvous.shared(listen, secret) if REMOTE in self.devices else Rendezvous.private()
         self._workers: Workers | None = None
-        self.turn, self.activity = threading.RLock(), Activity()
+        self.turn = threading.RLock()  # held by the thread that is using the pool
+        self.activity = Activity()
         self._resources = _Resources()
         weakref.finalize(self, self._resources.release)
 
     @property
     def scratch(self) -> Path:
-        """A private folder that goes when the pool does, even if this process is killed."""
+        """A private temporary folder. It is removed with the pool, even if this process is killed."""
         scratch = self._resources.scratch = self._resources.scratch or Scratch()
-        scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been by
+        scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have removed it
         return scratch.path
 
     def __enter__(self) -> "Pool":
@@ -147,25 +164,26 @@ class Pool:
         self.close()
 
     def close(self) -> None:
+        """End the workers and remove the folder. The pool cannot be used again."""
         self._resources.release()
 
     def stop(self) -> None:
-        """From any thread: end the workers, a run in progress and the folder. The next use starts anew."""
+        """End the workers and any run, and remove the folder. Any thread may call this. The next use starts anew."""
         self._resources.stopped = True
         self._resources.clear()
 
     @property
     def workers(self) -> Workers | None:
-        """To look at. `use` gives them to work with."""
+        """The running workers, if any, for reading their state. To send them requests, get them from `use`."""
         return self._workers if self._workers is not None and self._workers.group.running else None
 
     @property
     def held(self) -> list[int]:
         """The bytes of weights on each device, as last reported."""
         group = self._resources.group
-        return (
-            [member.heartbeat.held for member in group.members] if group and group.running else [0] * len(self.devices)
-        )
+        if group is None or not group.running:
+            return [0] * len(self.devices)
+        return [member.heartbeat.held for member in group.members]
 
     def unload(self) -> None:
         """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
@@ -178,10 +196,12 @@ class Pool:
 
     @contextmanager
     def use(self, patience: int = 1) -> Iterator[Workers]:
-        """The workers, idle and in step. Threads take turns."""
+        """Yield the workers, started if necessary and finished with all earlier requests. Other threads wait meanwhile.
+
+        `patience` multiplies the timeouts of any workers that this starts.
+        """
         with self.turn:
-            if self.activity.progress is None:
-                self._resources.stopped = False
+            self._forget_earlier_stop()
             if (workers := self.workers) is not None:
                 try:
                     workers.group.drain(DRAIN_SECONDS)
@@ -196,15 +216,22 @@ class Pool:
 
     @contextmanager
     def stage(self, name: str, total: int = 0) -> Iterator[None]:
-        """Have the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
+        """Reserve the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
         with self.turn:
-            if self.activity.progress is None:
-                self._resources.stopped = False
+            self._forget_earlier_stop()
             with self.activity.stage(name, total):
                 yield
 
+    def _forget_earlier_stop(self) -> None:
+        """Let a new use begin after a `stop`. Inside a stage the stop stays in force, so that it ends the stage."""
+        if self.activity.progress is None:
+            self._resources.stopped = False
+
     def run_with_restarts(self, work: Callable[[Workers], T], restarts: RestartHistory | None = None) -> T:
-        """Work that may be repeated, on new workers if it loses them. Each time they get longer to show life."""
+        """Call `work`, and call it again on new workers if it loses them. The timeouts double at each restart.
+
+        Calls that pass the same `restarts` share one limit on the number of restarts.
+        """
         errors = (restarts or RestartHistory()).errors
         while True:
             try:
@@ -218,12 +245,12 @@ class Pool:
                 log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
 
     def _start(self, patience: int) -> Workers:
-        resources, wanted = self._resources, self._transport
-        poll = partial(resources.poll, self._poll)  # not our own method: the crew must not keep the pool alive
+        resources = self._resources
+        wanted = self._transport
+        poll = partial(resources.poll, self._poll)  # a method of ours would let the group keep the pool alive
         poll()
-        group = resources.group = WorkerGroup(
-            start_workers(self.devices, self._rendezvous, self.scratch, poll), poll, patience
-        )
+        members = start_workers(self.devices, self._rendezvous, self.scratch, poll)
+        group = resources.group = WorkerGroup(members, poll, patience)
         try:
             facts, machines = _introduce(group)
             transport = transport_for(wanted, facts, machines)
@@ -241,17 +268,21 @@ class Pool:
         except BaseException:
             group.stop()
             raise
-        log.info("H3 Pool is up on %s, over %s.", ", ".join(f"{own.device} ({own.model})" for own in facts), transport)
-        return Workers(group, facts, machines, transport, link, network, self._workers.kernels if self._workers else {})
+        devices = ", ".join(f"{rank_facts.device} ({rank_facts.model})" for rank_facts in facts)
+        log.info("H3 Pool is up on %s, over %s.", devices, transport)
+        kernels = self._workers.kernels if self._workers else {}
+        return Workers(group, facts, machines, transport, link, network, kernels)
 
 
 def _introduce(group: WorkerGroup) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
+    """Ask each worker about its device and label it for messages. Return the answers, and each rank's machine."""
     for rank, member in enumerate(group.members):
         member.label = f"Rank {rank}"
     facts = tuple(group.call(requests.Describe(), DEVICE_SECONDS))
-    for member, own in zip(group.members, facts, strict=True):
-        member.label += f" ({own.device} on {member.machine})" if member.machine else f" ({own.device})"
-        if library_of(own.device) != library_of(facts[0].device):
+    for member, rank_facts in zip(group.members, facts, strict=True):
+        device = rank_facts.device
+        member.label += f" ({device} on {member.machine})" if member.machine else f" ({device})"
+        if library_of(device) != library_of(facts[0].device):
             raise H3Error(
                 f"{member.label} is another kind of device than {facts[0].device}. A pool uses devices of one kind."
             )
@@ -260,18 +291,16 @@ def _introduce(group: WorkerGroup) -> tuple[tuple[DeviceFacts, ...], tuple[int, 
 
 
 def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
+    """Choose the transport. `auto` is the vendor's library, such as NCCL, where that can work, and else `host`."""
     library = library_of(facts[0].device)
     if library == "gloo" or len(facts) == 1 or wanted in ("gloo", "host"):
         return library if wanted == "auto" else wanted
-    placed = list(zip(machines, facts, strict=True))
-    pairs = [
-        (a, b) for i, (here, a) in enumerate(placed) for j, (there, b) in enumerate(placed) if i != j and here == there
-    ]
-    if not all(own.has_library for own in facts):
+    same_machine = [(facts[i], facts[j]) for i, j in permutations(range(len(facts)), 2) if machines[i] == machines[j]]
+    if not all(rank_facts.has_library for rank_facts in facts):
         obstacle = f"this torch has no {library}"
-    elif any(a.device == b.device for a, b in pairs):
+    elif any(a.device == b.device for a, b in same_machine):
         obstacle = f"{library} cannot put two ranks on one device"
-    elif wanted == "auto" and len(set(machines)) == 1 and any(b.device not in a.peers for a, b in pairs):
+    elif wanted == "auto" and len(set(machines)) == 1 and any(b.device not in a.peers for a, b in same_machine):
         obstacle = "the devices have no peer access"
     else:
         return library
@@ -282,8 +311,10 @@ def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[
 
 
 def _join(group: WorkerGroup, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
-    """Form the process group, and measure its speed within a machine and overall."""
-    ranks, name, key = range(len(machines)), f"h3-pool-{secrets.token_hex(8)}", secrets.token_hex(16)
+    """Form the process group, and return its speed in bytes a second: within a machine, and between all ranks."""
+    ranks = range(len(machines))
+    name = f"h3-pool-{secrets.token_hex(8)}"
+    key = secrets.token_hex(16)
     store = group.call_first(requests.OpenStore(), TRANSPORT_SECONDS) if len(set(machines)) > 1 else None
     memberships = [Membership(rank, machines, transport, name, key) for rank in ranks]
     group.call([requests.JoinGroup(member, store) for member in memberships], TRANSPORT_SECONDS)
@@ -293,6 +324,7 @@ def _join(group: WorkerGroup, machines: tuple[int, ...], transport: str) -> tupl
         return min((speed for speed in speeds if speed), default=float("inf"))
 
     overall = speed([tuple(ranks)])
-    if store is None:
+    if store is None:  # there is only one machine
         return overall, overall
-    return speed([[rank for rank in ranks if machines[rank] == machine] for machine in sorted(set(machines))]), overall
+    ranks_by_machine = [[rank for rank in ranks if machines[rank] == machine] for machine in sorted(set(machines))]
+    return speed(ranks_by_machine), overall

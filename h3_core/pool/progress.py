@@ -1,4 +1,4 @@
-"""What a pool is being used for, for anyone who watches from another thread."""
+"""What a pool is doing and how far it has got, recorded for other threads to read."""
 
 import time
 from collections.abc import Iterator
@@ -11,52 +11,67 @@ STAGES = ("start", "encode", "load", "sample", "decode")
 
 @dataclass(frozen=True)
 class Progress:
+    """How far one stage has got, counted in its units of work, such as steps or frames."""
+
     stage: str
     total: int
-    since: float  # when `done` last grew
+    since: float  # when `done` last grew, or else when the stage began
     done: int = 0
-    timed: int = 0  # how many of those `seconds` covers
-    seconds: float = 0.0
+    seconds: float = 0.0  # that the finished units took
 
     @property
     def pace(self) -> float | None:
-        return self.seconds / self.timed if self.timed else None
+        """Seconds for one unit, or None until one is done."""
+        return self.seconds / self.done if self.done else None
 
     @property
     def left(self) -> float | None:
+        """An estimate of the seconds until the stage ends."""
         if self.pace is None:
             return None
-        return max(0.0, (self.total - self.done) * self.pace - min(time.monotonic() - self.since, self.pace))
+        spent_on_current = min(time.monotonic() - self.since, self.pace)
+        return max(0.0, (self.total - self.done) * self.pace - spent_on_current)
 
 
 class Activity:
-    """Each field is replaced whole, so a reader needs no lock."""
+    """The record of a pool's latest job, which is one pass through the stages.
+
+    A field is always replaced and never modified, so a reader needs no lock.
+    """
 
     def __init__(self) -> None:
-        self.progress: Progress | None = None
-        self.plan: dict[str, str] = {}
-        self.seconds: dict[str, float] = {}  # by stage, of the latest job
-        self.last_run: dict[str, Any] | None = None  # its report
-        self.problem: str | None = None  # the latest loss of workers, until the next job
-        self._finished = STAGES[-1]
+        self.progress: Progress | None = None  # None between stages
+        self.plan: dict[str, str] = {}  # the layout and attention kernel that were chosen
+        self.seconds: dict[str, float] = {}  # by stage
+        self.last_run: dict[str, Any] | None = None  # the report of the job's sampling run
+        self.problem: str | None = None  # why workers were last lost during the job
+        self._last_stage = STAGES[-1]
 
     @contextmanager
     def stage(self, name: str, total: int = 0) -> Iterator[None]:
-        """A stage inside another stops that one's clock."""
-        outer, started = self.progress, time.monotonic()
-        if outer is None and STAGES.index(name) <= STAGES.index(self._finished):
-            self.seconds, self.problem, self.last_run = {}, None, None
-        counted, self.progress = sum(self.seconds.values()), Progress(name, total, started)
+        """Track and time one stage. While a stage runs inside another, the outer one's clock stands still."""
+        outer = self.progress
+        started = time.monotonic()
+        begins_new_job = outer is None and STAGES.index(name) <= STAGES.index(self._last_stage)
+        if begins_new_job:
+            self.seconds = {}
+            self.problem = None
+            self.last_run = None
+        recorded_before = sum(self.seconds.values())
+        self.progress = Progress(name, total, started)
         try:
             yield
         finally:
-            passed = time.monotonic() - started
-            own = passed - (sum(self.seconds.values()) - counted)
-            self.seconds = self.seconds | {name: self.seconds.get(name, 0.0) + own}
-            self.progress, self._finished = outer and replace(outer, since=outer.since + passed), name
+            elapsed = time.monotonic() - started
+            in_inner_stages = sum(self.seconds.values()) - recorded_before
+            self.seconds = self.seconds | {name: self.seconds.get(name, 0.0) + (elapsed - in_inner_stages)}
+            self.progress = None if outer is None else replace(outer, since=outer.since + elapsed)
+            self._last_stage = name
 
     def advance(self, done: int, total: int | None = None) -> None:
-        if (old := self.progress) is not None and done > old.done:
+        """Record that `done` units of the current stage are finished. Progress never moves backwards."""
+        old = self.progress
+        if old is not None and done > old.done:
             now = time.monotonic()
-            timed, seconds = old.timed + done - old.done, old.seconds + now - old.since
-            self.progress = Progress(old.stage, total or old.total, now, done, timed, seconds)
+            seconds = old.seconds + now - old.since
+            self.progress = replace(old, total=total or old.total, since=now, done=done, seconds=seconds)

@@ -1,4 +1,4 @@
-"""`h3-pool worker`: lending this machine's devices to a pool on another, for as long as the command runs."""
+"""`h3-pool worker` offers this machine's devices to a pool on another machine, for as long as the command runs."""
 
 import logging
 import secrets
@@ -16,29 +16,34 @@ from .launch import end_workers, start_worker
 
 log = logging.getLogger("h3_pool")
 
-MAX_CRASHES = 3
-SOUND_SECONDS = 60.0  # a worker that lived this long did not crash for being set up wrongly
+MAX_CRASHES = 3  # in a row, on one device
+HEALTHY_SECONDS = 60.0  # a worker that lived this long was set up correctly, so its crash is not counted
 
 
 def serve(rendezvous: Rendezvous, devices: Sequence[str], scratch: Path, library: dict[str, list[str]]) -> NoReturn:
-    """A worker leaves with its pool, which frees its device; a fresh one then waits for the pool to start again."""
+    """Keep one worker running for each device.
+
+    A worker exits when its pool stops, which frees its device. A fresh one then waits for the pool to start again.
+    """
     machine = f"{socket.gethostname()}-{secrets.token_hex(2)}"
     processes: dict[int, subprocess.Popen[bytes]] = {}
-    crashes, born = [0] * len(devices), [0.0] * len(devices)
+    crashes = [0] * len(devices)
+    started_at = [0.0] * len(devices)
     log.info("Offering %s to the pool at %s. Press Ctrl-C to stop.", ", ".join(devices), rendezvous)
     try:
         while True:
             for index, device in enumerate(devices):
-                code = processes[index].poll() if index in processes else 0
-                if code is None:
+                exit_code = processes[index].poll() if index in processes else 0
+                if exit_code is None:  # still running
                     continue
-                if code == REFUSED:
+                if exit_code == REFUSED:
                     raise H3Error(
                         f"The pool at {rendezvous} did not accept this machine. Set the same {SECRET_VARIABLE} and "
                         "install the same H3 Pool version on both."
                     )
-                crashes[index] = crashes[index] + 1 if code and time.monotonic() - born[index] < SOUND_SECONDS else 0
-                born[index] = time.monotonic()
+                crashed_early = exit_code != 0 and time.monotonic() - started_at[index] < HEALTHY_SECONDS
+                crashes[index] = crashes[index] + 1 if crashed_early else 0
+                started_at[index] = time.monotonic()
                 if crashes[index] == MAX_CRASHES:
                     raise H3Error(
                         f"The worker for {device} crashed {MAX_CRASHES} times in a row. Fix what its output above "

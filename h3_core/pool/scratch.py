@@ -1,4 +1,8 @@
-"""A private temporary folder. Its owner removes it, or else its sweeper, or else whoever next makes one."""
+"""A pool's private temporary folder.
+
+The process that made it removes it. If that process is killed, its `Sweeper` does. If both are, the next process to
+make such a folder does.
+"""
 
 import hashlib
 import os
@@ -14,14 +18,18 @@ from ..runtime.temp_cleanup import Sweeper, sweep
 
 
 def _prefix() -> str:
-    """A process id means something only on one machine and in one container, and several may share the folder."""
+    """Return the start of the folders' names, which identifies this machine and container.
+
+    The owner's process id follows it. That id means nothing elsewhere, and several machines or containers may share
+    one directory for temporary files.
+    """
     namespace = Path("/proc/self/ns/pid")
-    home = socket.gethostname(), os.readlink(namespace) if namespace.is_symlink() else ""
-    return f"h3-pool-{hashlib.sha256(repr(home).encode()).hexdigest()[:8]}-"
+    identity = socket.gethostname(), os.readlink(namespace) if namespace.is_symlink() else ""
+    return f"h3-pool-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}-"
 
 
 class Scratch:
-    """With it go the files in shared memory whose names start with its own."""
+    """The folder. Closing it also removes the files in shared memory whose names start with the folder's name."""
 
     def __init__(self) -> None:
         prefix = _prefix()
@@ -43,7 +51,7 @@ class Scratch:
 
 
 def _remove_orphans(prefix: str) -> None:
-    """After a power cut, or when the sweeper was killed too."""
+    """Remove the folders whose owner is gone. They remain after a power cut, or if the sweeper was killed too."""
     for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*-*"):
         owner = folder.name.removeprefix(prefix).partition("-")[0]
         if owner.isdecimal() and len(owner) < 10 and not psutil.pid_exists(int(owner)):

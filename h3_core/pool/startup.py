@@ -1,4 +1,7 @@
-"""Starting this machine's workers and letting them, and any from other machines, in. The port closes once all are."""
+"""Starting this machine's workers, and accepting their connections and those of workers on other machines.
+
+The listening port is open only until all of them have connected.
+"""
 
 import logging
 import os
@@ -30,9 +33,9 @@ MAX_HANDSHAKES = 256  # at once, so that strangers cannot use up threads or desc
 def start_workers(
     devices: Sequence[str], rendezvous: Rendezvous, scratch: Path, poll: Callable[[], None]
 ) -> list[WorkerHandle]:
-    """The members in rank order: this machine's, then each other machine's."""
-    local = [device for device in devices if device != REMOTE]
-    remote = len(devices) - len(local)
+    """Wait until every device has a worker, and return them in rank order: machine by machine, this one first."""
+    local_devices = [device for device in devices if device != REMOTE]
+    remote_count = len(devices) - len(local_devices)
     try:
         listener = socket.create_server((rendezvous.host, rendezvous.port))
     except OSError as error:
@@ -40,72 +43,78 @@ def start_workers(
             f"Cannot listen on {rendezvous}: {error.strerror}. Use an address of this machine and a free port."
         ) from None
     processes: list[subprocess.Popen[bytes]] = []
-    members: dict[tuple[str, int], WorkerHandle] = {}
-    mailboxes: list[tuple[shm_buffer.ShmBuffer | None, shm_buffer.ShmBuffer | None]] = []
+    workers: dict[tuple[str, int], WorkerHandle] = {}  # by machine, and index on that machine
+    shm_buffers: list[tuple[shm_buffer.ShmBuffer | None, shm_buffer.ShmBuffer | None]] = []
     with listener, ExitStack() as descriptors:
-        door = _Acceptor(listener, rendezvous.secret)
+        acceptor = _Acceptor(listener, rendezvous.secret)
         rendezvous = replace(rendezvous, port=listener.getsockname()[1])
         try:
-            for index in range(len(local)):
-                if isinstance(handle := shm_buffer.create(), int):
+            for index in range(len(local_devices)):
+                handle = shm_buffer.create()
+                if isinstance(handle, int):
                     descriptors.callback(os.close, handle)
-                mailboxes.append((None, None) if handle is None else shm_buffer.open_pair(handle))
-                processes.append(start_worker(rendezvous, CALLERS_MACHINE, local, index, scratch, {}, handle))
-            if remote:
+                shm_buffers.append((None, None) if handle is None else shm_buffer.open_pair(handle))
+                processes.append(start_worker(rendezvous, CALLERS_MACHINE, local_devices, index, scratch, {}, handle))
+            if remote_count:
                 log.info(
                     "Waiting for %d remote device(s): run `h3-pool worker --join %s` on their machines.",
-                    remote,
+                    remote_count,
                     rendezvous,
                 )
             deadline = time.monotonic() + STARTUP_SECONDS
-            while len(members) < len(devices):
+            while len(workers) < len(devices):
                 poll()
-                _check(local, processes, len(devices) - len(members), rendezvous, deadline)
-                if (member := door.next_member()) is None:
+                _check_startup(local_devices, processes, len(devices) - len(workers), rendezvous, deadline)
+                if (worker := acceptor.next_worker()) is None:
                     continue
-                members = {key: other for key, other in members.items() if other.process or _still_there(other)}
-                if member.machine == CALLERS_MACHINE:
-                    member.process, member.crash_log_path = (
-                        processes[member.index],
-                        crash_log_path(scratch, member.index),
-                    )
-                    member.channel.outbox, member.channel.inbox = mailboxes[member.index]
-                elif sum(machine != CALLERS_MACHINE for machine, _ in members) == remote:
-                    log.warning("%s offers more devices than are listed as remote; one is left out.", member.machine)
-                    member.channel.close()
+                # A local worker, which has a process, is watched by `_check_startup` instead.
+                workers = {key: other for key, other in workers.items() if other.process or _is_connected(other)}
+                if worker.machine == CALLERS_MACHINE:
+                    worker.process = processes[worker.index]
+                    worker.crash_log_path = crash_log_path(scratch, worker.index)
+                    worker.channel.outbox, worker.channel.inbox = shm_buffers[worker.index]
+                elif sum(machine != CALLERS_MACHINE for machine, _ in workers) == remote_count:
+                    log.warning("%s offers more devices than are listed as remote; one is left out.", worker.machine)
+                    worker.channel.close()
                     continue
-                members[member.machine, member.index] = member
+                workers[worker.machine, worker.index] = worker
         except BaseException:
             end_workers(processes)
-            for member in members.values():
-                member.channel.close()
+            for worker in workers.values():
+                worker.channel.close()
             raise
-    return [members[key] for key in sorted(members)]
+    return [workers[key] for key in sorted(workers)]
 
 
-def _still_there(member: WorkerHandle) -> bool:
-    """A guest that left while others were awaited must give up its place. So far it has sent only heartbeats."""
+def _is_connected(worker: WorkerHandle) -> bool:
+    """Return whether a remote worker is still connected. One that left during startup must give up its place.
+
+    The messages that this discards can only be heartbeats.
+    """
     with selectors.DefaultSelector() as selector:
-        selector.register(member.channel.connection, selectors.EVENT_READ)
+        selector.register(worker.channel.connection, selectors.EVENT_READ)
         try:
             while selector.select(0):
-                member.channel.receive()
+                worker.channel.receive()
         except OSError:
-            member.channel.close()
+            worker.channel.close()
             return False
     return True
 
 
-def _check(
-    local: Sequence[str],
+def _check_startup(
+    local_devices: Sequence[str],
     processes: Sequence[subprocess.Popen[bytes]],
     absent: int,
     rendezvous: Rendezvous,
     deadline: float,
 ) -> None:
-    for device, process in zip(local, processes, strict=True):
+    """Raise if a local worker has ended, or if the deadline has passed."""
+    for device, process in zip(local_devices, processes, strict=True):
         if (code := process.poll()) is not None:
-            raise (WorkersLostError if code < 0 else H3Error)(  # one that was killed may do better next time
+            # A worker that a signal killed may do better next time, and a WorkersLostError is retried.
+            error_type = WorkersLostError if code < 0 else H3Error
+            raise error_type(
                 f"The worker for {device} ended while starting (exit code {code}). Its output is in the console; check "
                 "that requirements.txt is installed in this Python."
             )
@@ -117,27 +126,29 @@ def _check(
 
 
 class _Acceptor:
-    """Each handshake has its own thread, so a stranger who says nothing delays nobody."""
+    """Accepts and authenticates connections. Each handshake has a thread, so that a silent client delays no worker."""
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
         listener.settimeout(TICK)
-        self._listener, self._secret = listener, secret
+        self._listener = listener
+        self._secret = secret
         self._admitted: queue.SimpleQueue[WorkerHandle] = queue.SimpleQueue()
-        self._room = threading.Semaphore(MAX_HANDSHAKES)
+        self._handshake_slots = threading.Semaphore(MAX_HANDSHAKES)
 
-    def next_member(self) -> WorkerHandle | None:
+    def next_worker(self) -> WorkerHandle | None:
+        """Wait briefly for a connection, and return a worker whose handshake has finished, if there is one."""
         try:
             connection, (host, _) = self._listener.accept()
-        except OSError:  # nobody came, or left again at once
+        except OSError:  # no connection came, or it was dropped at once
             pass
         else:
-            if self._room.acquire(blocking=False):
-                threading.Thread(target=self._greet, args=(connection, host), daemon=True).start()
+            if self._handshake_slots.acquire(blocking=False):
+                threading.Thread(target=self._handshake, args=(connection, host), daemon=True).start()
             else:
                 connection.close()
         return None if self._admitted.empty() else self._admitted.get()
 
-    def _greet(self, connection: socket.socket, host: str) -> None:
+    def _handshake(self, connection: socket.socket, host: str) -> None:
         try:
             channel = admit(connection, self._secret)
             machine, index, pid = channel.receive()
@@ -147,4 +158,4 @@ class _Acceptor:
             log.warning("Turned away a connection from %s: %s.", host, error)
             connection.close()
         finally:
-            self._room.release()
+            self._handshake_slots.release()

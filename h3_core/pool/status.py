@@ -1,45 +1,62 @@
-"""A pool's state as plain data. Looking asks nothing of the workers, so any thread may, at any time."""
+"""A pool's state as plain data, for the pool panel. It sends no request, so any thread may read it at any time."""
 
 from typing import Any
 
+from ..runtime.devices import DeviceFacts
 from .pool import Pool
 from .worker_group import WorkerHandle
 
-QUIET_SECONDS = 5.0
+QUIET_SECONDS = 5.0  # without a message, after which a worker is shown as "silent"
+LAST_RUN_KEYS = ("computed_steps", "cached_steps", "blocks_saved", "restarts")
 
 
 def status(pool: Pool) -> dict[str, Any]:
-    workers, activity = pool.workers, pool.activity
-    progress, last = activity.progress, activity.last_run
-    found: dict[str, Any] = {
-        "state": progress.stage if progress else "idle" if workers else "stopped",
+    """Return the body of the `/h3_pool/status` route."""
+    # Each of these is read only once, since the thread that uses the pool may replace it at any moment.
+    workers = pool.workers
+    progress = pool.activity.progress
+    last_run = pool.activity.last_run
+
+    state = "idle" if workers else "stopped"
+    result: dict[str, Any] = {
+        "state": progress.stage if progress else state,
         "workers": [{"device": device, "state": "starting" if progress else "stopped"} for device in pool.devices],
-        "seconds": activity.seconds,
-        "problem": activity.problem,
-        **activity.plan,
+        "seconds": pool.activity.seconds,
+        "problem": pool.activity.problem,
+        **pool.activity.plan,
     }
     if workers:
-        found["transport"] = workers.transport
-        found["workers"] = [
-            {"device": facts.device, "model": facts.model, "pid": member.pid, "state": _state(member)}
-            | {"used": member.heartbeat.used, "weights": member.heartbeat.held, "capacity": facts.capacity}
-            for facts, member in zip(workers.facts, workers.group.members, strict=True)
+        result["transport"] = workers.transport
+        result["workers"] = [
+            _worker_status(facts, member) for facts, member in zip(workers.facts, workers.group.members, strict=True)
         ]
     if progress and progress.total:
-        found["progress"] = {
+        result["progress"] = {
             "done": progress.done,
             "total": progress.total,
             "pace": progress.pace,
             "left": progress.left,
         }
-    if last:
-        found["last_run"] = {
-            name: last[name] for name in ("computed_steps", "cached_steps", "blocks_saved", "restarts")
-        }
-    return found
+    if last_run:
+        result["last_run"] = {key: last_run[key] for key in LAST_RUN_KEYS}
+    return result
 
 
-def _state(member: WorkerHandle) -> str:
-    if member.lost or member.silence > QUIET_SECONDS:
-        return "lost" if member.lost else "silent"
+def _worker_status(facts: DeviceFacts, member: WorkerHandle) -> dict[str, Any]:
+    return {
+        "device": facts.device,
+        "model": facts.model,
+        "pid": member.pid,
+        "state": _worker_state(member),
+        "used": member.heartbeat.used,
+        "weights": member.heartbeat.held,
+        "capacity": facts.capacity,
+    }
+
+
+def _worker_state(member: WorkerHandle) -> str:
+    if member.lost:
+        return "lost"
+    if member.silence > QUIET_SECONDS:
+        return "silent"
     return member.heartbeat.state or "idle"

@@ -1,4 +1,4 @@
-"""One generation of running workers: sending them requests, and waiting in a way that cannot hang."""
+"""Sending requests to the running workers, and waiting for their replies in a way that cannot hang."""
 
 import itertools
 import logging
@@ -22,7 +22,7 @@ from .launch import end_workers
 
 log = logging.getLogger("h3_pool")
 
-TICK = 0.05  # seconds between looks at the cancel flag
+TICK = 0.05  # seconds between checks for a cancel
 SILENCE_SECONDS = 30.0  # without a heartbeat, after which a worker counts as frozen
 # A request counts as stuck when every rank that still serves it has been inside one call for too long.
 STALL_SECONDS = 300.0  # where nobody knows how long it should take
@@ -37,12 +37,12 @@ class WorkerHandle:
 
     channel: Channel
     machine: str
-    index: int
+    index: int  # among that machine's workers
     pid: int
     process: subprocess.Popen[bytes] | None = None  # None on another machine
-    label: str = ""
-    silence: float = 0.0
-    lost: bool = False
+    label: str = ""  # its name in messages
+    silence: float = 0.0  # seconds that we have waited since its last message
+    lost: bool = False  # its connection has broken
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     crash_log_path: Path | None = None
     outbox: queue.SimpleQueue[Call | None] = field(default_factory=queue.SimpleQueue)
@@ -56,7 +56,7 @@ class PendingCall(Generic[Reply]):
     ranks: tuple[int, ...]
     collective: bool
     replies: dict[int, Reply] = field(default_factory=dict)
-    refusals: dict[int, str] = field(default_factory=dict)
+    refusals: dict[int, str] = field(default_factory=dict)  # the messages of the H3Errors that ranks raised
 
     @property
     def waiting_for(self) -> list[int]:
@@ -84,6 +84,7 @@ class WorkerGroup:
                 threading.Thread(target=loop, args=(rank,), name=f"h3-pool rank {rank}", daemon=True).start()
 
     def _read(self, rank: int) -> None:
+        """Receive a worker's messages until its connection ends. This runs in a thread for each worker."""
         member = self.members[rank]
         try:
             while True:
@@ -125,7 +126,7 @@ class WorkerGroup:
         return pending
 
     def call(self, requests: Request[Reply] | Sequence[Request[Reply]], seconds: float | None = None) -> list[Reply]:
-        """Submit and wait."""
+        """Submit the requests, wait for at most `seconds`, and return the replies by rank."""
         return self.wait(self.submit(requests), seconds)
 
     def call_first(self, request: Request[Reply], seconds: float | None = None) -> Reply:
@@ -140,10 +141,15 @@ class WorkerGroup:
         expected: float | None = None,
         cancellable: bool = True,
     ) -> list[Reply]:
-        """Return the replies, by rank. Without a limit in `seconds`, it waits as long as any rank makes progress."""
+        """Return the replies, by rank.
+
+        Without a limit in `seconds`, it waits as long as any rank makes progress. `expected` is the call's usual
+        duration, which sets how long a lack of progress is tolerated.
+        """
         deadline = time.monotonic() + (seconds or float("inf"))
         stall = STALL_SECONDS if expected is None else STEP_STALL_SECONDS + STEP_STALL_FACTOR * expected
         stall *= self._patience
+        # One refusal settles an ordinary call. After a collective, we must learn whether the ranks are still in step.
         while call.waiting_for and (call.collective or not call.refusals):
             late = [self.members[rank] for rank in call.waiting_for]
             if call.refusals:
@@ -214,6 +220,7 @@ class WorkerGroup:
         raise error
 
     def stop(self) -> None:
+        """Kill this machine's workers and close every connection, which makes remote workers exit."""
         self.running = False
         end_workers([member.process for member in self.members if member.process])
         for member in self.members:
@@ -256,7 +263,7 @@ def _stalled(late: Sequence[WorkerHandle], what: str) -> WorkersLostError:
 def _crash_log(member: WorkerHandle) -> str:
     try:
         stack = member.crash_log_path.read_text(errors="replace") if member.crash_log_path else ""
-    except OSError:  # it could not make the file
+    except OSError:  # the worker could not create the file
         return ""
     return f"\n{stack[:8000]}" if stack else ""
 

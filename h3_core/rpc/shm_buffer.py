@@ -1,6 +1,6 @@
 """Shared memory between the caller and a worker on its machine. A step's latents cross it much faster than TCP.
 
-It has no name in any file system, so it cannot outlive the two, and only the pages that get used take memory.
+It has no name in any file system, so it cannot outlive the two processes. Only the pages that get used take memory.
 """
 
 import mmap
@@ -16,19 +16,23 @@ import torch
 from torch import Tensor
 
 BYTES = 64 * 2**20  # each way
-LEAST_BYTES = 2**16  # that are worth it
+MIN_BYTES = 2**16  # a smaller message is not worth it, and goes through the socket
 ALIGNMENT = 64
 
 
 class ShmBuffer:
-    """One way. Its first byte tells that it is full; then the next message takes the socket, so nobody ever waits."""
+    """Carries the tensors of one message at a time, in one direction.
+
+    Its first byte is 1 while it is in use. The next message then goes through the socket, so a sender never waits.
+    """
 
     def __init__(self, memory: memoryview) -> None:
         self._memory = memory
 
     def put(self, pieces: Sequence[memoryview]) -> bool:
-        *starts, end = _places([len(piece) for piece in pieces])
-        if not LEAST_BYTES <= end <= BYTES or self._memory[0]:
+        """Copy the pieces in and return True, unless the buffer is in use or they are too small or too large."""
+        *starts, end = _offsets([len(piece) for piece in pieces])
+        if not MIN_BYTES <= end <= BYTES or self._memory[0]:
             return False
         for piece, start in zip(pieces, starts, strict=True):
             self._memory[start : start + len(piece)] = piece
@@ -36,20 +40,35 @@ class ShmBuffer:
         return True
 
     def lend(self, likes: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors like these, in place. It stays full until the last of them is gone."""
-        lent = np.frombuffer(self._memory, np.uint8)
-        weakref.finalize(lent, self._memory.__setitem__, 0, 0).atexit = False
-        memory, starts = torch.from_numpy(lent), _places([like.nbytes for like in likes])
-        pieces = zip(likes, starts, strict=False)
-        return [memory[start : start + like.nbytes].view(like.dtype).view(like.shape) for like, start in pieces]
+        """View the pieces as tensors with the shapes and dtypes of `likes`, without copying.
+
+        The buffer stays in use until the last of these views is gone.
+        """
+        array = np.frombuffer(self._memory, np.uint8)  # every view keeps it alive
+        release = weakref.finalize(array, self._release)
+        release.atexit = False
+        memory = torch.from_numpy(array)
+        *starts, _ = _offsets([like.nbytes for like in likes])
+        return [
+            memory[start : start + like.nbytes].view(like.dtype).view(like.shape)
+            for like, start in zip(likes, starts, strict=True)
+        ]
+
+    def _release(self) -> None:
+        self._memory[0] = 0
 
 
-def _places(sizes: Sequence[int]) -> list[int]:
-    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=ALIGNMENT))
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    """Return where each piece starts, and where the last ends. The first aligned slot holds the in-use byte."""
+    padded_sizes = (size + -size % ALIGNMENT for size in sizes)
+    return list(accumulate(padded_sizes, initial=ALIGNMENT))
 
 
 def create() -> int | str | None:
-    """A descriptor for a worker to inherit, or on Windows a name. None where the system has neither."""
+    """Make the memory for one worker, and return a descriptor for it to inherit, or on Windows a name.
+
+    Return None where the system offers neither.
+    """
     if sys.platform == "win32":
         return f"h3-pool-{secrets.token_hex(16)}"
     try:
@@ -61,6 +80,10 @@ def create() -> int | str | None:
 
 
 def open_pair(handle: int | str) -> tuple[ShmBuffer, ShmBuffer]:
-    """To the worker, and from it."""
-    memory = mmap.mmap(handle, 2 * BYTES) if isinstance(handle, int) else mmap.mmap(-1, 2 * BYTES, handle)  # type: ignore[arg-type]
+    """Map the memory from `create`, and return the buffer to the worker and the buffer from it."""
+    memory = mmap.mmap(handle, 2 * BYTES) if isinstance(handle, int) else _map_by_name(handle)
     return ShmBuffer(memoryview(memory)[:BYTES]), ShmBuffer(memoryview(memory)[BYTES:])
+
+
+def _map_by_name(name: str) -> mmap.mmap:
+    return mmap.mmap(-1, 2 * BYTES, name)  # type: ignore[arg-type]  # only Windows takes a name here

@@ -14,7 +14,7 @@ from support.formula import check_operations
 @pytest.mark.parametrize("values", [1, 3 * 11 * 128, 4 * 5376, 2**18])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)])
 def test_the_norms_follow_the_formulas_in_pieces_of_any_size(monkeypatch, dtype, tolerance, values):
-    monkeypatch.setattr(norms, "VALUES_A_THREAD", values)
+    monkeypatch.setattr(norms, "VALUES_PER_THREAD", values)
     check_operations(Ops(rms_modulate=norms.rms_modulate, rms_rope_=norms.rms_rope_), dtype, tolerance)
 
 

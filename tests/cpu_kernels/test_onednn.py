@@ -49,7 +49,7 @@ def check(q, k, v):
 
 @pytest.mark.parametrize(("sharpness", "offset"), [(0, 0), (1, 0), (8, 0), (1, 40), (1, -40)])
 def test_flat_sharp_and_far_off_scores_match_the_formula_without_help(monkeypatch, redone, sharpness, offset):
-    monkeypatch.setattr(onednn, "SCORES", 1)
+    monkeypatch.setattr(onednn, "SCORES_PER_MATMUL", 1)
     q, k, v = qkv(sharpness)
     q[:, :, 0], k[:, :, 0] = abs(offset), offset  # which moves all scores by 141
     check(q, k, v)
