@@ -227,7 +227,7 @@ def test_any_lora_file_changes_only_tensors_that_it_fits(chance, checkpoint, sin
     stored = read_header(single_files["model"]).tensors
     for adapter, _ in answers(attempt, 600):
         for name, change in ((name, change) for name, own in adapter.changes.items() for change in own):
-            made = change.up.shape if change.down is None else (change.up.shape[0], change.down.shape[1])
+            made = (change.tensors[0].shape[0], *change.tensors[-1].shape[1:])
             assert made == stored[name].shape and math.isfinite(change.scale)
 
 

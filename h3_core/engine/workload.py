@@ -13,6 +13,7 @@ from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..planner.workload import Workload
 from ..weights.lora.adapter import Adapter
+from ..weights.lora.changes import LowRankChange
 from ..weights.quant.schemes import INT8
 
 QKV_LAYERS = r"blocks\.\d+\.attn\.qkv_proj"
@@ -72,12 +73,6 @@ class ModelSummary:
 
 def _qkv_lora_rank(loras: Sequence[Adapter], blocks: int) -> int | None:
     """Return the LoRAs' summed rank on a block's QKV projection, or None if one adds a full matrix to it."""
-    downs = [
-        change.down
-        for lora in loras
-        for name, changes in lora.changes.items()
-        if re.match(QKV_LAYERS, name)
-        for change in changes
-    ]
-    ranks = [down.shape[0] for down in downs if down is not None]
-    return sum(ranks) // blocks if len(ranks) == len(downs) else None
+    changes = [change for lora in loras for change in lora.changes_in(QKV_LAYERS)]
+    ranks = [change.down.shape[0] for change in changes if isinstance(change, LowRankChange)]
+    return sum(ranks) // blocks if len(ranks) == len(changes) else None

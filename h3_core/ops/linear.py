@@ -1,4 +1,4 @@
-"""Linear layers: plain, with LoRAs beside them, and several fused into one."""
+"""Linear layers: plain, and several fused into one."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from ..runtime.memory import chunks
 
 # Registered replacements for torch's matmul, by device type and precision. They take the arguments of `matmul`.
 MATMUL_KERNELS: dict[tuple[str, torch.dtype], Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]] = {}
@@ -76,61 +74,6 @@ class OutputParts:
 
 
 ONE_PART = OutputParts(1, 1)
-
-
-@dataclass(frozen=True)
-class LoraUpdate:
-    """A LoRA's `scale · up · down` for one part of a layer. Without `down`, `up` is the whole difference."""
-
-    up: Tensor  # [units, unit, rank]: a view of the file in any row order
-    down: Tensor | None  # [rank, inputs]
-    scale: float
-    widen: Linear | None = None  # from the layer's input to the one that the LoRA was trained on
-
-    def project_down(self, x: Tensor) -> Tensor:
-        """Return what `up` multiplies: the low-rank activations, [tokens, rank]."""
-        x = x if self.widen is None else self.widen(x)
-        return x if self.down is None else F.linear(x, self.down.to(x.dtype))
-
-    def add_up_(self, y: Tensor, low_rank: Tensor) -> None:
-        """Add the update to `y` [tokens, units, unit], which may be one part of a larger result."""
-        up = self.up.flatten(0, 1).to(low_rank.dtype)
-        if y[:1].is_contiguous():  # a token's values lie together, so the matmul can accumulate in place
-            y.view(len(y), len(up)).addmm_(low_rank, up.T, alpha=self.scale)
-            return
-        for tokens in chunks(len(y)):
-            y[tokens].add_(F.linear(low_rank[tokens], up).unflatten(1, y.shape[1:]), alpha=self.scale)
-
-
-@dataclass(frozen=True)
-class LoraLinear:
-    """A layer with LoRAs beside it. Merging them would round most of a small one away, and could not be undone."""
-
-    base: Linear
-    updates: Sequence[tuple[int, LoraUpdate]]  # each with the part of the output that it changes
-    parts: OutputParts = ONE_PART
-
-    @property
-    def downs(self) -> list[Tensor] | None:
-        """The `down` matrix of each update, or None unless all of them take the layer's input through one."""
-        downs = [update.down for _, update in self.updates if update.down is not None and update.widen is None]
-        return downs if len(downs) == len(self.updates) else None
-
-    def project_down(self, x: Tensor) -> Sequence[Tensor]:
-        """Return each update's low-rank activations. One matmul serves them all, so that `x` is read once."""
-        downs = self.downs
-        if downs is None or len(downs) == 1:
-            return [update.project_down(x) for _, update in self.updates]
-        return F.linear(x, torch.cat([down.to(x.dtype) for down in downs])).split(list(map(len, downs)), dim=1)
-
-    def add_up_(self, y: Tensor, low_ranks: Sequence[Tensor]) -> Tensor:
-        parts = self.parts.split(y)
-        for (part, update), low_rank in zip(self.updates, low_ranks, strict=True):
-            update.add_up_(parts[part], low_rank)
-        return y
-
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.add_up_(self.base(x, out), self.project_down(x))
 
 
 @dataclass(frozen=True)

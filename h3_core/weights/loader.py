@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..ops.linear import ONE_PART, DenseLinear, FusedLinear, Linear, LoraLinear, LoraUpdate, OutputParts, SideBySide
+from ..ops.linear import ONE_PART, DenseLinear, FusedLinear, Linear, OutputParts, SideBySide
+from ..ops.lora import LoraLinear, Widen
 from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
 from .key_maps import FusedOrder
@@ -23,9 +24,6 @@ from .quant.formats import FORMATS
 from .quant.linear import QuantisedLinear
 from .quant.schemes import INT8, Scheme
 from .safetensors_file import Mapper
-
-# The width of a LoRA's input -> what leads there from the layer's own, if that is another.
-Widen = Callable[[int], Linear | None]
 
 
 class TensorSource(Protocol):
@@ -229,13 +227,11 @@ class Weights:
         widen: Widen | None = None,
     ) -> Linear:
         """Put the LoRAs of the layer `name` beside `base`, which holds these `units` of each of its parts."""
-        updates = []
-        for part in range(parts.count):
-            for update in self.patches.updates(self.prefix + name, part, parts.count, parts.unit, units, columns):
-                up = self._place_matrix(update.up)
-                down = None if update.down is None else self._place_matrix(update.down)
-                trained_inputs = (up if down is None else down).shape[-1]
-                updates.append((part, LoraUpdate(up, down, update.scale, widen(trained_inputs) if widen else None)))
+        updates = [
+            (part, update.placed(self._place_matrix, widen))
+            for part in range(parts.count)
+            for update in self.patches.updates(self.prefix + name, part, parts.count, parts.unit, units, columns)
+        ]
         return LoraLinear(base, updates, parts) if updates else base
 
     def linear(

@@ -14,7 +14,7 @@ from h3_core import CacheConfig, Lora
 from h3_core.architecture import Part
 from h3_core.cache.block_cache import StepCache
 from h3_core.model.dit import offloaded_blocks
-from h3_core.ops.linear import LoraLinear
+from h3_core.ops.lora import LoraLinear
 from h3_core.parallel.tensor_parallel import TPShard
 from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, OnDisk, Weights
@@ -139,7 +139,7 @@ def test_a_part_of_a_diagonal_lora_holds_only_its_own_ranks(checkpoint, tmp_path
     weights = Weights(
         OnDisk(checkpoint.components[Part.DIT]), CPU, torch.float32, patches=patches(checkpoint, Lora(path))
     )
-    assert [down.shape for down in weights.qkv("blocks.0.attn.qkv_proj", 64, 8, 32).layer.downs] == [(4, 64)] * 3
+    assert weights.qkv("blocks.0.attn.qkv_proj", 64, 8, 32).layer.joint_low_rank().ranks == [4] * 3
 
 
 def test_a_narrower_file_is_not_widened_on_the_device():

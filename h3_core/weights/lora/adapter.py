@@ -11,10 +11,10 @@ from typing import NamedTuple
 from ...architecture import DiTConfig
 from ...errors import H3Error
 from ..component import declared_order
-from ..key_maps import FusedOrder
 from ..safetensors_file import Header, Stored, file_stamp, read_header
 from ..variants import REF2VA, variant_from_name
 from .alpha import AlphaScaling
+from .changes import Change, FullChange, LowRankChange
 from .key_formats import UNSUPPORTED, Key, Role, parse_key
 from .pdd_heads import CarriedHeads, take_heads
 
@@ -35,16 +35,6 @@ class LoraAddress:
     alpha: float | None
     variant: str  # that of the transformer which it is applied to
     digest: str = ""
-
-
-@dataclass(frozen=True)
-class Change:
-    """What a LoRA adds to one tensor: `scale · up · down`, or `scale · up` if `up` is a full-size difference."""
-
-    up: Stored
-    down: Stored | None
-    scale: float
-    order: FusedOrder  # the order of the rows of `up`, if the layer is fused
 
 
 @dataclass(frozen=True)
@@ -74,7 +64,7 @@ class Adapter:
 
     def bytes_in(self, prefix: str) -> int:
         """Return the total size of the changes that `changes_in` lists."""
-        return sum(change.up.nbytes + (change.down.nbytes if change.down else 0) for change in self.changes_in(prefix))
+        return sum(stored.nbytes for change in self.changes_in(prefix) for stored in change.tensors)
 
 
 class _Entry(NamedTuple):
@@ -184,12 +174,13 @@ def _match_layers(
             elif problem := _why_it_does_not_fit(target, up, down, shapes[target], dit):
                 problems[key.layer_in_file] = problem
             else:
-                scale = address.strength
+                order = qkv_order if qkv_order and layer.endswith("qkv_proj") else key.order
+                change: Change = FullChange(difference=up, scale=address.strength, order=order)
                 if down:
                     alpha_tensor = entries[Role.ALPHA].stored if Role.ALPHA in entries else None
-                    scale *= scaling.scale(key, down.shape[0], alpha_tensor)
-                order = qkv_order if qkv_order and layer.endswith("qkv_proj") else key.order
-                changes.setdefault(target, []).append(Change(up, down, scale, order))
+                    scale = address.strength * scaling.scale(key, down.shape[0], alpha_tensor)
+                    change = LowRankChange(up=up, down=down, scale=scale, order=order)
+                changes.setdefault(target, []).append(change)
     if problems:
         names = sorted(problems)
         raise H3Error(f"{path} does not fit this transformer at {listed(names)}. {problems[names[0]]}.")
@@ -211,10 +202,9 @@ def _digest(changes: Mapping[str, list[Change]], pdd_heads: CarriedHeads | None)
             digest.update(up.first_bytes(64))
     for target in sorted(changes):
         for change in changes[target]:
-            digest.update(repr((target, change.up.shape, change.scale, change.order)).encode())
-            digest.update(change.up.first_bytes(64))
-            if change.down:
-                digest.update(change.down.first_bytes(64))
+            digest.update(repr((target, change.scale, change.order)).encode())
+            for stored in change.tensors:
+                digest.update(repr(stored.shape).encode() + stored.first_bytes(64))
     return digest.hexdigest()
 
 

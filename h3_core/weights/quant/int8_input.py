@@ -6,13 +6,13 @@ too, and their low-rank activations travel beside the codes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ...ops.linear import Linear, LoraLinear
+from ...ops.linear import Linear
+from ...ops.lora import JointLowRank, LoraLinear
 from ...ops.reference import Ops
 from ...parallel.layout import int8_packet_sections
 from .int8 import Int8Linear
@@ -23,51 +23,59 @@ class Int8Input:
     """Splits a linear layer in two: `pack` runs where the tokens are, and `project` where the weights are."""
 
     layer: Int8Linear
-    lora: LoraLinear | None
-    ranks: Sequence[int]  # of each of the LoRA's updates
+    lora: JointLowRank | None
 
     @staticmethod
     def of(layer: Linear) -> Int8Input | None:
         """Return None for a layer that does not round its input, or whose LoRA needs all of it."""
-        lora = layer if isinstance(layer, LoraLinear) else None
-        base = lora.base if lora else layer
-        downs = lora.downs if lora else []
-        if not isinstance(base, Int8Linear) or not base.takes_input_as_is or base.bias is not None or downs is None:
-            return None
-        return Int8Input(base, lora, [len(down) for down in downs])
+        lora = None
+        if isinstance(layer, LoraLinear):
+            lora = layer.joint_low_rank()
+            if lora is None:
+                return None
+            layer = layer.base
+        if isinstance(layer, Int8Linear) and layer.takes_input_as_is and layer.bias is None:
+            return Int8Input(layer, lora)
+        return None
+
+    @property
+    def _rank(self) -> int:
+        return sum(self.lora.ranks) if self.lora else 0
 
     def _sections(self, tokens: int, dtype: torch.dtype) -> tuple[int, int, int]:
-        return int8_packet_sections(tokens, self.layer.codes.shape[1], sum(self.ranks), dtype.itemsize)
+        return int8_packet_sections(tokens, self.layer.codes.shape[1], self._rank, dtype.itemsize)
 
     def packet_length(self, tokens: int, dtype: torch.dtype) -> int:
         return sum(self._sections(tokens, dtype))
 
-    def _views(self, packet: Tensor, tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
-        """Return the packet's codes, its scales, and each update's low-rank activations."""
-        codes, scales, low_ranks = packet.split(self._sections(tokens, dtype))
-        width, rank = self.layer.codes.shape[1], sum(self.ranks)
+    def _views(self, packet: Tensor, tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the packet's codes, its scales and its low-rank activations, without their padding."""
+        codes, scales, low_rank = packet.split(self._sections(tokens, dtype))
+        width = self.layer.codes.shape[1]
         return (
             codes[: tokens * width].view(tokens, width),
             scales.view(torch.float32)[:tokens, None],
-            low_ranks.view(dtype)[: tokens * rank].view(tokens, rank).split(list(self.ranks), dim=1) if rank else (),
+            low_rank.view(dtype)[: tokens * self._rank].view(tokens, self._rank),
         )
 
     def pack(self, h: Tensor, ops: Ops) -> Tensor:
         """Turn [tokens, inputs] into a flat int8 packet."""
         packet = h.new_empty(self.packet_length(len(h), h.dtype), dtype=torch.int8)
-        codes, scales, low_ranks = self._views(packet, len(h), h.dtype)
-        contents = *ops.quantise_int8(h, self.layer.scheme.group), *(self.lora.project_down(h) if self.lora else ())
-        for section, content in zip((codes, scales, *low_ranks), contents, strict=True):
-            section.copy_(content)
+        codes, scales, low_rank = self._views(packet, len(h), h.dtype)
+        quantised_codes, quantised_scales = ops.quantise_int8(h, self.layer.scheme.group)
+        codes.copy_(quantised_codes)
+        scales.copy_(quantised_scales)
+        if self.lora is not None:
+            low_rank.copy_(self.lora.project_down(h))
         return packet
 
     def project(self, packet: Tensor, out: Tensor, ops: Ops) -> None:
         """Write the layer's result for a packet's tokens to `out` [tokens, outputs]."""
-        codes, scales, low_ranks = self._views(packet, len(out), out.dtype)
+        codes, scales, low_rank = self._views(packet, len(out), out.dtype)
         if ops.int8_matmul is not None:
             out.copy_(ops.int8_matmul(codes, scales, self.layer.codes, self.layer.scale, out.dtype))
         else:  # The layer quantises the dequantised input again, which is lossless. It must not rotate it again.
             unrotated = replace(self.layer, scheme=replace(self.layer.scheme, group=1))
             unrotated(torch.mul(codes, scales, out=out.new_empty(codes.shape)), out)
         if self.lora is not None:
-            self.lora.add_up_(out, low_ranks)
+            self.lora.add_up_(out, low_rank)
