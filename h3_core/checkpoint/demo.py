@@ -88,13 +88,19 @@ def _write_json(path: Path, value: Any) -> None:
 def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
     from safetensors.numpy import save_file
 
-    random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
-    tensors = {}
-    for name, shape in needed_tensors(config, FusedOrder.INTERLEAVED, FusedOrder.STACKED, {}).items():
-        spread, centre = _uniform_range(name, shape)
-        tensors[prefix + name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
+    tensors = {prefix + name: values for name, values in random_weights(config, FusedOrder.INTERLEAVED).items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
+
+
+def random_weights(config: Config, qkv: FusedOrder) -> dict[str, np.ndarray]:
+    """Return seeded random values for every tensor of a network."""
+    random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
+    tensors = {}
+    for name, shape in needed_tensors(config, qkv, FusedOrder.STACKED, {}).items():
+        spread, centre = _uniform_range(name, shape)
+        tensors[name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
+    return tensors
 
 
 def _uniform_range(name: str, shape: tuple[int, ...]) -> tuple[float, float]:

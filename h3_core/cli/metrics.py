@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..clip import Clip
+from ..geometry import Latents
 
 MIN_SSIM = 0.97
 MIN_SPECTRUM_COSINE = 0.80
@@ -34,17 +35,19 @@ class Likeness:
 
 
 def compare(clip: Clip, reference: Clip) -> Likeness:
-    """Compare two clips. The latent error is the worse stream's: audio has too few tokens to show in a joint one."""
-    errors = torch.stack(
-        [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(clip.latents, reference.latents, strict=True)]
-    )
     loudness = clip.audio.norm() / reference.audio.norm()
     return Likeness(
-        float(errors.max()),
+        latent_error(clip.latents, reference.latents),
         ssim(clip.video, reference.video),
         spectrum_cosine(clip.audio, reference.audio),
         float(loudness),
     )
+
+
+def latent_error(latents: Latents, reference: Latents) -> float:
+    """Return the relative error of the worse stream. Audio has too few tokens to show in a joint figure."""
+    errors = [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(latents, reference, strict=True)]
+    return float(torch.stack(errors).max())
 
 
 def ssim(a: Tensor, b: Tensor) -> float:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -33,6 +33,7 @@ CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 UPLOAD_PROBE_BYTES = 2**26
 LIBRARY_BYTES = 2**28  # left outside torch's allocator, for kernels that libraries load at their first use
 
+T = TypeVar("T")
 SideStream = Callable[[], AbstractContextManager[None]]
 Fence = Callable[[], None]  # makes the work that the calling thread queues next wait for some copies
 Copies = Sequence[tuple[Tensor, Tensor]]  # (target, source)
@@ -95,6 +96,7 @@ class DeviceFacts:
     int8: bool = False  # it has comfy-kitchen's int8 kernels
     int8_tops: float | None = None  # of its int8 matmul, which may also be a vendor's
     memory_rate: float | None = None  # bytes a second that an accelerator's kernels read and write
+    quant_kernels: tuple[str, ...] = ()  # the names of its QuantKernels
 
 
 def _family_of(name: str) -> str:
@@ -278,6 +280,14 @@ class Device:
         self.copy_both_ways([], arriving)
         return lambda: None
 
+    def timed(self, work: Callable[[], T]) -> tuple[float, T]:
+        """Run `work` once, and return its result with the seconds until the device has finished it."""
+        self.synchronize()
+        start = time.perf_counter()
+        result = work()
+        self.synchronize()
+        return time.perf_counter() - start, result
+
     def seconds(self, work: Callable[[], object]) -> float:
         return self.race([work])[0]
 
@@ -286,11 +296,7 @@ class Device:
         least = [math.inf] * len(works)
         for _ in range(8):
             for index, work in enumerate(works):
-                self.synchronize()
-                start = time.perf_counter()
-                work()
-                self.synchronize()
-                least[index] = min(least[index], time.perf_counter() - start)
+                least[index] = min(least[index], self.timed(work)[0])
         return least
 
     def _measure_tflops(self, dtype: torch.dtype) -> float:
@@ -341,6 +347,7 @@ class Accelerator(Device):
             peers=tuple(f"{self.torch.type}:{index}" for index in peers),
             upload=upload,
             int8=QuantKernels.INT8 in self.quant_kernels,
+            quant_kernels=tuple(name for name, flag in QuantKernels.__members__.items() if flag & self.quant_kernels),
             capacity=int(self._api.mem_get_info(self.torch.index)[1]),
         )
 

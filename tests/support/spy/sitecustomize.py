@@ -55,7 +55,7 @@ def watch(module, name, folder):
         if action == "misroute" and arguments[0].dtype is sys.modules["torch"].bfloat16:
             result.wait()
             received, first = arguments[0], arguments[2][0]  # the first peer's packet lands last, or its rows do
-            received.copy_(received.roll(-first or len(received) // 2))
+            received.copy_(received.roll(-first if 0 < first < len(received) else len(received) // 2))
         return result
 
     setattr(module, name, call)
