@@ -1,4 +1,4 @@
-"""H3: encode, sample, decode."""
+"""`H3`, the public class: it encodes a prompt, samples latents and decodes them to a clip."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -22,11 +22,11 @@ from .checkpoint import demo
 from .checkpoint.checkpoint import Checkpoint, PathLike, as_path, open_checkpoint
 from .checkpoint.loras import Lora
 from .clip import Clip
-from .engine import vae_calls
 from .engine.encode import Encoder
 from .engine.execution import ExecutionConfig
 from .engine.params import ResolvedParams, SamplingParams, resolve_params
 from .engine.session import Session
+from .engine.stages import Stages
 from .engine.workload import ModelSummary, RunSummary
 from .errors import H3Error
 from .geometry import ClipShape, Latents
@@ -36,7 +36,7 @@ from .model.conditioning import Conditioning
 from .model.packing import latents_to_tokens
 from .model.text_encoder.tokenizer import check_prompt
 from .planner.search import ParallelConfig
-from .pool.pool import Pool, Workers
+from .pool.pool import Pool
 from .runtime.devices import vendor_of
 from .runtime.memory import Budget, budgets
 from .sampling import samplers
@@ -47,15 +47,30 @@ from .sampling.step_output import StepOutput
 log = logging.getLogger("h3_pool")
 
 
-class H3:
-    """A model on a pool. `load` and `generate` are the whole job; the nodes call the stages between them."""
+@dataclass(frozen=True)
+class ModelFiles:
+    """Where a model's files are, and what their headers cannot tell."""
+
+    model: PathLike
+    parts: dict[Part, PathLike | None]
+    tokenizer: PathLike | None = None
+    variant: str = "auto"
+    qkv_layout: str = "auto"
+    head_layout: str = "auto"
+    spare_tokenizer: Path | None = None  # for a text encoder that has none beside it
+
+
+class H3(Stages):
+    """A model on a pool. `load` and `generate` are the whole job, and the nodes call the stages between them."""
 
     def __init__(self, checkpoint: Checkpoint, pool: Pool, execution: ExecutionConfig, progress: bool = True) -> None:
         execution.check(pool.devices, checkpoint.dit)
         if checkpoint.recipe.sparse:
             execution.check_sparse(len(pool.devices), checkpoint.dit, checkpoint.recipe.source)
-        self.checkpoint, self.pool, self.execution, self._progress = checkpoint, pool, execution, progress
-        self.encode = Encoder(checkpoint, pool, execution)
+        super().__init__(checkpoint, pool, execution)
+        self._progress = progress
+        # It gets stages of its own: a cycle through `self` would delay the end of a dropped H3's workers.
+        self.encode = Encoder(Stages(checkpoint, pool, execution))
 
     @classmethod
     def load(
@@ -94,11 +109,29 @@ class H3:
         pool = Pool(devices, transport, listen, secret)
         given = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
         try:
-            found = open_checkpoint(locate(model, pool), given, tokenizer, variant, qkv_layout, head_layout=head_layout)
-            return cls(found, pool, execution, progress)
+            files = ModelFiles(model, given, tokenizer, variant, qkv_layout, head_layout)
+            return cls.on_pool(pool, files, execution, progress)
         except BaseException:
             pool.close()
             raise
+
+    @classmethod
+    def on_pool(cls, pool: Pool, files: ModelFiles, execution: ExecutionConfig, progress: bool = True) -> H3:
+        """Open a model on a pool that may already be running, and may have served other models."""
+        model = files.model
+        if model == demo.NAME:  # it is written to the pool's own folder, and goes with it
+            log.warning(demo.NOTICE)
+            model = demo.build(pool.scratch)
+        checkpoint = open_checkpoint(
+            model,
+            files.parts,
+            files.tokenizer,
+            files.variant,
+            files.qkv_layout,
+            files.spare_tokenizer,
+            files.head_layout,
+        )
+        return cls(checkpoint, pool, execution, progress)
 
     def close(self) -> None:
         """End the workers and free their memory."""
@@ -148,7 +181,7 @@ class H3:
         check_prompt(prompt)
         target = None if output is None else output_path(as_path("output", output))
         size: dict[str, Any] = {"width": width, "height": height, "frames": frames, "seconds": seconds}
-        scene = prepare_inputs(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
+        inputs = prepare_inputs(conditions, **size, aspect_ratio=aspect_ratio, short_edge=short_edge)
         request = SamplingParams(
             seed=seed,
             steps=steps,
@@ -163,12 +196,13 @@ class H3:
             loras=loras,
             cache=cache,
         )
-        shape, sampling = scene.shape, self.sampling(request, bool(scene.references))
+        shape = inputs.shape
+        sampling = self.sampling(request, bool(inputs.references))
         start = initial_noise(self.checkpoint.dit, shape, sampling.seed, noise)
         for part in Part:
             self.checkpoint.need(part)
 
-        def tell(step: StepOutput) -> None:
+        def report_step(step: StepOutput) -> None:
             if on_step is not None:
                 on_step(step.index, step.latents())
 
@@ -176,8 +210,8 @@ class H3:
         with _timed(timings, "start"):
             self.prepare(shape)
         with _timed(timings, "encode"):
-            conditioning = self.encode(prompt, scene.keyframes, scene.references)
-        latents, report = self.sample(conditioning, shape, sampling, start, tell)
+            conditioning = self.encode(prompt, inputs.keyframes, inputs.references)
+        latents, report = self.sample(conditioning, shape, sampling, start, report_step)
         return self.finish(latents, report | {"seconds": timings | report["seconds"]}, target)
 
     def finish(self, latents: Latents, report: dict[str, Any], target: Path | None = None) -> Clip:
@@ -202,14 +236,17 @@ class H3:
             self.pool.run_with_restarts(lambda workers: self.execution.plan(workers, model, run))
 
     def sampling(self, request: SamplingParams, references: bool = False) -> ResolvedParams:
-        """A run with `references` takes the folder's other transformer, if it has one."""
+        """Check a run's settings and fill in its defaults.
+
+        A run with `references` takes the folder's other transformer, if it has one.
+        """
         other = self.checkpoint.for_references
         checkpoint = other() if references and other else self.checkpoint
         devices = self.pool.devices
         return resolve_params(request, checkpoint, self.execution, len(devices), vendor_of(devices[0]))
 
     def session(self, sampling: ResolvedParams) -> Session:
-        """For a sampler that is not ours."""
+        """Return a run of the DiT for a sampler that is not ours, which then asks for each prediction."""
         return Session(self.pool, self.execution, sampling)
 
     def sample(
@@ -221,7 +258,7 @@ class H3:
         on_step: Callable[[StepOutput], None] = lambda step: None,
         source: Source | None = None,
     ) -> tuple[Latents, dict[str, Any]]:
-        """The latents at the schedule's last sigma, and the run's report."""
+        """Run the sampling loop. Returns the latents at the schedule's last sigma, and the run's report."""
         schedule, dit = sampling.schedule, sampling.checkpoint.dit
         tokens = latents_to_tokens(initial_noise(dit, shape, sampling.seed, noise))
         if source is not None:
@@ -247,7 +284,7 @@ class H3:
     def decode(
         self, latents: Latents, on_frames: Callable[[int, int], None] = lambda done, total: None
     ) -> tuple[Tensor, Tensor]:
-        """Frames [T, H, W, 3] and sound [2, N]."""
+        """Decode both streams, to frames [T, H, W, 3] and sound [2, N]. `on_frames` gets the progress in frames."""
         return self._decode(latents, on_frames, None)[:2]
 
     def _decode(
@@ -255,36 +292,19 @@ class H3:
     ) -> tuple[Tensor, Tensor, Mp4Writer | None]:
         shape = ClipShape.of(latents)
         self._check_channels(latents, shape)
-        video_vae, audio_vae = (self.checkpoint.need(part).address for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
-        video, audio = (x.detach().to("cpu", torch.float32) for x in latents)
+        for part in (Part.VIDEO_VAE, Part.AUDIO_VAE):
+            self.checkpoint.need(part)
+        with self.pool.stage("decode", shape.frames):
+            audio = self.decode_audio(latents.audio)
+            writer = Mp4Writer(target, audio, (shape.frames, shape.height, shape.width)) if target else None
 
-        def attempt(workers: Workers) -> tuple[Tensor, Tensor, Mp4Writer | None]:
-            self.execution.allot(workers)
-            dtype, sound = (
-                self.execution.decoder_precision(workers),
-                vae_calls.decode_audio(workers.group, audio_vae, audio),
-            )
-            writer = Mp4Writer(target, sound, (shape.frames, shape.height, shape.width)) if target else None
-
-            def tell(frames: Tensor, done: int) -> None:
+            def take_frames(frames: Tensor, done: int) -> None:
                 if writer is not None:
                     writer.add(frames)
-                self.pool.activity.advance(done)
                 on_frames(done, shape.frames)
 
             with writer or nullcontext():
-                return vae_calls.decode_video(workers.group, video_vae, dtype, video, shape, tell), sound, writer
-
-        with self.pool.stage("decode", shape.frames):
-            return self.pool.run_with_restarts(attempt)
-
-
-def locate(model: PathLike, pool: Pool) -> PathLike:
-    """The demo is built in the pool's own folder, and goes with it."""
-    if model != demo.NAME:
-        return model
-    log.warning(demo.NOTICE)
-    return demo.build(pool.scratch)
+                return self.decode_video(latents.video, take_frames), audio, writer
 
 
 @contextmanager

@@ -62,15 +62,21 @@ def stop_rare_pools(opened_pools):
 
 
 @pytest.fixture(scope="session")
-def diffusers_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("diffusers")
+def built_reference(tmp_path_factory):
+    from support import reference
+
+    folder = tmp_path_factory.mktemp("diffusers")
+    return reference.build(folder), folder
 
 
 @pytest.fixture(scope="session")
-def pipeline(diffusers_folder):
-    from support import reference
+def pipeline(built_reference):
+    return built_reference[0]
 
-    return reference.build(diffusers_folder)
+
+@pytest.fixture(scope="session")
+def diffusers_folder(built_reference):
+    return built_reference[1]
 
 
 @pytest.fixture(scope="session")

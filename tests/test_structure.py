@@ -64,6 +64,12 @@ def test_the_caller_never_imports_worker_code_and_only_a_worker_knows_the_cpu_ke
     assert {pair for pair in folders_imported() if pair[1] in ("worker", "cpu_kernels")} == {("worker", "cpu_kernels")}
 
 
+def test_the_nodes_compute_only_through_the_methods_of_h3():
+    behind_h3 = r"h3_core\.(rpc|worker|ops|engine\.(encode|stages|vae_calls|dit_run)|checkpoint\.checkpoint)\b"
+    sources = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "nodes").rglob("*.py")}
+    assert not [name for name, source in sources.items() if re.search(behind_h3, source)]
+
+
 def test_the_architecture_page_maps_every_folder_and_few_modules_lie_loose():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     folders = {path.parent.relative_to(ROOT) for path in CORE + sorted((ROOT / "nodes").rglob("*.py"))}
@@ -90,7 +96,7 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
 def test_only_the_device_interface_names_a_vendors_api():
     naming = [
         path.name
-        for path in CORE + sorted((ROOT / "nodes").glob("*.py"))
+        for path in CORE + sorted((ROOT / "nodes").rglob("*.py"))
         if re.search(r"cuda|torch\.npu|\"npu", path.read_text(encoding="utf-8"))
     ]
     assert naming == ["devices.py"]

@@ -7,17 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ..architecture import Part
-from ..checkpoint.checkpoint import Checkpoint
 from ..geometry import CHUNK_FRAMES, FPS, TAIL_FRAMES
 from ..inputs.references import PreparedReference
 from ..model.conditioning import Conditioning, KeyframeLatent, ReferenceLatent
 from ..model.text_encoder.tokenizer import check_prompt
 from ..model.text_encoder.vision_inputs import SHOWN_FPS
-from ..pool.pool import Pool, Workers
-from ..rpc import requests
-from . import vae_calls
-from .dit_run import finite
-from .execution import ExecutionConfig
+from .stages import Stages
 
 REMEMBERED_PROMPTS = 8
 REMEMBERED_LATENTS = 16  # so that a new prompt does not encode its references again
@@ -26,10 +21,8 @@ REMEMBERED_LATENTS = 16  # so that a new prompt does not encode its references a
 class Encoder:
     """Turns a prompt and its conditions into a `Conditioning`. Recent results are cached, so do not modify one."""
 
-    def __init__(self, checkpoint: Checkpoint, pool: Pool, execution: ExecutionConfig) -> None:
-        self._checkpoint = checkpoint
-        self._pool = pool
-        self._execution = execution
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
         # In both caches, the entry that was used last comes last.
         self._prompts: dict[tuple[object, ...], Conditioning] = {}
         self._latents: dict[object, Tensor] = {}
@@ -37,7 +30,7 @@ class Encoder:
     def __call__(
         self, prompt: str, keyframes: dict[int, Tensor], references: Sequence[PreparedReference] = ()
     ) -> Conditioning:
-        with self._pool.stage("encode"):
+        with self._stages.pool.stage("encode"):
             return self._conditioning(prompt, keyframes, references)
 
     def _conditioning(
@@ -49,7 +42,7 @@ class Encoder:
         digests = {id(x): _digest(x) for x in media}
         key = check_prompt(prompt), *keyframes, *(digests[id(x)] for x in media)
         for part in (Part.TEXT_ENCODER, *{_vae_of(x) for x in media if x is not None}):
-            self._checkpoint.need(part)  # so that a missing file is reported before any work is done
+            self._stages.checkpoint.need(part)  # so that a missing file is reported before any work is done
 
         def latents_of(x: Tensor | None) -> Tensor | None:
             return None if x is None else self._encode_media(x, digests[id(x)])
@@ -59,7 +52,7 @@ class Encoder:
             # The Ref2VA model knows labels only for references. So when there are any, the text encoder does not see
             # the keyframes, which then condition the clip through their latents alone.
             shown = _shown_to_text_encoder(references) if references else list(keyframes.values())
-            text, tags = self._encode_text(prompt, shown)
+            text, tags = self._stages.encode_prompt(prompt, shown)
             conditioning = Conditioning(
                 text,
                 tags,
@@ -72,34 +65,13 @@ class Encoder:
         _remember(self._prompts, key, conditioning, REMEMBERED_PROMPTS)
         return conditioning
 
-    def _encode_text(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
-        """Return the text encoder's states, and each token's modality."""
-        encoder = self._checkpoint.need(Part.TEXT_ENCODER)
-
-        def encode(workers: Workers) -> tuple[Tensor, Tensor]:
-            self._execution.allot(workers)
-            dtype = self._execution.precision(workers, encoder.dtype)
-            tokenizer = str(self._checkpoint.tokenizer)
-            return workers.group.call_first(
-                requests.EncodeText(encoder.address, tokenizer, dtype, prompt, tuple(shown))
-            )
-
-        text, tags = self._pool.run_with_restarts(encode)
-        return finite(text, "text encoder"), tags
-
     def _encode_media(self, x: Tensor, digest: object) -> Tensor:
         """Return the latents of a waveform [2, N], a picture [H, W, 3] or a video [T, H, W, 3]."""
         if (latents := self._latents.pop(digest, None)) is None:
-            vae = self._checkpoint.need(_vae_of(x))
-
-            def encode(workers: Workers) -> Tensor:
-                self._execution.allot(workers)
-                if vae.part is Part.AUDIO_VAE:
-                    return vae_calls.encode_audio(workers.group, vae.address, x)
-                frames = x[None] if x.ndim == 3 else _whole_chunks(x)
-                return vae_calls.encode_video(workers.group, vae, self._execution.decoder_precision(workers), frames)
-
-            latents = self._pool.run_with_restarts(encode)
+            if _vae_of(x) is Part.AUDIO_VAE:
+                latents = self._stages.encode_audio(x)
+            else:
+                latents = self._stages.encode_video(x[None] if x.ndim == 3 else _whole_chunks(x))
         _remember(self._latents, digest, latents, REMEMBERED_LATENTS)
         return latents
 

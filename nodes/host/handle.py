@@ -7,10 +7,9 @@ import comfy.model_management
 from ...h3_core.architecture import Part
 from ...h3_core.attention.sparse.config import SparseConfig
 from ...h3_core.cache.config import CacheConfig
-from ...h3_core.checkpoint.checkpoint import open_checkpoint
 from ...h3_core.checkpoint.loras import Lora
 from ...h3_core.engine.execution import ExecutionConfig
-from ...h3_core.pipeline import H3, locate
+from ...h3_core.pipeline import H3, ModelFiles
 from ...h3_core.pool.pool import Pool
 from .memory import ComfyMemoryProxy
 from .model_files import Stamp, host_tokenizer
@@ -66,16 +65,15 @@ def _warmed(handle: Handle) -> _Warm:
             handle.devices, handle.transport, poll=comfy.model_management.throw_exception_if_processing_interrupted
         )
         memory_proxy = ComfyMemoryProxy(pool)
-    checkpoint = open_checkpoint(
-        locate(handle.model, pool),
-        dict(handle.parts),
-        None,
-        handle.variant,
-        handle.qkv_layout,
-        spare_tokenizer=host_tokenizer(),
+    files = ModelFiles(
+        model=handle.model,
+        parts=dict(handle.parts),
+        variant=handle.variant,
+        qkv_layout=handle.qkv_layout,
         head_layout=handle.head_layout,
+        spare_tokenizer=host_tokenizer(),
     )
-    h3 = H3(checkpoint, pool, handle.execution)
+    h3 = H3.on_pool(pool, files, handle.execution)
     if _warm is not None and _warm.h3.pool is not pool:
         _warm.h3.close()
     _warm = _Warm(handle, h3, memory_proxy)
