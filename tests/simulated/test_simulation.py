@@ -88,6 +88,23 @@ def read_what_another_thread_fetches(ordered):
     x.sum()
 
 
+def free_what_another_thread_downloads(ordered):
+    import threading
+
+    x, side = torch.ones(2**22, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+
+    def download(x):
+        with torch.cuda.stream(side):
+            torch.empty(2**22, pin_memory=True).copy_(x, non_blocking=not ordered)
+
+    sender = threading.Thread(target=download, args=(x,))
+    sender.start()
+    sender.join()
+    del x
+    torch.zeros(2**22, device="cuda")
+
+
 def write_columns_from_two_streams(ordered):
     x = torch.empty(100, 64, device="cuda")
     x[:, :32].fill_(1)
@@ -102,6 +119,7 @@ def write_columns_from_two_streams(ordered):
         (free_what_another_stream_reads, ("sum reads", "zero_ writes")),
         (refill_a_slot_during_its_upload, ("copy_ reads", "copy_ writes")),
         (read_what_another_thread_fetches, ("copy_ writes", "sum reads")),
+        (free_what_another_thread_downloads, ("copy_ reads", "zero_ writes")),
         (write_columns_from_two_streams, ("fill_ writes", "zero_ writes")),
     ],
 )

@@ -18,7 +18,8 @@ class Block:
     address: int
     size: int
     pool: tuple  # a block returns to the stream that allocated it, and small blocks stay apart
-    freed_at: dict = field(default_factory=dict)  # for each thread that freed a part of it, that thread's step
+    freed_at: dict = field(default_factory=dict)  # where each thread that had used a part of it was by then
+    threads: set = field(default_factory=set)  # that have queued work on it
     other_streams: set = field(default_factory=set)  # from Tensor.record_stream
 
 
@@ -69,8 +70,12 @@ class Allocator:
             return block
 
     def free(self, block):
-        """The garbage collector calls this at any moment, even inside `allocate`, so it only takes note."""
-        block.freed_at = {threading.get_ident(): CURRENT.step}
+        """The garbage collector calls this at any moment, even inside `allocate`, so it only takes note.
+
+        Every thread has let go of the tensor by now, so whatever they waited for until now comes before its reuse.
+        """
+        threads = block.threads | {threading.get_ident()}
+        block.freed_at = {thread: RECORDER.latest_step.get(thread) for thread in threads}
         self._dropped.append(block)
 
     def empty_cache(self):

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -114,6 +115,7 @@ def _access(tensor, writes, name):
         space, start = pinned_place(tensor)
         return Access(space, start, start + span, pitch, width, writes)
     buffer, start = buffer_of(tensor), tensor.data_ptr()
+    buffer.block.threads.add(threading.get_ident())
     written = buffer.written or range(start, start)
     if writes:
         buffer.written = range(min(written.start, start), max(written.stop, start + span))

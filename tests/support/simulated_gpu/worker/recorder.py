@@ -21,6 +21,7 @@ class Recorder:
     def __init__(self):
         self.card = 0
         self.clock = 0.0  # the estimated seconds of all work so far, which is what the worker sees when it times any
+        self.latest_step = {}  # of each thread
         self._numbers = itertools.count()
         self._unsaved = []
         self._saving = threading.Lock()
@@ -33,8 +34,9 @@ class Recorder:
         return name
 
     def on_thread(self, after=(), **details):
-        CURRENT.step = self.add(("thread", threading.get_ident()), after, **details)
-        return CURRENT.step
+        thread = threading.get_ident()
+        self.latest_step[thread] = self.add(("thread", thread), after, **details)
+        return self.latest_step[thread]
 
     def save(self):
         with self._saving, Path(_settings["folder"], f"{_PID}.record").open("ab") as file:
@@ -94,7 +96,6 @@ class Event:
 
 class _Current(threading.local):
     stream = Stream()  # every thread starts on the default stream
-    step = None  # the thread's latest
     backend = None  # is set while a call is in a fallback that consists of ordinary kernels
 
 
