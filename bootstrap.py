@@ -3,6 +3,7 @@
 python bootstrap.py clip [flags of h3-pool generate]    without flags, the demo model, whose clips are noise
 python bootstrap.py download [flags]                    the real weights, into models; it asks first
 python bootstrap.py test [flags of pytest]              without flags, ruff and mypy too; needs Python 3.11
+python bootstrap.py quick [flags of pytest]             ruff, mypy and the tests in tests/quick.txt
 """
 
 import hashlib
@@ -143,6 +144,13 @@ def test(arguments: list[str]) -> None:
     python("-m", "pytest", *arguments, cwd=ROOT)
 
 
+def quick(arguments: list[str]) -> None:
+    """Run the tests that need no ComfyUI server, no browser and no more than two workers at a time."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    test(["@tests/quick.txt", *arguments])
+    check_source()
+
+
 def download(arguments: list[str]) -> None:
     install(".")
     python("-m", "h3_core", "download", *arguments)
@@ -155,7 +163,9 @@ def clip(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    command = {"clip": clip, "download": download, "test": test}.get(sys.argv[1] if sys.argv[1:] else "")
+    command = {"clip": clip, "download": download, "test": test, "quick": quick}.get(
+        sys.argv[1] if sys.argv[1:] else ""
+    )
     if command is None:
         sys.exit(__doc__)
     command(sys.argv[2:])

@@ -21,10 +21,10 @@ def call(url: str, body: object = None) -> bytes:
 
 
 def set_input(workflow: dict[str, Any], names: tuple[str, ...], value: object) -> None:
-    found = [(node["inputs"], name) for node in workflow.values() for name in names if name in node["inputs"]]
-    if not found:
+    matches = [(node["inputs"], name) for node in workflow.values() for name in names if name in node["inputs"]]
+    if not matches:
         sys.exit(f"No node of this workflow has a {names[0]}. Leave --{names[0]} out.")
-    for inputs, name in found:
+    for inputs, name in matches:
         inputs[name] = value
 
 

@@ -147,7 +147,7 @@ def test_any_mix_of_keyframes_guides_references_and_masks_packs_consistently(cha
         found = torch.full((given.tokens(shape),), math.nan)
         for rows in (range(cut), range(cut, len(packing))):
             for run in packing.runs(rows):
-                found[rows.start : rows.stop][run.tokens] = times[run.level]
+                found[rows.start : rows.stop][run.tokens] = times[run.timestep]
         assert torch.allclose(found, expected) and len(packing.positions) == len(found)
 
 

@@ -93,13 +93,25 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
             ), (path, name)
 
 
-def test_only_the_device_interface_names_a_vendors_api():
-    naming = [
-        path.name
-        for path in CORE + sorted((ROOT / "nodes").rglob("*.py"))
-        if re.search(r"cuda|torch\.npu|\"npu", path.read_text(encoding="utf-8"))
-    ]
-    assert naming == ["devices.py"]
+def test_only_the_device_interface_and_a_vendors_own_kernels_name_its_api():
+    def naming(pattern):
+        sources = CORE + sorted((ROOT / "nodes").rglob("*.py"))
+        return {path.relative_to(ROOT).as_posix() for path in sources if re.search(pattern, path.read_text("utf-8"))}
+
+    assert naming(r"cuda|torch\.npu|\"npu") == {"h3_core/runtime/devices.py"}
+    assert all(name.startswith("h3_core/cpu_kernels/") for name in naming("mkldnn"))
+    assert naming(r"\bnpu_\w+\(|\.npu_\w+") == {
+        "h3_core/attention/backends/ascend.py",
+        "h3_core/ops/ascend_ops.py",
+        "h3_core/weights/quant/int8.py",
+    }
+
+
+def test_the_quick_subset_names_tests_that_exist():
+    for line in (ROOT / "tests" / "quick.txt").read_text(encoding="utf-8").splitlines():
+        path, _, function = line.partition("::")
+        assert (ROOT / path).exists(), line
+        assert not function or f"def {function}(" in (ROOT / path).read_text(encoding="utf-8"), line
 
 
 def test_requirements_are_comfyuis_own_without_torch():

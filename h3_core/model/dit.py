@@ -165,9 +165,9 @@ class DiT:
         head = ctx.position.step if self._has_pdd_heads else 0
         projections = {Modality.VIDEO: self.video_out[head], Modality.AUDIO: self.audio_out[head]}
         velocities = {Modality.VIDEO: [video[:0]], Modality.AUDIO: [audio[:0]]}  # a rank may have none of a stream
-        for tokens, level, modality in ctx.adaln_index.runs:
+        for tokens, timestep, modality in ctx.adaln_index.runs:
             if tokens.start >= len(ctx.conditions):
-                shift, scale = modulation.final[level].unbind(-2)
+                shift, scale = modulation.final[timestep].unbind(-2)
                 h = torch.addcmul(shift, self.final_norm(x[tokens]), scale).float()
                 velocities[Modality(modality)].append(projections[Modality(modality)](h))
         return torch.cat(velocities[Modality.VIDEO]), torch.cat(velocities[Modality.AUDIO])

@@ -12,7 +12,7 @@ class AdaLNRun(NamedTuple):
     """Consecutive tokens of one modality. They share a timestep, except under a mask, where each has its own."""
 
     tokens: slice
-    level: int | Tensor  # which of the step's timesteps
+    timestep: int | Tensor  # which of the step's timesteps
     modality: int
 
 
@@ -21,14 +21,16 @@ class AdaLNIndex:
     """Each token's timestep and modality: as runs of tokens for plain torch, and token by token for a kernel."""
 
     runs: Sequence[AdaLNRun]
-    index: Tensor  # [tokens, (level, modality)]
+    index: Tensor  # [tokens, (timestep, modality)]
 
     @staticmethod
     def of(runs: Sequence[AdaLNRun], device: torch.device) -> "AdaLNIndex":
         index = torch.empty(runs[-1].tokens.stop if runs else 0, 2, dtype=torch.int32)
-        for tokens, level, modality in runs:
-            index[tokens, 0], index[tokens, 1] = level, modality
-        placed = [run if isinstance(run.level, int) else run._replace(level=run.level.to(device)) for run in runs]
+        for tokens, timestep, modality in runs:
+            index[tokens, 0], index[tokens, 1] = timestep, modality
+        placed = [
+            run if isinstance(run.timestep, int) else run._replace(timestep=run.timestep.to(device)) for run in runs
+        ]
         return AdaLNIndex(placed, index.to(device))
 
     def __getitem__(self, tokens: slice) -> "AdaLNIndex":
@@ -37,8 +39,8 @@ class AdaLNIndex:
         for run in self.runs:
             start, stop = max(run.tokens.start, tokens.start), min(run.tokens.stop, tokens.stop)
             if start < stop:
-                level = run.level
-                if not isinstance(level, int):
-                    level = level[start - run.tokens.start : stop - run.tokens.start]
-                runs.append(AdaLNRun(slice(start - tokens.start, stop - tokens.start), level, run.modality))
+                timestep = run.timestep
+                if not isinstance(timestep, int):
+                    timestep = timestep[start - run.tokens.start : stop - run.tokens.start]
+                runs.append(AdaLNRun(slice(start - tokens.start, stop - tokens.start), timestep, run.modality))
         return AdaLNIndex(runs, self.index[tokens])

@@ -22,16 +22,16 @@ def rms_modulate(x: Tensor, weight: Tensor, eps: float, modulation: Tensor, adal
 
 
 def modulate_(h: Tensor, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
-    for tokens, level, modality in adaln_index.runs:
-        shift, scale = modulation[level, modality, 0], modulation[level, modality, 1]
+    for tokens, timestep, modality in adaln_index.runs:
+        shift, scale = modulation[timestep, modality, 0], modulation[timestep, modality, 1]
         torch.addcmul(shift, h[tokens], scale, out=h[tokens])
     return h
 
 
 def gated_add_(x: Tensor, h: Tensor, modulation: Tensor, adaln_index: AdaLNIndex) -> Tensor:
     """Add `gate · h` to `x`, in place."""
-    for tokens, level, modality in adaln_index.runs:
-        x[tokens].addcmul_(h[tokens], modulation[level, modality, 2])
+    for tokens, timestep, modality in adaln_index.runs:
+        x[tokens].addcmul_(h[tokens], modulation[timestep, modality, 2])
     return x
 
 

@@ -22,7 +22,7 @@ def _rms_modulate(
     weight: tl.tensor,
     table: tl.tensor,
     index: tl.tensor,
-    per_level: tl.tensor,
+    per_timestep: tl.tensor,
     per_modality: tl.tensor,
     per_kind: tl.tensor,
     width: tl.tensor,
@@ -33,7 +33,9 @@ def _rms_modulate(
     inside = columns < width
     values = tl.load(x + token * width + columns, inside, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    shift = table + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
+    shift = (
+        table + tl.load(index + 2 * token).to(tl.int64) * per_timestep + tl.load(index + 2 * token + 1) * per_modality
+    )
     values *= tl.load(weight + columns, inside).to(tl.float32)
     values *= tl.load(shift + per_kind + columns, inside).to(tl.float32)
     tl.store(out + token * width + columns, values + tl.load(shift + columns, inside).to(tl.float32), inside)
@@ -45,14 +47,16 @@ def _gated_add(
     h: tl.tensor,
     gates: tl.tensor,
     index: tl.tensor,
-    per_level: tl.tensor,
+    per_timestep: tl.tensor,
     per_modality: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, here = columns < width, token * width + columns
-    gate = gates + tl.load(index + 2 * token).to(tl.int64) * per_level + tl.load(index + 2 * token + 1) * per_modality
+    gate = (
+        gates + tl.load(index + 2 * token).to(tl.int64) * per_timestep + tl.load(index + 2 * token + 1) * per_modality
+    )
     change = tl.load(h + here, inside).to(tl.float32) * tl.load(gate + columns, inside).to(tl.float32)
     tl.store(x + here, tl.load(x + here, inside).to(tl.float32) + change, inside)
 

@@ -28,14 +28,16 @@ def start_worker(
     index: int,
     scratch: Path,
     library: dict[str, list[str]],
-    mailbox: int | str | None = None,
+    shm_handle: int | str | None = None,
 ) -> subprocess.Popen[bytes]:
     """Start the worker for `devices[index]`. `devices` are all of this machine's, which share its CPU threads."""
     threads = max(1, torch.get_num_threads() // len(devices))
-    args = WorkerArgs(rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, mailbox)
+    args = WorkerArgs(
+        rendezvous, machine, index, devices[index], threads, os.getpid(), str(scratch), library, shm_handle
+    )
     flags = ["-s"] if sys.flags.no_user_site else []  # portable ComfyUI runs Python with this flag
     command = [sys.executable, *flags, str(BOOT_SCRIPT)]
-    inherited = [mailbox] if isinstance(mailbox, int) else []
+    inherited = [shm_handle] if isinstance(shm_handle, int) else []
     environment = worker_environment(os.environ, devices[index])
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=inherited)
     assert process.stdin is not None

@@ -22,7 +22,7 @@ class WorkerArgs:
     parent: int
     scratch: str
     library: dict[str, list[str]]  # for each part, where else this machine may keep its files
-    mailbox: int | str | None
+    shm_handle: int | str | None
 
     @staticmethod
     def parse(text: bytes) -> "WorkerArgs":

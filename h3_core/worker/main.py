@@ -47,8 +47,8 @@ def main() -> None:
         cpu_kernels.register()
     threading.Thread(target=_watch_parent, args=(args,), daemon=True).start()
     channel = _connect(args)
-    if args.mailbox is not None:
-        channel.inbox, channel.outbox = shm_buffer.open_pair(args.mailbox)
+    if args.shm_handle is not None:
+        channel.inbox, channel.outbox = shm_buffer.open_pair(args.shm_handle)
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, calls), daemon=True).start()
     handlers = Handlers(args, address=channel.connection.getsockname()[0])
