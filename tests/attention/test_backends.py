@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -96,6 +97,41 @@ def test_a_clearly_faster_kernel_wins_unless_the_pool_began_with_another(
         module(monkeypatch, name, flash_attn_func=function)
     kernel, _ = registry.choose("auto", posing(Vendor.NVIDIA, 9, seconds), BF16, 32, True, earlier)
     assert kernel.label == f"FlashAttention {version}"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "generation", "has_flash", "label"),
+    [
+        (Vendor.NVIDIA, 7, False, "PyTorch memory-efficient"),
+        (Vendor.NVIDIA, 8, False, "PyTorch cuDNN"),
+        (Vendor.NVIDIA, 9, False, "PyTorch cuDNN"),
+        (Vendor.NVIDIA, 12, False, "PyTorch cuDNN"),
+        (Vendor.NVIDIA, 7, True, "PyTorch memory-efficient"),
+        (Vendor.NVIDIA, 8, True, "PyTorch flash"),
+        (Vendor.AMD, 0, False, "PyTorch memory-efficient"),
+        (Vendor.AMD, 0, True, "PyTorch flash"),
+    ],
+)
+def test_auto_takes_the_fastest_of_torchs_kernels_with_or_without_flash(
+    monkeypatch, posing, vendor, generation, has_flash, label
+):
+    """torch's Windows builds have no flash attention. Here it is the fastest, and memory-efficient the slowest."""
+
+    def stand_in(kernel, seconds):
+        def attend(q, k, v, want_lse):
+            if kernel is sdpa.FLASH and not has_flash:
+                raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
+            return sdpa.CPU_FLASH.load()(q, k, v, want_lse)
+
+        attend.seconds = seconds
+        return replace(kernel, load=lambda: attend)
+
+    times = {sdpa.FLASH: 1.0, sdpa.CUDNN: 1.1, sdpa.EFFICIENT: 2.0}
+    kernels = [stand_in(kernel, times[kernel]) if kernel in times else kernel for kernel in registry.KERNELS]
+    monkeypatch.setattr(registry, "KERNELS", kernels)
+    card = posing(vendor, generation)
+    card.race = lambda works: [work.func.seconds for work in works]
+    assert registry.choose("auto", card, BF16, 8, False).kernel.label == label
 
 
 def test_a_broken_build_is_passed_over_by_auto_and_refused_by_name(monkeypatch, posing):
