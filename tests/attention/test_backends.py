@@ -184,6 +184,7 @@ def test_int8_attention_takes_our_views_and_is_never_chosen_by_auto(monkeypatch,
     kitchen.pose_as_compiled(monkeypatch)
     card = posing(Vendor.NVIDIA, 8)
     kernel, attend = registry.choose("int8", card, BF16, 128, False)
+    monkeypatch.setattr("h3_core.attention.backends.kitchen.MAX_VALUES", 2 * 37 * 128)  # two heads at a time
     q, k, v = torch.randn(37, 3, 5, 128).to(BF16)[:, :, 1:4].unbind(1)  # some heads of one projection
     assert kernel.label == "comfy-kitchen int8"
     assert relative_error(attend(q[:11], k, v, False)[0], attention(q[:11], k, v)[0]) < 0.01

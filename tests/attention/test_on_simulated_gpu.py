@@ -6,11 +6,13 @@ The demo model has heads of the true size and only three blocks, so these runs a
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from h3_core import SparseConfig
 from h3_core.checkpoint import demo
 from h3_core.engine import session
 from h3_core.geometry import ClipShape
+from h3_core.model.conditioning import Conditioning
 from h3_core.pool.pool import Pool
 from support import runs
 from support.simulated_gpu import Machine, simulate
@@ -28,7 +30,7 @@ def workers_on(machine, checkpoint):
             h3 = runs.on(pool, checkpoint, attention, "bfloat16")
             records = []
             _, report = h3.sample(
-                runs.conditioning(checkpoint, 200),
+                Conditioning(torch.zeros(70, checkpoint.dit.text_dim), torch.ones(70, dtype=torch.long)),
                 SHAPE,
                 runs.settled(h3, steps=2, **params),
                 on_step=lambda step: records.append(simulation.latest()),

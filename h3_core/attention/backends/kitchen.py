@@ -6,9 +6,11 @@ from types import ModuleType
 from torch import Tensor
 
 from ...errors import UnavailableError
+from ...runtime.memory import chunks
 from ..kernel import ANY_PRECISION, GPUS, Attend, Kernel, heads_first, tokens_first
 
 UPDATE = "Update ComfyUI, or run pip install --upgrade comfy-kitchen"
+MAX_VALUES = 70_000_000  # of k in one call, so that its workspace stays within 350 MB: 14 heads of a 5-second clip
 
 
 def kitchen_with(function: str, since: str) -> ModuleType:
@@ -28,7 +30,12 @@ def _load() -> Attend:
         )
 
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
-        return tokens_first(kitchen.int8_attention(heads_first(q), heads_first(k), heads_first(v))), None
+        """The kernel's result has its heads first and must be copied anyway, so a few heads at a time cost no more."""
+        keys, head_count, head_dim = k.shape
+        out = q.new_empty(q.shape)
+        for heads in chunks(head_count, max(1, MAX_VALUES // (keys * head_dim))):
+            out[:, heads] = tokens_first(kitchen.int8_attention(*(heads_first(x[:, heads]) for x in (q, k, v))))
+        return out, None
 
     return attend
 
