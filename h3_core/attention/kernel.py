@@ -13,7 +13,7 @@ from ..runtime.devices import Device, Vendor
 Attend = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 GPUS = (Vendor.NVIDIA, Vendor.AMD)
-HALF = (torch.bfloat16,)
+BFLOAT16_ONLY = (torch.bfloat16,)
 ANY_PRECISION = (torch.bfloat16, torch.float32)
 
 
@@ -25,11 +25,11 @@ class Kernel:
     label: str
     load: Callable[[], Attend]  # imports what the kernel needs
     vendors: Collection[Vendor]
-    dtypes: Collection[torch.dtype] = HALF
+    dtypes: Collection[torch.dtype] = BFLOAT16_ONLY
     package: str = "torch"
     generations: Collection[int] = range(8, 100)  # NVIDIA's major compute capability
     lse: bool = True  # Ring merges partial results by their log-sum-exp
-    exact: bool = True
+    exact: bool = True  # it rounds no more than its dtype does, so auto may choose it
     tolerance: float = 0.02  # relative error allowed in the trial run
     trial_offset: float = 0.0  # added to one channel of the trial's queries, and taken from its keys
     import_first: bool = False  # must be imported before the device runs anything

@@ -14,7 +14,7 @@ from h3_core.engine import session
 from h3_core.geometry import ClipShape
 from h3_core.model.conditioning import Conditioning
 from h3_core.pool.pool import Pool
-from support import runs
+from support import oldest_kitchen, runs
 from support.simulated_gpu import Machine, simulate
 
 SHAPE = ClipShape(864, 480, 124)
@@ -22,9 +22,9 @@ BLOCKS = demo.DIT.blocks
 
 
 @contextmanager
-def workers_on(machine, checkpoint):
+def workers_on(machine, checkpoint, kitchen=None):
     """Gives a function that samples two steps, and returns the report and each step's record."""
-    with simulate(machine) as simulation, Pool(machine.devices) as pool:
+    with simulate(machine, kitchen) as simulation, Pool(machine.devices) as pool:
 
         def sample(attention, **params):
             h3 = runs.on(pool, checkpoint, attention, "bfloat16")
@@ -89,3 +89,14 @@ def test_windows_reaches_comfy_kitchens_kernels(windows, attention, sparse, labe
     report, (first, second) = windows(attention, sparse=sparse)
     assert report["attention"] == label
     assert first.backends("attention")[first_kernel] >= BLOCKS and second.backends("attention") == second_step
+
+
+def test_linux_with_the_oldest_comfy_kitchen_takes_triton_and_never_waits_for_the_card(demo_checkpoint, caplog):
+    with workers_on(Machine("RTX 4090"), demo_checkpoint, oldest_kitchen()) as sample:
+        _, (_, dense) = sample("auto")
+        for attention, name in (("fast", "Sol (Triton, without extra tokens)"), ("vsa", "VSA (Triton)")):
+            report, (_, sparse) = sample(attention)
+            assert report["attention"].startswith(f"{name} and PyTorch")
+            assert sum(work.name == "tile_kernel" for work in sparse.work) == BLOCKS
+            assert sparse.synchronisations == dense.synchronisations
+    assert "has no int8_attention, which came with 0.2.30" in caplog.text

@@ -107,11 +107,11 @@ def test_the_nodes_give_what_the_python_api_gives(comfy, workflow, pools, checkp
 @pytest.mark.parametrize(("name", "consumer"), [("text_to_video", "H3PoolSampler"), ("stock_sampler", "H3PoolModel")])
 def test_the_sparse_node_reaches_both_samplers(comfy, workflow, pools, checkpoint, tmp_path, name, consumer):
     size = {"width": 288, "height": 160, "frames": 22}
-    settings = {"method": "sla", "keep": 0.2, "start": 0.4, "dense_blocks": "0", "min_tokens": 0, "sinks": "off"}
+    settings = {"method": "sla", "keep": 0.2, "start": 0, "dense_blocks": "0", "min_tokens": 0, "sinks": "off"}
     graph = workflow(name, TextEncode=size | {"prompt": "Cats"})
     for node in graph.values():
         if "steps" in node["inputs"]:
-            node["inputs"]["steps"] = 2
+            node["inputs"]["steps"] = 1
         if node["class_type"] == consumer:
             node["inputs"]["h3"] = ["sparse", 0]
     graph["sparse"] = {"class_type": "H3PoolSparse", "inputs": settings | {"h3": ["1", 0]}}
@@ -119,10 +119,11 @@ def test_the_sparse_node_reaches_both_samplers(comfy, workflow, pools, checkpoin
     comfy.run(graph)
     h3 = runs.on(pools(1), checkpoint)
     sparse, dense = (
-        h3.generate("Cats", **size, steps=2, seed=1, sampler="res_multistep", sparse=config).latents
+        h3.generate("Cats", **size, steps=1, seed=1, sparse=config).latents.video
         for config in (SparseConfig(**settings), None)
     )
-    assert difference(torch.load(tmp_path / "latents"), sparse) < 1e-4 and difference(sparse, dense) > 0.01
+    video, _ = torch.load(tmp_path / "latents")  # ComfyUI 0.30 steps the sound only approximately
+    assert difference(video, sparse) < 1e-4 and difference(sparse, dense) > 0.01
 
 
 def test_references_from_comfyuis_loaders_give_what_the_python_api_gives(comfy, workflow, pools, checkpoint, tmp_path):

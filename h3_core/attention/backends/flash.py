@@ -11,11 +11,13 @@ from ..kernel import GPUS, Attend, Kernel, tokens_first
 
 
 def _load(module: str, lse_flag: str) -> Attend:
+    """Import one version. `lse_flag` is its name for the argument that asks for the log-sum-exp."""
     function = importlib.import_module(module).flash_attn_func
     has_flag = lse_flag in inspect.signature(function).parameters  # early builds of 3 and 4 always return the pair
 
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
-        result = function(q[None], k[None], v[None], **({lse_flag: want_lse} if has_flag else {}))
+        options = {lse_flag: want_lse} if has_flag else {}
+        result = function(q[None], k[None], v[None], **options)
         out = result if isinstance(result, Tensor) else result[0]
         return out[0], tokens_first(result[1]) if want_lse else None
 

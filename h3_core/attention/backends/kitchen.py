@@ -22,7 +22,7 @@ def kitchen_with(function: str, since: str) -> ModuleType:
 
 
 def _load() -> Attend:
-    kitchen = kitchen_with("int8_attention_is_available", since="0.2.30")
+    kitchen = kitchen_with("int8_attention", since="0.2.30")
     if not kitchen.int8_attention_is_available():  # on the current device, which is the worker's
         raise UnavailableError(
             "comfy-kitchen has no int8 attention for this device. It needs an NVIDIA card from RTX 20 on with a "

@@ -22,11 +22,14 @@ NO_PADDING = 2**31 - 1
 
 
 def _prepared(x: Tensor) -> Tensor:
+    """Scale, cast and pad q, k or v as the kernel wants it."""
     tokens, _, head_dim = x.shape
     return F.pad(heads_first(x / HEADROOM).half(), (0, HEAD_DIM - head_dim, 0, -tokens % TOKEN_MULTIPLE)).contiguous()
 
 
 def _provider(label: str, module: str, operator_of: Callable[[Any], Any]) -> Kernel:
+    """Describe the kernel as one package has it. `operator_of` finds the operator once `module` is imported."""
+
     def load() -> Attend:
         operator = operator_of(importlib.import_module(module))
 

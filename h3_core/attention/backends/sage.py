@@ -22,7 +22,13 @@ def _load(with_lse: bool) -> Attend:
     return attend
 
 
-VERSION_2, VERSION_1 = (
-    Kernel("sage", label, partial(_load, lse), GPUS, package="sageattention", lse=lse, exact=False, tolerance=0.1)
-    for label, lse in (("SageAttention 2", True), ("SageAttention 1", False))
-)
+def _version(number: int) -> Kernel:
+    has_lse = number >= 2
+    load = partial(_load, has_lse)
+    return Kernel(
+        "sage", f"SageAttention {number}", load, GPUS, package="sageattention", lse=has_lse, exact=False, tolerance=0.1
+    )
+
+
+VERSION_2 = _version(2)
+VERSION_1 = _version(1)

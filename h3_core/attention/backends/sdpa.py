@@ -26,6 +26,8 @@ def comfyui_priority(vendor: Vendor) -> AbstractContextManager[object]:
 
 
 def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]) -> Callable[[], Attend]:
+    """Give one of torch's operators our signature, and return the function that loads it."""
+
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, Tensor | None]:
         out, lse, *_ = operator(heads_first(q), heads_first(k), heads_first(v), want_lse)
         # cuDNN adds a trailing axis to the log-sum-exp, and the memory-efficient kernel pads its length.
@@ -35,6 +37,7 @@ def _adapted(operator: Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
+    """Attend through torch's public function, which picks a kernel itself."""
     return tokens_first(F.scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v))), None
 
 

@@ -16,7 +16,7 @@ from .memory import bytes_of, has_values, launch, new_tensor, values_of
 from .recorder import CURRENT
 
 MATMULS = {"mm": 0, "bmm": 0, "_int_mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the left operand
-OVERWRITES = ("fill_", "zero_", "normal_", "uniform_", "random_")
+OVERWRITES = ("fill_", "zero_", "normal_", "uniform_", "random_", "_index_put_impl_", "index_copy_")
 GATHERS = ("index", "index_select", "gather")
 SCATTERS = ("_index_put_impl_", "index_copy_", "index_add_")
 METADATA_ONLY = ("set_", "is_set_to", "record_stream")
