@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 
+from h3_core import cpu_kernels
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import registry
 from h3_core.attention.pattern import Position, Segment
@@ -44,6 +45,8 @@ def main() -> int:
     device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
     heads, usual = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)
     dtype = DTYPES[arguments.dtype] or usual
+    if device.vendor is Vendor.CPU:
+        cpu_kernels.register()  # as a worker does
     kernel, attend = registry.choose("auto", device, dtype, width, False)
     rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
     for shape in CLIPS:
