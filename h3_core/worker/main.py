@@ -55,16 +55,20 @@ def main() -> None:
     _send(channel, (args.machine, args.index, os.getpid()))
     _forward_log(channel)
     threading.Thread(target=_send_heartbeats, args=(channel, handlers), daemon=True).start()
-    replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
-    threading.Thread(target=_send_replies, args=(channel, handlers, replies), daemon=True).start()
     # Not inference_mode: Ascend's kernels may need version counters.
     with torch.no_grad(), sdpa.comfyui_priority(vendor_of(args.device)):
-        while True:
-            call = calls.get()
-            reply = _Reply(_serve(handlers, call), call.request.zero_copy)
-            del call  # its tensors may be in the shared buffer, which is free only once they are gone
-            replies.put(reply)
-            del reply
+        serve_forever(channel, handlers, calls)
+
+
+def serve_forever(channel: Channel, handlers: Handlers, calls: queue.SimpleQueue[Call]) -> None:
+    replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
+    threading.Thread(target=_send_replies, args=(channel, handlers, replies), daemon=True).start()
+    while True:
+        call = calls.get()
+        reply = _Reply(_serve(handlers, call), call.request.zero_copy)
+        del call  # its tensors may be in the shared buffer, which is free only once they are gone
+        replies.put(reply)
+        del reply
 
 
 def _record_crashes(args: WorkerArgs) -> None:
