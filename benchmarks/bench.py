@@ -20,7 +20,8 @@ from h3_core.engine.execution import ExecutionConfig
 from h3_core.geometry import ClipShape, Latents
 from h3_core.model.conditioning import Conditioning, Modality
 from h3_core.pool.pool import Pool
-from h3_core.runtime.devices import Vendor, open_device
+from h3_core.runtime.accelerator import open_device
+from h3_core.runtime.devices import Vendor
 from h3_core.runtime.memory import GIB
 from h3_core.sampling.noise import initial_noise
 

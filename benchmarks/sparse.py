@@ -22,7 +22,8 @@ from h3_core.attention.sparse.vsa_tiles import TILE_SHAPES
 from h3_core.cli.table import table
 from h3_core.engine.execution import DTYPES
 from h3_core.geometry import ClipShape
-from h3_core.runtime.devices import Device, Vendor, open_device, resolve_devices
+from h3_core.runtime.accelerator import open_device
+from h3_core.runtime.devices import Device, Vendor, resolve_devices
 
 TARGET, SPARSITY, PROMPT_TOKENS = 3.0, 0.9, 256
 CLIPS = ClipShape(896, 512, 124), ClipShape(1344, 768, 124)

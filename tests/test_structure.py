@@ -98,7 +98,7 @@ def test_only_the_device_interface_and_a_vendors_own_kernels_name_its_api():
         sources = CORE + sorted((ROOT / "nodes").rglob("*.py"))
         return {path.relative_to(ROOT).as_posix() for path in sources if re.search(pattern, path.read_text("utf-8"))}
 
-    assert naming(r"cuda|torch\.npu|\"npu") == {"h3_core/runtime/devices.py"}
+    assert naming(r"cuda|torch\.npu|\"npu") == {"h3_core/runtime/devices.py", "h3_core/runtime/accelerator.py"}
     assert all(name.startswith("h3_core/cpu_kernels/") for name in naming("mkldnn"))
     assert naming(r"\bnpu_\w+\(|\.npu_\w+") == {
         "h3_core/attention/backends/ascend.py",

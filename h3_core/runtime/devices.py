@@ -1,28 +1,27 @@
-"""Everything that differs between CPUs, NVIDIA and AMD GPUs, and Ascend NPUs. No other module names a vendor's API."""
+"""Naming and finding CPUs, NVIDIA and AMD GPUs and Ascend NPUs, and the interface that they all have.
+
+Only this module and accelerator.py name a vendor's API.
+"""
 
 import importlib
 import importlib.util
 import logging
 import math
 import os
-import platform
 import re
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any, TypeVar
 
 import psutil
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import H3Error
-from .staging import PinnedUploader
 
 log = logging.getLogger("h3_pool")
 
@@ -31,7 +30,7 @@ EXAMPLES = '"auto", "cuda:0,cuda:1", "npu:0,npu:1" or "cpu,cpu"'
 MAX_DEVICES = 64
 CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 UPLOAD_PROBE_BYTES = 2**26
-LIBRARY_BYTES = 2**28  # left outside torch's allocator, for kernels that libraries load at their first use
+
 
 T = TypeVar("T")
 SideStream = Callable[[], AbstractContextManager[None]]
@@ -58,13 +57,6 @@ class QuantKernels(Flag):
     FOLDING = auto()  # INT8 can also normalise its input and add a residual
     ASCEND_INT8 = auto()
     ARITHMETIC = auto()  # decoding NVFP4 and float8 by arithmetic is faster than by a table
-
-
-_LEAST_CAPABILITY = {
-    QuantKernels.INT8 | QuantKernels.UNPACK: (7, 5),
-    QuantKernels.FLOAT8: (8, 9),
-    QuantKernels.FLOAT4: (10, 0),
-}
 
 
 @dataclass(frozen=True)
@@ -99,11 +91,12 @@ class DeviceFacts:
     quant_kernels: tuple[str, ...] = ()  # the names of its QuantKernels
 
 
-def _family_of(name: str) -> str:
+def family_of(name: str) -> str:
     return name.partition(":")[0]
 
 
-def _api(family: str) -> Any:
+def vendor_api(family: str) -> Any:
+    """Return `torch.cuda` or `torch.npu`."""
     if family == "npu":
         try:
             importlib.import_module("torch_npu")
@@ -116,20 +109,20 @@ def _api(family: str) -> Any:
 
 
 def _count(family: str) -> int:
-    return int(_api(family).device_count())
+    return int(vendor_api(family).device_count())
 
 
 def vendor_of(name: str) -> Vendor:
     gpu = Vendor.AMD if torch.version.hip else Vendor.NVIDIA
-    return {"cuda": gpu, "npu": Vendor.ASCEND, "cpu": Vendor.CPU}[_family_of(name)]
+    return {"cuda": gpu, "npu": Vendor.ASCEND, "cpu": Vendor.CPU}[family_of(name)]
 
 
 def library_of(name: str) -> str:
-    return _FAMILIES[_family_of(name)].library
+    return _FAMILIES[family_of(name)].library
 
 
 def resolve_devices(devices: str | Sequence[str]) -> tuple[str, ...]:
-    """One name per rank, this machine's first. Indices count the devices that the visibility masks leave."""
+    """Return one name per rank, this machine's first. Indices count the devices that the visibility masks leave."""
     entries = devices.split(",") if isinstance(devices, str) else devices
     if not isinstance(entries, Sequence):
         raise H3Error(f"devices is {devices!r}. Write it like {EXAMPLES}.")
@@ -139,7 +132,7 @@ def resolve_devices(devices: str | Sequence[str]) -> tuple[str, ...]:
     local = _all_devices() if local == ["auto"] else [_checked(name) for name in local]
     if not local or len(local) + remote > MAX_DEVICES:
         raise H3Error(f"devices must name 1 to {MAX_DEVICES} devices, one of them on this machine, like {EXAMPLES}.")
-    if len({_family_of(name) for name in local}) > 1:
+    if len({family_of(name) for name in local}) > 1:
         raise H3Error(f"devices mixes kinds ({', '.join(local)}). A pool uses devices of one kind; list only those.")
     return (*local, *[REMOTE] * remote)
 
@@ -187,12 +180,12 @@ def import_kitchen_backend() -> Any:
 
 
 def is_out_of_memory(error: str) -> bool:
-    """Judged by its text, because each vendor and library raises its own class."""
+    """Judge an error by its text, because each vendor and library raises its own class."""
     return bool(re.search(r"out of memory|OutOfMemory|MemoryError|ALLOC_FAILED|can't allocate memory", error))
 
 
 def worker_environment(parent: Mapping[str, str], device: str) -> dict[str, str]:
-    """The parent's environment, visibility masks included, made fit for a worker."""
+    """Return the parent's environment, visibility masks included, made fit for a worker."""
     environment = dict(parent)
     # ComfyUI selects cudaMallocAsync for itself. Workers that inherit it run out of memory beside NCCL.
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
@@ -203,17 +196,17 @@ def worker_environment(parent: Mapping[str, str], device: str) -> dict[str, str]
     environment.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     environment.setdefault("HCCL_BUFFSIZE", "256")
     environment.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
-    return environment | (huge_pages(parent) if _family_of(device) == "cpu" else {})
+    return environment | (huge_pages(parent) if family_of(device) == "cpu" else {})
 
 
 def huge_pages(parent: Mapping[str, str]) -> dict[str, str]:
-    """A large tensor on the CPU is fresh memory, which otherwise faults page by page. torch reads this only once."""
+    """Ask torch for huge pages. A large tensor on the CPU is fresh memory, which otherwise faults page by page."""
     wanted = "THP_MEM_ALLOC_ENABLE" not in parent and os.path.isdir("/sys/kernel/mm/transparent_hugepage")
     return {"THP_MEM_ALLOC_ENABLE": "1"} if wanted else {}
 
 
 def network_environment(interface: str) -> dict[str, str]:
-    """Variables that keep every collective library's sockets on one network interface."""
+    """Return the variables that keep every collective library's sockets on one network interface."""
     return {
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": f"={interface}",  # "=" asks for an exact match, not a prefix
@@ -231,20 +224,21 @@ class Device:
         self.vendor = vendor_of(name)
         self.generation = 0  # NVIDIA's major compute capability
         self.torch = torch.device(name)
-        self.quant_kernels = QuantKernels.NONE  # torch's int8 product on a CPU can be far slower than dequantising
+        self.quant_kernels = QuantKernels.NONE  # torch's int8 matmul on a CPU can be far slower than dequantising
         self.int8_kernel: str | None = None  # the label of the int8 matmul that passed its trial
         self.int8_obstacle: str | None = None  # why an accelerator has none to try, and the remedy
 
     def describe(self) -> DeviceFacts:
-        tflops, capacity = self._measure_tflops(torch.float32), psutil.virtual_memory().total
-        return DeviceFacts(self.name, "CPU", tflops, True, True, (), capacity=capacity)
+        tflops = self._measure_tflops(torch.float32)
+        capacity = psutil.virtual_memory().total
+        return DeviceFacts(self.name, "CPU", tflops, bfloat16=True, has_library=True, peers=(), capacity=capacity)
 
     def memory(self) -> tuple[int, int] | None:
-        """The bytes that are free, and those that this process holds. None where weights stay memory-mapped."""
+        """Return the bytes that are free and those that this process holds, or None where weights stay mapped."""
         return None
 
     def used(self) -> int:
-        """The bytes that this process holds. It makes no driver call, so a hung device does not block it."""
+        """Return the bytes that this process holds. It makes no driver call, so a hung device does not block it."""
         return int(psutil.Process().memory_info().rss)
 
     def forbid_spilling(self, free_bytes: int) -> None:
@@ -260,7 +254,7 @@ class Device:
         """Page-lock host memory for the life of the process, so that copies to and from it use DMA."""
 
     def side_stream(self, lane: str = "exchange") -> SideStream:
-        """A context for another thread, whose copies follow the work queued so far and overlap what comes next.
+        """Return a context for another thread, whose copies follow the work queued so far and overlap what comes next.
 
         Copies in one lane do not wait for those in another.
         """
@@ -271,7 +265,7 @@ class Device:
         target.copy_(source)
 
     def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
-        """To the host and from it, at the same time. Both are complete when it returns."""
+        """Copy to the host and from it, at the same time. Both are complete when it returns."""
         for target, source in (*leaving, *arriving):
             target.copy_(source)
 
@@ -292,7 +286,7 @@ class Device:
         return self.race([work])[0]
 
     def race(self, works: Sequence[Callable[[], object]]) -> list[float]:
-        """The least seconds of a few tries each. They take turns, so that a change of clock speed reaches all alike."""
+        """Return each work's best time of a few. They take turns, so that a change of clock speed reaches all alike."""
         least = [math.inf] * len(works)
         for _ in range(8):
             for index, work in enumerate(works):
@@ -307,125 +301,3 @@ class Device:
         data = torch.ones(UPLOAD_PROBE_BYTES, dtype=torch.uint8)
         target = torch.empty_like(data, device=self.torch)
         return data.nbytes / self.seconds(lambda: self.upload(target, data))
-
-
-class Accelerator(Device):
-    _MATMUL_SIDE = 6144
-
-    def __init__(self, name: str) -> None:
-        self._api = _api(_family_of(name))  # first: torch knows "npu" only once torch_npu is imported
-        super().__init__(name)
-        self._api.set_device(self.torch)
-        self._lanes = defaultdict[str, Any](self._api.Stream)
-        self._uploader = PinnedUploader(lambda: self._api.current_stream().record_event())
-        # The convolutions that we run in float32 are meant to be float32, not each vendor's shorter default.
-        if self.vendor is Vendor.ASCEND:
-            self._api.set_compile_mode(jit_compile=False)
-            self._api.conv.allow_hf32 = False
-        else:
-            torch.backends.cudnn.allow_tf32 = False
-        capability = self._api.get_device_capability(self.torch) if self.vendor is Vendor.NVIDIA else (0, 0)
-        self.generation = capability[0]
-        self.int8_obstacle = _int8_obstacle(self.vendor, capability)
-        for kernels, least in _LEAST_CAPABILITY.items():
-            if capability >= least and not self.int8_obstacle:
-                self.quant_kernels |= kernels
-
-    def describe(self) -> DeviceFacts:
-        # torch also reports bfloat16 on NVIDIA cards that only emulate it.
-        bfloat16 = self.generation >= 8 if self.vendor is Vendor.NVIDIA else bool(self._api.is_bf16_supported())
-        tflops, upload = self._measure_tflops(torch.bfloat16 if bfloat16 else torch.float32), self._measure_upload()
-        self.release()
-        others = [index for index in range(self._api.device_count()) if index != self.torch.index]
-        peers = [index for index in others if self._api.can_device_access_peer(self.torch.index, index)]
-        return DeviceFacts(
-            device=self.name,
-            model=self._api.get_device_name(self.torch.index),
-            tflops=tflops,
-            bfloat16=bfloat16,
-            has_library=self.vendor is Vendor.ASCEND or (dist.is_available() and dist.is_nccl_available()),
-            peers=tuple(f"{self.torch.type}:{index}" for index in peers),
-            upload=upload,
-            int8=QuantKernels.INT8 in self.quant_kernels,
-            quant_kernels=tuple(name for name, flag in QuantKernels.__members__.items() if flag & self.quant_kernels),
-            capacity=int(self._api.mem_get_info(self.torch.index)[1]),
-        )
-
-    def memory(self) -> tuple[int, int] | None:
-        return int(self._api.mem_get_info(self.torch.index)[0]), self.used()
-
-    def used(self) -> int:
-        return int(self._api.memory_reserved(self.torch.index))
-
-    def forbid_spilling(self, free_bytes: int) -> None:
-        if sys.platform == "win32" or "microsoft" in platform.release().lower():  # WSL has Windows' driver too
-            capacity = self._api.mem_get_info(self.torch.index)[1]
-            fraction = min(1.0, max(0, free_bytes - LIBRARY_BYTES) / capacity)
-            self._api.set_per_process_memory_fraction(fraction, self.torch.index)
-
-    def synchronize(self) -> None:
-        self._api.synchronize()
-
-    def release(self) -> None:
-        self._api.empty_cache()
-
-    def pin(self, buffer: Tensor) -> None:
-        if self.vendor is Vendor.ASCEND:
-            return  # torch_npu cannot register memory that it did not allocate
-        if status := int(self._api.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
-            log.warning(
-                "%s could not page-lock its exchange buffer (error %d); copies will be slower.", self.name, status
-            )
-            try:  # The runtime keeps the error and raises it at the next launch, so spend it on this one.
-                torch.ones(1, device=self.torch)
-            except RuntimeError as error:
-                log.debug("Cleared: %s", error)
-
-    def upload(self, target: Tensor, source: Tensor) -> None:
-        self._uploader(target, source)
-
-    def side_stream(self, lane: str = "exchange") -> SideStream:
-        copies, queued = self._lanes[lane], self._api.current_stream().record_event()
-
-        @contextmanager
-        def context() -> Iterator[None]:
-            self._api.set_device(self.torch)  # the current device is per thread
-            with self._api.stream(copies):
-                copies.wait_event(queued)
-                yield
-                copies.synchronize()
-
-        return context
-
-    def copy_both_ways(self, leaving: Copies, arriving: Copies) -> None:
-        self.start_arriving(arriving)
-        for target, source in leaving:
-            target.copy_(source, non_blocking=True)
-        self._lanes["arriving"].synchronize()
-        self._api.current_stream().synchronize()
-
-    def start_arriving(self, arriving: Copies) -> Fence:
-        lane = self._lanes["arriving"]
-        lane.wait_event(self._api.current_stream().record_event())  # queued work may still use the targets' memory
-        with self._api.stream(lane):
-            for target, source in arriving:
-                target.copy_(source, non_blocking=True)
-        arrived = lane.record_event()
-        return lambda: self._api.current_stream().wait_event(arrived)
-
-
-def _int8_obstacle(vendor: Vendor, capability: tuple[int, int]) -> str | None:
-    if vendor is Vendor.ASCEND:
-        return None
-    if capability < _LEAST_CAPABILITY[QuantKernels.INT8 | QuantKernels.UNPACK]:
-        return "The int8 kernel needs an NVIDIA card from Turing on. Use a bf16 file if it fits."
-    # comfy-kitchen's kernels are built for CUDA 13, and its stand-ins for them need more memory than dequantising.
-    if int((torch.version.cuda or "0").partition(".")[0]) < 13:
-        return f"The int8 kernel needs a torch for CUDA 13, not {torch.version.cuda}. Install one from {CUDA_INDEX}."
-    if not importlib.util.find_spec("comfy_kitchen"):
-        return "The int8 kernel is in comfy-kitchen. Install that package."
-    return None
-
-
-def open_device(name: str) -> Device:
-    return Device(name) if vendor_of(name) is Vendor.CPU else Accelerator(name)

@@ -19,7 +19,8 @@ from ..rpc import requests
 from ..rpc.auth import interface_of
 from ..rpc.heartbeat import Heartbeat
 from ..rpc.worker_args import WorkerArgs
-from ..runtime.devices import Device, DeviceFacts, network_environment, open_device, vendor_of
+from ..runtime.accelerator import open_device
+from ..runtime.devices import Device, DeviceFacts, network_environment, vendor_of
 from ..runtime.host_memory import available_ram
 from ..weights.quant.trials import verify_quant_kernels
 from . import rates

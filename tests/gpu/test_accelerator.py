@@ -16,7 +16,8 @@ from h3_core.errors import UnavailableError
 from h3_core.ops import registry as fused
 from h3_core.ops.reference import REFERENCE_OPS, Ops
 from h3_core.pool.pool import Pool
-from h3_core.runtime.devices import Vendor, open_device, resolve_devices, vendor_of
+from h3_core.runtime.accelerator import open_device
+from h3_core.runtime.devices import Vendor, resolve_devices, vendor_of
 from support import difference, runs
 from support.formula import attention, check_operations, relative_error
 

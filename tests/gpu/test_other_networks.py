@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import shutil
 import sys
 
 import pytest
@@ -16,7 +17,8 @@ from h3_core.model.text_encoder.tokenizer import Tokenizer
 from h3_core.model.video_vae.decoder import VideoDecoder, choose_decoder_ops, offloaded_decoder_blocks
 from h3_core.model.video_vae.encoder import VideoEncoder
 from h3_core.ops.norm_pad import choose_norm_pad
-from h3_core.runtime.devices import Device, Vendor, open_device, resolve_devices, vendor_of
+from h3_core.runtime.accelerator import open_device
+from h3_core.runtime.devices import Device, Vendor, resolve_devices, vendor_of
 from h3_core.weights.quant.trials import verify_quant_kernels
 from h3_core.worker.model_cache import Entry
 from support.formula import relative_error
@@ -65,10 +67,8 @@ def test_the_fused_int8_video_decoder_is_close_to_the_cpus(card, demo_checkpoint
     plain = demo_checkpoint.components[Part.VIDEO_VAE]
     [path] = {stored.path for stored in plain.tensors.values()}
     tensors, _ = quantise.file(load_file(path), {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "int8"})
-    (tmp_path / "vae").mkdir()
-    for config in path.parent.glob("*.json"):
-        (tmp_path / "vae" / config.name).write_bytes(config.read_bytes())
-    save_file({name: x.contiguous() for name, x in tensors.items()}, tmp_path / "vae" / path.name)
+    shutil.copytree(plain.path, tmp_path / "vae")
+    save_file({name: x.contiguous() for name, x in tensors.items()}, tmp_path / "vae" / path.relative_to(plain.path))
     dit = demo_checkpoint.components[Part.DIT].path
     vae = open_checkpoint(dit, {Part.VIDEO_VAE: tmp_path / "vae"}).components[Part.VIDEO_VAE]
     latents = torch.randn(4, 24, 7, 16, 16, generator=torch.Generator().manual_seed(0))

@@ -11,7 +11,8 @@ from h3_core.attention.sparse.rainfusion import RainFusion
 from h3_core.attention.sparse.training_free import SolFamily
 from h3_core.attention.sparse.vsa import VSA
 from h3_core.errors import UnavailableError
-from h3_core.runtime.devices import Vendor, open_device, resolve_devices, vendor_of
+from h3_core.runtime.accelerator import open_device
+from h3_core.runtime.devices import Vendor, resolve_devices, vendor_of
 from support import sparse
 from support.formula import attention, relative_error
 

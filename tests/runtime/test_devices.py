@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from h3_core import H3Error
+from h3_core.runtime.accelerator import Accelerator
 from h3_core.runtime.devices import (
-    Accelerator,
     Device,
     QuantKernels,
     Vendor,
@@ -141,11 +141,11 @@ def test_an_npu_is_opened_as_torch_npu_documents(tmp_path):
         import os, sys
         sys.path.insert(0, sys.argv[1])
         os.environ.update(ASCEND_RT_VISIBLE_DEVICES="4,6", CUDA_VISIBLE_DEVICES="")
-        from h3_core.runtime import devices
-        devices.Accelerator._measure_tflops = devices.Accelerator._measure_upload = lambda *_: 1.0
+        from h3_core.runtime import accelerator, devices
+        accelerator.Accelerator._measure_tflops = accelerator.Accelerator._measure_upload = lambda *_: 1.0
         assert "torch_npu" not in sys.modules
         names = devices.resolve_devices("auto")
-        device = devices.open_device(names[1])
+        device = accelerator.open_device(names[1])
         facts = device.describe()
         assert not sys.modules["torch"].npu.conv.allow_hf32
         print(names, devices.library_of(names[1]), sys.modules["torch_npu"].calls, end=" ")
@@ -191,7 +191,7 @@ def test_the_allocator_is_capped_where_the_driver_would_spill(monkeypatch, syste
     cap = create_autospec(torch.cuda.set_per_process_memory_fraction)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", cap)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr("h3_core.runtime.devices.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("h3_core.runtime.accelerator.sys", SimpleNamespace(platform=system))
     monkeypatch.setattr("platform.release", lambda: release)
     Accelerator("cuda:1").forbid_spilling(int(12.25 * 2**30))
     assert cap.call_args_list == [call(0.75, 1)] * capped
