@@ -18,7 +18,7 @@ def parse_arguments():
     parser.add_argument("--link", type=float, default=10, help="GB/s in each direction")
     parser.add_argument("--oldest-kitchen", action="store_true")
     parser.add_argument("--attention", default="auto")
-    parser.add_argument("--sol", action="store_true", help="sparse attention, in a step after the dense ones")
+    parser.add_argument("--sol", action="store_true", help="with sparse attention")
     parser.add_argument("--lora", action="store_true", help="with the Turbo LoRA")
     parser.add_argument("--decoder", action="store_true", help="count a decoder block of 4 tiles instead")
     for name, default in jobs.CLIP.items():
@@ -47,7 +47,7 @@ def main():
         if arguments.lora:
             settings["loras"] = [rig.turbo_lora]
         if arguments.sol:
-            settings["sparse"] = SparseConfig()
+            settings["sparse"] = SparseConfig(start=0.0)
         record = rig.decoder_window() if arguments.decoder else rig.step(**settings)
         whole = rig.simulation.whole()
 

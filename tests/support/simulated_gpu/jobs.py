@@ -1,13 +1,15 @@
-"""The default model at true size on a simulated machine, driven only through the public API."""
+"""The default model at true size on a simulated machine."""
 
 import shutil
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from h3_core import H3, Latents, Lora
+from h3_core.model.conditioning import Conditioning, Modality
 
 from .. import shared
 from ..holes import write_published
@@ -23,7 +25,8 @@ FILES = (
     "vae/minimax_h3_audio_vae_fp32.safetensors",
     TURBO_LORA,
 )
-PROMPT = " ".join(["cat"] * 256)
+PROMPT_TOKENS = 256
+PROMPT = " ".join(["cat"] * PROMPT_TOKENS)
 CLIP = {"width": 1344, "height": 768, "frames": 124}
 TOKENS = 37_966  # of that prompt and that clip
 BLOCKS = 50
@@ -54,7 +57,11 @@ class Rig:
         self.turbo_lora = Lora(models / TURBO_LORA)
 
     def step(self, **settings):
-        """The record of the second step of a clip. The first also loads weights and tries kernels."""
+        """The record of the second step of a clip. The first also loads weights and tries kernels.
+
+        The prompt is not encoded: importing transformers would take longer than both steps.
+        """
+        text = Conditioning(torch.zeros(PROMPT_TOKENS, 5120), torch.full((PROMPT_TOKENS,), Modality.TEXT))
         records = []
 
         def on_step(index, latents):
@@ -62,7 +69,7 @@ class Rig:
             if len(records) == 2:
                 raise _EnoughStepsError
 
-        with suppress(_EnoughStepsError):
+        with suppress(_EnoughStepsError), mock.patch.object(self.h3, "encode", return_value=text):
             self.h3.generate(PROMPT, **CLIP | {"steps": 4} | settings, on_step=on_step)
         return records[1]
 

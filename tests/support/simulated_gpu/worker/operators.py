@@ -19,7 +19,7 @@ MATMULS = {"mm": 0, "bmm": 0, "_int_mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_
 OVERWRITES = ("fill_", "zero_", "normal_", "uniform_", "random_", "_index_put_impl_", "index_copy_")
 GATHERS = ("index", "index_select", "gather")
 SCATTERS = ("_index_put_impl_", "index_copy_", "index_add_")
-METADATA_ONLY = ("set_", "is_set_to", "record_stream")
+NO_LAUNCH = ("empty", "empty_strided", "set_", "is_set_to", "record_stream")
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -126,8 +126,6 @@ def _kernel(operator):
         else:
             result = _map(lambda layout: new_tensor(*layout), Layout, layouts)
             writes = _tensors(result)
-        if name.startswith("empty"):
-            return result
 
         kind, backend, counts = _describe(name, arguments, reads, writes)
         computed = kind in ("pass", "matmul") and all(map(has_values, reads + writes))
@@ -139,6 +137,10 @@ def _kernel(operator):
         return result
 
     return run
+
+
+def _allocate(operator, *geometry, **options):
+    return new_tensor(*_result_layouts(operator, tuple(map(tuple, geometry)), tuple(options.items()), ()))
 
 
 def _copy(target, source, non_blocking=False):
@@ -170,6 +172,8 @@ def install():
             has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA")
             if full_name.startswith("aten::") and (has_kernel or full_name == "aten::convolution"):
                 operator = getattr(getattr(torch.ops.aten, name), overload or "default")
-                if not operator.is_view and name not in METADATA_ONLY:
+                if not operator.is_view and name not in NO_LAUNCH:
                     _library.impl(operator, _kernel(operator), "CUDA")
+        for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+            _library.impl(operator, functools.partial(_allocate, operator), "CUDA")
         _library.impl("copy_", _copy, "CUDA")
