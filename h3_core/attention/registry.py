@@ -134,6 +134,7 @@ def _working(
     """Return the first candidate that passes its trial. If it is exact, the exact fused ones follow, to race it."""
     working = list[LoadedKernel]()
     failures = list[str]()
+    all_are_absent = True
     for kernel in candidates(backend, device.vendor, dtype, need_lse):
         if working and not (working[0].kernel.exact and kernel.exact and kernel.lse):
             continue
@@ -143,9 +144,15 @@ def _working(
         result = probe(kernel.label, device, functools.partial(_load_and_try, kernel, device.torch, dtype, head_dim))
         if isinstance(result, Failure):
             failures.append(f"{kernel.label}: {result.reason}")
+            all_are_absent &= result.is_absent
             log.info("Passing over %s on %s: %s", kernel.label, device.name, result.reason)
         else:
             working.append(LoadedKernel(kernel, result))
+    if not working and all_are_absent:
+        raise UnavailableError(
+            f"attention={backend} is not available on {device.name} ({'; '.join(failures)}). attention=fast takes the "
+            "quickest kernel that it has."
+        )
     if not working:
         raise H3Error(
             f"attention={backend} does not work on {device.name} ({'; '.join(failures)}). Install a build that "

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NoReturn
 
-from ..errors import H3Error, OutOfMemoryError, WorkerBugError, WorkersLostError
+from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkerBugError, WorkersLostError
 from ..rpc.channel import Channel, MalformedMessageError
 from ..rpc.heartbeat import Heartbeat
 from ..rpc.messages import NO_CALL, Call, LogLine, Outcome, Response
@@ -56,7 +56,7 @@ class PendingCall(Generic[Reply]):
     ranks: tuple[int, ...]
     collective: bool
     replies: dict[int, Reply] = field(default_factory=dict)
-    refusals: dict[int, str] = field(default_factory=dict)  # the messages of the H3Errors that ranks raised
+    refusals: dict[int, H3Error] = field(default_factory=dict)  # what ranks raised
 
     @property
     def waiting_for(self) -> list[int]:
@@ -155,14 +155,14 @@ class WorkerGroup:
             if call.refusals:
                 deadline = min(deadline, time.monotonic() + CONSENSUS_SECONDS)
                 if time.monotonic() > deadline:
-                    self._fail(H3Error(next(iter(call.refusals.values()))))
+                    self._fail(next(iter(call.refusals.values())))
             elif time.monotonic() > deadline:
                 self._fail(_stalled(late, f"did not finish {call.name} in time"))
             if seconds is None and min(member.heartbeat.still for member in late) > stall:
                 self._fail(_stalled(late, f"has been stuck in {call.name} for {stall:.0f} s"))
             self._take_response(cancellable)
         if call.refusals:
-            refusal = H3Error(next(iter(call.refusals.values())))
+            refusal = next(iter(call.refusals.values()))
             if call.collective and call.replies:  # some went on without the others
                 self._fail(refusal)
             raise refusal
@@ -193,13 +193,14 @@ class WorkerGroup:
                     self._fail(_stalled([member], f"has been frozen for {member.silence:.0f} s"))
             return
         rank, response = received
-        if response.outcome not in ("done", "refused"):
+        if response.outcome not in ("done", "refused", "unavailable"):
             self._fail(self._first_cause(rank, response))
         call = self._pending[response.number]
         if response.outcome == "done":
             call.replies[rank] = response.value
         else:
-            call.refusals[rank] = response.value
+            error_type = UnavailableError if response.outcome == "unavailable" else H3Error
+            call.refusals[rank] = error_type(response.value)
         if not call.waiting_for:
             del self._pending[response.number]
 

@@ -11,6 +11,7 @@ from .requests import Request
 Outcome = Literal[
     "done",
     "refused",  # an H3Error: the user can mend it, and the worker is still sound
+    "unavailable",  # the same for an UnavailableError
     "failed",  # the device, the transport or the memory gave out; new workers may succeed
     "bug",  # an error in H3 Pool's own code, which new workers would only repeat
     "lost",  # the connection broke. The caller notes this itself.

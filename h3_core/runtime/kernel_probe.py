@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from torch import Tensor
 
+from ..errors import UnavailableError
 from .devices import Device
 
 log = logging.getLogger("h3_pool")
@@ -27,6 +28,7 @@ _marker: Path | None = None  # exists during a trial, and holds the kernel's lab
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    is_absent: bool = False  # this machine lacks the kernel, as opposed to having one that fails
 
 
 def probe(label: str, device: Device, trial: Callable[[], T]) -> T | Failure:
@@ -35,7 +37,7 @@ def probe(label: str, device: Device, trial: Callable[[], T]) -> T | Failure:
         with trying(label, device):
             return trial()
     except Exception as error:  # third-party builds fail in every way; the caller reports it and tries the next
-        return Failure(str(error) or repr(error))
+        return Failure(str(error) or repr(error), isinstance(error, UnavailableError))
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

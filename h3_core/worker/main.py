@@ -18,7 +18,7 @@ import torch
 
 from .. import cpu_kernels
 from ..attention.backends import sdpa
-from ..errors import H3Error
+from ..errors import H3Error, UnavailableError
 from ..rpc import shm_buffer
 from ..rpc.auth import RefusedError, connect
 from ..rpc.channel import Channel, MalformedMessageError
@@ -106,7 +106,7 @@ def _response(number: int, work: Callable[[], Any]) -> Response:
     try:
         return Response(number, "done", work())
     except H3Error as error:
-        return Response(number, "refused", str(error))
+        return Response(number, "unavailable" if isinstance(error, UnavailableError) else "refused", str(error))
     except Exception as error:
         transient = isinstance(error, TRANSIENT_ERRORS) and not isinstance(error, PROGRAMMING_ERRORS)
         failed = transient or is_out_of_memory(repr(error))

@@ -11,6 +11,7 @@ import torch
 from h3_core import SparseConfig
 from h3_core.checkpoint import demo
 from h3_core.engine import session
+from h3_core.errors import UnavailableError
 from h3_core.geometry import ClipShape
 from h3_core.model.conditioning import Conditioning
 from h3_core.pool.pool import Pool
@@ -91,12 +92,13 @@ def test_windows_reaches_comfy_kitchens_kernels(windows, attention, sparse, labe
     assert first.backends("attention")[first_kernel] >= BLOCKS and second.backends("attention") == second_step
 
 
-def test_linux_with_the_oldest_comfy_kitchen_takes_triton_and_never_waits_for_the_card(demo_checkpoint, caplog):
+def test_linux_with_the_oldest_comfy_kitchen_takes_triton_and_never_waits_for_the_card(demo_checkpoint):
     with workers_on(Machine("RTX 4090"), demo_checkpoint, oldest_kitchen()) as sample:
+        with pytest.raises(UnavailableError, match=r"came with 0\.2\.30\. Update ComfyUI"):
+            sample("int8")
         _, (_, dense) = sample("auto")
         for attention, name in (("fast", "Sol (Triton, without extra tokens)"), ("vsa", "VSA (Triton)")):
             report, (_, sparse) = sample(attention)
             assert report["attention"].startswith(f"{name} and PyTorch")
             assert sum(work.name == "tile_kernel" for work in sparse.work) == BLOCKS
             assert sparse.synchronisations == dense.synchronisations
-    assert "has no int8_attention, which came with 0.2.30" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from h3_core import SparseConfig
+from h3_core import H3Error, SparseConfig
 from h3_core.attention.backends import sdpa
 from h3_core.attention.pattern import Position, token_count
 from h3_core.attention.sparse import kitchen as kitchen_kernel
@@ -145,12 +145,18 @@ def test_a_comfy_kitchen_without_extra_tokens_or_a_probe_serves_and_says_so(monk
 
     monkeypatch.setattr(comfy_kitchen, "sol_attn", sol_attn)
     monkeypatch.delattr(comfy_kitchen, "sol_attn_is_available")
-    with pytest.raises(Exception, match="no sparse attention for this device"):
+    with pytest.raises(H3Error, match="no sparse attention for this device"):
         kitchen_kernel.load()
     backends = {"cuda": {"available": True, "capabilities": ["sol_attn"]}}
     monkeypatch.setattr(comfy_kitchen, "list_backends", lambda: backends)
     label, [notice] = SolFamily(CONFIGS[0]).describe(posing(Vendor.NVIDIA, 8), BF16, 128)
     assert label == "Sol (comfy-kitchen int8, without extra tokens)" and "extra_tokens has no effect" in notice
+
+
+@pytest.mark.parametrize("method", ["sol", "sla", "vsa"])
+def test_a_correct_kernel_passes_even_the_stricter_trial(monkeypatch, posing, method):
+    monkeypatch.setitem(sys.modules, "h3_core.attention.sparse.triton_tiles", portable)
+    assert "(Triton" in SolFamily(SparseConfig(method)).describe(posing(Vendor.NVIDIA, 8), BF16, 128).label
 
 
 def test_a_kernel_that_routes_wrongly_fails_its_trial(monkeypatch, posing, no_triton, caplog):
