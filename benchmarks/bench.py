@@ -2,19 +2,18 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from h3_core import H3
-from h3_core.architecture import DiTConfig, Part
+from h3_core import H3, cpu_kernels
+from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_VIDEO_VAE, DiTConfig, Part
 from h3_core.checkpoint import demo
-from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.checkpoint import PathLike, open_checkpoint
 from h3_core.cli.table import table
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.geometry import ClipShape, Latents
@@ -26,14 +25,17 @@ from h3_core.runtime.memory import GIB
 from h3_core.sampling.noise import initial_noise
 
 from . import model
-from .peers import PEERS
+from .figures import Figures
+from .peers import PEERS, Peer
 
 T = TypeVar("T")
 
-OURS, FLOOR = "H3 Pool", "Floor"
-STANDARD, TINY = ClipShape(1344, 768, 124), ClipShape(64, 64, 5)
+STANDARD = ClipShape(1344, 768, 124)
 PROMPT_TOKENS = 16
-AGREEMENT = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}  # relative error
+DTYPE = torch.bfloat16  # of the DiT
+BLOCK_BYTES = PUBLISHED_DIT.block_weights(PUBLISHED_DIT.heads, PUBLISHED_DIT.ffn) * DTYPE.itemsize
+SPARE_BYTES = 14 * GIB  # on a card, for the activations and a peer
+MAX_ERROR = 0.05  # between engines that do the same work in 16 bits, relative
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class Sizes:
     blocks: int
     clip: ClipShape  # for a forward
     decoder_blocks: int
-    decoded: ClipShape
-    steps: int
+    decoded: ClipShape  # for a decode and a whole request; it has at least two VAE tiles
+
+
+CPU_SIZES = Sizes(1, ClipShape(384, 384, 22), 1, ClipShape(448, 128, 22))
 
 
 @dataclass(frozen=True)
@@ -61,55 +65,76 @@ class Timing:
 
 
 class Bench:
-    def __init__(self, devices: Sequence[str], folder: Path, repeats: int, seconds: float) -> None:
-        self.devices, self.folder, self._repeats, self._seconds = devices, folder, repeats, seconds
+    """One run of the benchmark. An engine is timed `repeats` times, or until it has used `seconds` in all."""
+
+    def __init__(self, devices: Sequence[str], folder: Path, figures: Figures, repeats: int, seconds: float) -> None:
+        self.devices = devices
+        self.folder = folder
+        self.figures = figures
+        self._repeats = repeats
+        self._seconds = seconds
         self.device = open_device(devices[0])
         self.on_cpu = self.device.vendor is Vendor.CPU
-        self.sizes = Sizes(1, ClipShape(512, 512, 22), 2, ClipShape(448, 448, 22), 2)
-        if memory := self.device.memory():  # 14 GiB stay for the activations and a peer
-            self.sizes = Sizes(max(1, min(50, int((memory[0] - 14 * GIB) / 771e6))), STANDARD, 36, STANDARD, 2)
-        self.dtype = torch.float32 if self.on_cpu else torch.bfloat16  # where a part does not vary it
+        if self.on_cpu:
+            cpu_kernels.register()  # as a worker does, so that kernels timed in this process are the same
+        self.sizes = CPU_SIZES
+        if memory := self.device.memory():
+            fitting = (memory[0] - SPARE_BYTES) // BLOCK_BYTES
+            blocks = max(1, min(PUBLISHED_DIT.blocks, fitting))
+            self.sizes = Sizes(blocks, STANDARD, PUBLISHED_VIDEO_VAE.decoder_blocks, STANDARD)
         self.decoder_dtype = torch.float32 if self.on_cpu else torch.float16
-        self.dit, self.vae = model.dit_config(self.sizes.blocks), model.vae_config(self.sizes.decoder_blocks)
-        self.missed: list[str] = []
+        self.dit = model.dit_config(self.sizes.blocks)
+        self.vae = model.vae_config(self.sizes.decoder_blocks)
+
+    def skip(self, what: str, reason: str) -> None:
+        print(f"\n{what}: skipped, since {reason}.", flush=True)
+        self.figures.add(what, f"skipped, since {reason}")
 
     @functools.cached_property
-    def peers(self) -> list[Any]:
-        for peer in (peer for peer in PEERS if not peer.present()):
-            print(f"{peer.name} is not installed, so it is left out.")
-        return [peer(self.device.torch) for peer in PEERS if peer.present()]
+    def peers(self) -> list[Peer]:
+        """The other engines that are installed."""
+        peers = []
+        for peer in PEERS:
+            if missing := peer.missing():
+                self.skip(f"The comparison with {peer.name}", f"{missing} is not installed")
+            else:
+                peers.append(peer(self.device.torch))
+        return peers
 
     @functools.cached_property
     def dit_state(self) -> model.State:
-        return model.random_state(self.dit, self.dtype)
+        return model.random_state(self.dit, DTYPE)
+
+    @functools.cached_property
+    def int8_state(self) -> model.State:
+        return model.random_state(self.dit, DTYPE, int8=True)
 
     @functools.cached_property
     def vae_state(self) -> model.State:
         return model.random_state(self.vae, self.decoder_dtype)
 
-    def engine(self, pool: Pool, state: model.State | None = None, name: str = "dit", **execution: Any) -> H3:
-        files = {name: state or self.dit_state, "vae": self.vae_state}
-        for own, tensors in files.items():
-            if not (self.folder / own).exists():
-                model.write(self.folder / own, tensors)
-        parts: Any = {Part.VIDEO_VAE: self.folder / "vae", Part.AUDIO_VAE: demo.build(self.folder) / "audio_vae"}
-        return H3(open_checkpoint(self.folder / name, parts), pool, ExecutionConfig(**execution), progress=False)
+    def engine(self, pool: Pool, name: str, state: model.State, attention: str = "auto") -> H3:
+        """Return H3 Pool with this DiT and no text encoder. The DiT's file is written once for each `name`."""
+        for file, tensors in ((name, state), ("vae", self.vae_state)):
+            if not (self.folder / file).exists():
+                model.write(self.folder / file, tensors)
+        vaes: dict[Part, PathLike | None] = {
+            Part.VIDEO_VAE: self.folder / "vae",
+            Part.AUDIO_VAE: demo.build(self.folder) / "audio_vae",
+        }
+        return H3(open_checkpoint(self.folder / name, vaes), pool, ExecutionConfig(attention=attention), progress=False)
 
     def race(self, runners: Mapping[str, Callable[[], T]]) -> tuple[dict[str, Timing], dict[str, T]]:
-        """Times and results. They run in turn, so that a drift in the machine's speed reaches all alike."""
-        seconds, results = {name: list[float]() for name in runners}, {}
+        """Return each runner's times and result. They take turns, so that a drift in speed reaches all alike."""
+        runs: dict[str, list[float]] = {name: [] for name in runners}
+        results = {}
         for _ in range(self._repeats):
-            for name in (name for name in runners if sum(seconds[name]) < self._seconds):
-                self.device.synchronize()
-                start = time.perf_counter()
-                results[name] = runners[name]()
-                self.device.synchronize()
-                seconds[name].append(time.perf_counter() - start)
-                self.device.release()
-        return {name: Timing(own) for name, own in seconds.items()}, results
-
-    def target(self, what: str, met: bool) -> None:
-        self.missed += [what] * (not met)
+            for name, runner in runners.items():
+                if sum(runs[name]) < self._seconds:
+                    seconds, results[name] = self.device.timed(runner)
+                    runs[name].append(seconds)
+                    self.device.release()
+        return {name: Timing(seconds) for name, seconds in runs.items()}, results
 
 
 def conditioning(config: DiTConfig) -> Conditioning:
@@ -121,26 +146,12 @@ def noise(config: DiTConfig, shape: ClipShape) -> Latents:
     return initial_noise(config, shape, 0)
 
 
-def agreement(results: Mapping[str, Any], limit: float) -> dict[str, float]:
-    """Each one's relative error from ours. Timing different work would mean nothing, so a large one ends the run."""
-
+def relative_error(result: Tensor | Latents, expected: Tensor | Latents) -> float:
     def flat(value: Tensor | Latents) -> Tensor:
-        return value.flatten() if isinstance(value, Tensor) else torch.cat([own.flatten() for own in value])
+        return value.flatten() if isinstance(value, Tensor) else torch.cat([stream.flatten() for stream in value])
 
-    ours = flat(results[OURS])
-    errors = {name: float((flat(own) - ours).norm() / ours.norm()) for name, own in results.items() if name != FLOOR}
-    if not all(error <= limit for error in errors.values()):
-        raise SystemExit(f"The engines disagree by more than {limit}: {errors}")
-    return errors
+    return float((flat(result) - flat(expected)).norm() / flat(expected).norm())
 
 
 def show(title: str, rows: Sequence[Sequence[str]]) -> None:
     print(f"\n{title}\n\n{table(rows)}", flush=True)
-
-
-def show_race(title: str, seconds: Mapping[str, Timing], errors: Mapping[str, float]) -> None:
-    rows = [
-        [name, str(own), f"{own / seconds[OURS]:.2f}", f"{errors[name]:.1e}" if errors.get(name) else ""]
-        for name, own in seconds.items()
-    ]
-    show(title, [["Engine", "Median seconds (runs in range)", "Against ours", "Error from ours"], *rows])

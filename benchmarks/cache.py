@@ -1,35 +1,61 @@
-"""How much of the speed-up that its skipped blocks allow the cache delivers: `python -m benchmarks.cache`.
+"""How much of the speed-up that its skipped blocks allow a cache delivers: `python -m benchmarks.cache`.
 
-It takes whatever devices are present, with a smaller model and clip on CPUs. The exit code is 1 below the target.
+It takes whatever devices are present. On CPUs the model and the clip are smaller, and there is no target.
 """
 
 import argparse
-import statistics
+import math
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from h3_core import H3, CacheConfig
-from h3_core.cli.table import table
 from h3_core.engine.params import SamplingParams
 from h3_core.geometry import ClipShape
-from h3_core.runtime.devices import Vendor, resolve_devices, vendor_of
+from h3_core.runtime.devices import resolve_devices
 
-from .bench import conditioning
-from .model import dit_config, random_state, write
+from . import model
+from .bench import DTYPE, Bench, conditioning, show
+from .figures import Figures
 
 TARGET = 0.9
+STEPS = 14
+NO_CACHE = "no cache"
 # Random weights change more from step to step than trained ones, so the thresholds are high. They stay below 1, where
 # steps would no longer be measured and the ranks would not have to agree.
 CASES = {
-    "no cache": None,
+    NO_CACHE: None,
     "fn 1, order 0": CacheConfig(warmup=2, threshold=0.9),
     "fn 2, bn 1, order 2": CacheConfig.preset("aggressive").changed(threshold=0.9),
     "static mask": CacheConfig.preset("static"),
     "never reused": CacheConfig(warmup=1, threshold=1e-9, taylor_order=2),
+    "spectrum": CacheConfig.preset("spectrum"),
 }
+
+
+def measure(bench: Bench) -> None:
+    blocks = 6 if bench.on_cpu else 50
+    shape = ClipShape(128, 96, 5) if bench.on_cpu else ClipShape(672, 384, 73)
+    dtype = torch.float32 if bench.on_cpu else DTYPE
+    file = model.write(bench.folder / "dit", model.random_state(model.dit_config(blocks, pruned=True), dtype))
+    with H3.load(file, devices=bench.devices, progress=False) as h3:
+        sample = partial(h3.sample, conditioning(h3.checkpoint.dit), shape)
+        sample(h3.sampling(SamplingParams(steps=STEPS)))  # this loads the weights, and fills AdaLN's table
+        runs = {name: h3.sampling(SamplingParams(steps=STEPS, cache=cache)) for name, cache in CASES.items()}
+        timings, results = bench.race({name: partial(sample, sampling) for name, sampling in runs.items()})
+
+    rows = [["Cache", "Steps skipped", "Seconds", "Speed-up", "Allowed by the blocks", "Delivered"]]
+    for name, (_, report) in results.items():
+        gained = timings[NO_CACHE] / timings[name]
+        allowed = 1 / (1 - report["blocks_saved"])
+        skipped = str(len(report["cached_steps"]))
+        rows.append([name, skipped, str(timings[name]), f"{gained:.2f}", f"{allowed:.2f}", f"{gained / allowed:.1%}"])
+        if not bench.on_cpu:
+            bench.figures.at_least(f"{name}: share of the allowed speed-up", gained / allowed, TARGET)
+    show(f"{', '.join(bench.devices)}; {blocks} blocks, {report['tokens']} tokens, {STEPS} steps", rows)
 
 
 def main() -> int:
@@ -37,35 +63,10 @@ def main() -> int:
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    devices = resolve_devices(arguments.devices)
-    on_cpu = vendor_of(devices[0]) is Vendor.CPU
-    blocks, steps, shape = (6, 14, ClipShape(128, 96, 5)) if on_cpu else (50, 14, ClipShape(672, 384, 73))
+    figures = Figures()
     with tempfile.TemporaryDirectory() as folder:
-        model = write(
-            Path(folder, "dit"),
-            random_state(dit_config(blocks, pruned=True), torch.float32 if on_cpu else torch.bfloat16),
-        )
-        with H3.load(model, devices=devices, progress=False) as h3:
-            given = conditioning(h3.checkpoint.dit)
-            h3.sample(given, shape, h3.sampling(SamplingParams(steps=1)))
-            rounds = [  # in turn, so that a drift in the machine's speed reaches all alike
-                [
-                    h3.sample(given, shape, h3.sampling(SamplingParams(steps=steps, cache=cache)))[1]
-                    for cache in CASES.values()
-                ]
-                for _ in range(arguments.repeats)
-            ]
-    seconds = [statistics.median(report["seconds"]["sample"] for report in own) for own in zip(*rounds, strict=True)]
-    rows, shares = [["Cache", "Steps reused", "Seconds", "Speed-up", "Allowed by the blocks", "Delivered"]], []
-    for name, report, own in zip(CASES, rounds[0], seconds, strict=True):
-        gained, allowed = seconds[0] / own, 1 / (1 - report["blocks_saved"])
-        shares.append(gained / allowed)
-        figures = f"{own:.1f}", f"{gained:.2f}", f"{allowed:.2f}", f"{shares[-1]:.1%}"
-        rows.append([name, str(len(report["cached_steps"])), *figures])
-    first = rounds[0][0]
-    print(f"{', '.join(devices)}; {first['dtype']}; {blocks} blocks, {first['tokens']} tokens, {steps} steps.")
-    print(table(rows))
-    return int(min(shares) < TARGET)
+        measure(Bench(resolve_devices(arguments.devices), Path(folder), figures, arguments.repeats, math.inf))
+    return figures.finish()
 
 
 if __name__ == "__main__":

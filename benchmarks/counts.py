@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves
 
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention.backends import sdpa
-from h3_core.checkpoint.audit import needed_tensors
 from h3_core.geometry import ClipShape
 from h3_core.model.adaln import Modulation
 from h3_core.model.dit import DiT, offloaded_blocks
@@ -32,35 +31,41 @@ from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import Inventory, Weights
 from h3_core.weights.quant.schemes import INT8, Scheme
 
+from . import model
 from .bench import STANDARD, Bench, conditioning, noise, show
 from .peers import Diffusers
 
-META, BF16, DIT = torch.device("meta"), torch.bfloat16, replace(PUBLISHED_DIT, blocks=2, refiner_blocks=1)
+META = torch.device("meta")
+BF16 = torch.bfloat16
+DIT = replace(PUBLISHED_DIT, blocks=2, refiner_blocks=1)
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes alive at once, of the meta tensors made while it is on."""
+    """Counts the most bytes that are alive at once, among the meta tensors that are made while it is on."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.live, self.bytes = weakref.WeakSet[Any](), 0
+        self.live = weakref.WeakSet[Any]()
+        self.bytes = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        before, after = (
-            {x.untyped_storage() for x in tree_leaves(own) if torch.is_tensor(x) and x.is_meta}
-            for own in ((args, kwargs), result)
-        )
-        self.live |= after - before
+        self.live |= _meta_storages(result) - _meta_storages((args, kwargs))
         self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
         return result
+
+
+def _meta_storages(values: object) -> set[torch.UntypedStorage]:
+    return {x.untyped_storage() for x in tree_leaves(values) if torch.is_tensor(x) and x.is_meta}
 
 
 class MetaCommunicator:
     """A link that allocates what a real one would receive, and counts what it would send."""
 
     def __init__(self, size: int) -> None:
-        self.rank, self.size, self.sent = 0, size, list[int]()
+        self.rank = 0
+        self.size = size
+        self.sent: list[int] = []  # the bytes of each all-to-all
 
     def all_to_all(self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
         return self.all_to_all_async(send, send_sizes, receive_sizes)()
@@ -69,20 +74,26 @@ class MetaCommunicator:
         self, send: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]
     ) -> Callable[[], Tensor]:
         self.sent.append(sum(send_sizes[1:]) * send.itemsize)
-        sending, received = [send], send.new_empty(sum(receive_sizes))
-        return lambda: (sending.pop(), received)[1]
+        in_flight = [send]  # a real link keeps it alive until the transfer ends
+        received = send.new_empty(sum(receive_sizes))
+
+        def wait() -> Tensor:
+            in_flight.clear()
+            return received
+
+        return wait
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else x.add_(torch.empty_like(x))
 
     def ring_send_recv(self, send: Tensor, receive_size: int) -> Callable[[], Tensor]:
-        both = send, send.new_empty(receive_size)
+        both = send, send.new_empty(receive_size)  # the closure keeps both alive
         return lambda: both[1]
 
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    """For every engine alike. Here the fused kernels would decompose into temporaries that no GPU has."""
+    """Stand in for the fused kernels, which on the meta device would decompose into temporaries that no GPU has."""
     int8 = SimpleNamespace(int8_linear=lambda x, weight, *_, **__: x.new_empty(len(x), len(weight)))
     with (
         mock.patch.object(F, "rms_norm", lambda x, *_, **__: x.new_empty(x.shape)),
@@ -93,15 +104,18 @@ def _as_on_a_gpu() -> Iterator[None]:
 
 
 def _ours(shape: ClipShape, layout: Layout, int8: bool = False) -> tuple[int, list[int]]:
-    """The first rank's peak of activations in a forward, and the bytes of each collective."""
+    """Return the first rank's peak of activations in a forward, and the bytes of each collective."""
     scheme = Scheme(INT8, 256, False, (), None, False)
-    schemes = {f"blocks.{index}.attn.qkv_proj": scheme for index in range(DIT.blocks * int8)}
+    schemes = {f"blocks.{index}.attn.qkv_proj": scheme for index in range(DIT.blocks)} if int8 else {}
     weights = Weights(Inventory(FusedOrder.STACKED, FusedOrder.STACKED, schemes), META, BF16, QuantKernels.INT8)
-    (blocks := offloaded_blocks(DIT, weights, TPShard.of(layout, 0, DIT))).fill()
-    dit, given, link = DiT(DIT, weights, blocks), conditioning(DIT), MetaCommunicator(layout.size)
+    blocks = offloaded_blocks(DIT, weights, TPShard.of(layout, 0, DIT))
+    blocks.fill()
+    dit = DiT(DIT, weights, blocks)
+    prompt = conditioning(DIT)
+    link = MetaCommunicator(layout.size)
     with _as_on_a_gpu(), Peak() as peak:
         mesh = Mesh(layout, 0, SingleRank(), link, SingleRank())
-        ctx = set_up_sequence(dit, weights, given.text, Packing(given, shape), mesh, sdpa.plain)
+        ctx = set_up_sequence(dit, weights, prompt.text, Packing(prompt, shape), mesh, sdpa.plain)
         peak.bytes = 0  # the refiner's weights came and went
         sizes = (DIT.blocks, 2, 4, 3, 3, DIT.hidden), (4, 2, DIT.hidden)
         modulation = Modulation(*(torch.empty(size, dtype=BF16, device=META) for size in sizes))
@@ -115,36 +129,46 @@ def _ours(shape: ClipShape, layout: Layout, int8: bool = False) -> tuple[int, li
 
 
 def memory(bench: Bench) -> None:
+    """Count the peak of the activations at three lengths, beside diffusers'."""
     theirs = None
-    if Diffusers.present():
-        shapes = needed_tensors(DIT, FusedOrder.STACKED, FusedOrder.STACKED, {})
-        state = {name: torch.empty(shape, device=META) for name, shape in shapes.items()}
+    if missing := Diffusers.missing():
+        bench.skip("The comparison of memory with diffusers", f"{missing} is not installed")
+    else:
+        state = {name: torch.empty(shape, device=META) for name, shape in model.shapes_of(DIT).items()}
         theirs = Diffusers(META).transformer(DIT, state, BF16, conditioning(DIT))
-    rows, each = [["Tokens", "H3 Pool, GiB", "KiB a token", "diffusers, GiB", "Ours against theirs"]], []
+    rows = [["Tokens", "H3 Pool, GiB", "KiB a token", "diffusers, GiB", "Ours against theirs"]]
+    bytes_a_token = []
     for frames in (124, 362, 1263):
         shape = replace(STANDARD, frames=frames)
-        tokens, (ours, _) = conditioning(DIT).tokens(shape), _ours(shape, Layout(1, 1, 1, (1.0,)))
-        each.append(ours / tokens)
-        rows.append([f"{tokens:,}", f"{ours / GIB:.2f}", f"{each[-1] / 1024:.1f}", "", ""])
+        tokens = conditioning(DIT).tokens(shape)
+        ours, _ = _ours(shape, Layout(1, 1, 1, (1.0,)))
+        bytes_a_token.append(ours / tokens)
+        comparison = ["", ""]
         if theirs:
             with _as_on_a_gpu(), Peak() as peak:
                 theirs(noise(DIT, shape), 0.5)
-            rows[-1][3:] = f"{peak.bytes / GIB:.2f}", f"{ours / peak.bytes:.2f}"
-            bench.target(f"0.6 of diffusers' activations at {tokens:,} tokens", ours <= 0.6 * peak.bytes)
+            comparison = [f"{peak.bytes / GIB:.2f}", f"{ours / peak.bytes:.2f}"]
+            bench.figures.at_most(f"Our activations over diffusers' at {tokens:,} tokens", ours / peak.bytes, 0.6)
+        rows.append([f"{tokens:,}", f"{ours / GIB:.2f}", f"{ours / tokens / 1024:.1f}", *comparison])
     show("Peak activations in bfloat16", rows)
-    bench.target("activations linear in the tokens", each[-1] <= 1.01 * each[0])
+    growth = bytes_a_token[-1] / bytes_a_token[0]
+    bench.figures.at_most("Activations for each token, in the longest clip over the shortest", growth, 1.01)
 
 
 def traffic(bench: Bench) -> None:
+    """Count the bytes that each of Ulysses' exchanges sends."""
     rows = [["Ranks", "Exchange", "Collectives a forward", "GiB a forward", "Against q, k and v"]]
+    scale = PUBLISHED_DIT.blocks // DIT.blocks
     for ranks in (2, 3, 4):
-        shares = {}
+        totals = {}
         for exchange in (QKV, INPUT, INT8_INPUT):
-            _, sent = _ours(STANDARD, Layout(1, ranks, 1, (1.0,) * ranks, exchange), exchange == INT8_INPUT)
-            shares[exchange], scale = sum(sent), PUBLISHED_DIT.blocks // DIT.blocks
-            figures = str(len(sent) * scale), f"{sum(sent) * scale / GIB:.1f}", f"{sum(sent) / shares[QKV]:.3f}"
-            rows.append([str(ranks), exchange, *figures])
+            _, sent = _ours(STANDARD, Layout(1, ranks, 1, (1.0,) * ranks, exchange), int8=exchange == INT8_INPUT)
+            totals[exchange] = sum(sent) * scale
+            share = totals[exchange] / totals[QKV]
+            rows.append([str(ranks), exchange, str(len(sent) * scale), f"{totals[exchange] / GIB:.1f}", f"{share:.3f}"])
         if ranks == 2:
-            bench.target("0.65 of the bytes in bfloat16", shares[INPUT] <= 0.65 * shares[QKV])
-            bench.target("0.45 of the bytes in int8", shares[INT8_INPUT] <= 0.45 * shares[QKV])
-    show(f"What the first rank sends under Ulysses in one wave, for {STANDARD} in bfloat16", rows)
+            for exchange, limit in ((INPUT, 0.65), (INT8_INPUT, 0.45)):
+                bench.figures.at_most(
+                    f"Bytes of the exchange {exchange} over qkv's", totals[exchange] / totals[QKV], limit
+                )
+    show(f"What the first rank sends under Ulysses, with all heads at once, for {STANDARD} in bfloat16", rows)

@@ -39,6 +39,8 @@ class Cancelled(BaseException):
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of job: a layout, and the arguments of `generate`."""
+
     parallel: ParallelConfig
     options: dict[str, Any]
 
@@ -54,11 +56,15 @@ def kinds(devices: int, folder: Path) -> list[Kind]:
         {"loras": [Lora(folder / "lora.safetensors")]},
         {"vsa_sparsity": 0.5},
         {"cache": CacheConfig(fn=1, mask="110101")},
+        {"cache": CacheConfig.preset("spectrum").changed(warmup=2)},
     ]
     layouts = [ParallelConfig(ulysses=devices), ParallelConfig(tensor=devices), ParallelConfig(ring=devices)]
     usual = {"width": 128, "height": 96, "frames": 22, "steps": 6}
     return [
-        Kind(own, usual | extra) for extra in extras for own in layouts if not (own.ring and "vsa_sparsity" in extra)
+        Kind(layout, usual | extra)
+        for extra in extras
+        for layout in layouts
+        if not (layout.ring and "vsa_sparsity" in extra)  # sparse attention does not run under Ring
     ]
 
 
@@ -66,8 +72,11 @@ class Soak:
     def __init__(self, devices: str, transport: str, folder: Path) -> None:
         self.cancel = threading.Event()
         self.pool = Pool(devices, transport, poll=self._poll)
-        self._checkpoint, self._cancelled_at = open_checkpoint(demo.build(folder), {}), 0.0
-        self.outcomes, self.cancel_seconds, self.notice_seconds = Counter[str](), list[float](), list[float]()
+        self._checkpoint = open_checkpoint(demo.build(folder), {})
+        self._cancelled_at = 0.0
+        self.outcomes = Counter[str]()
+        self.cancel_seconds: list[float] = []  # until a cancelled job returned
+        self.notice_seconds: list[float] = []  # until the pool noticed a killed worker
 
     def _poll(self) -> None:
         if self.cancel.is_set():
@@ -84,22 +93,25 @@ class Soak:
     def _kill(self, rank: int) -> None:
         if workers := self.pool.workers:
             psutil.Process(workers.group.members[rank].pid).kill()
-            killed, self.outcomes["kills"] = time.monotonic(), self.outcomes["kills"] + 1
+            killed = time.monotonic()
+            self.outcomes["kills"] += 1
             while workers.group.running and self.pool.activity.progress:
                 time.sleep(0.005)
-            self.notice_seconds += [time.monotonic() - killed] * (not workers.group.running)
+            if not workers.group.running:
+                self.notice_seconds.append(time.monotonic() - killed)
 
     def job(self, kind: Kind, expected: Clip, seconds: float, chance: random.Random) -> None:
-        """`seconds` is how long it takes undisturbed."""
-        fault = chance.choices(["none", "kill", "cancel"], [3, 0 if "cache" in kind.options else 1, 1])[0]
+        """Run one job, perhaps with a fault at a random moment of the `seconds` that it takes undisturbed."""
+        kill_weight = 0 if "cache" in kind.options else 1  # a kill loses the cache, which changes the result
+        [fault] = chance.choices(["none", "kill", "cancel"], [3, kill_weight, 1])
         rank = chance.randrange(len(self.pool.devices))
         actions = {"none": lambda: None, "kill": lambda: self._kill(rank), "cancel": self._interrupt}
-        (timer := threading.Timer(chance.uniform(0, seconds), actions[fault])).start()
+        timer = threading.Timer(chance.uniform(0, seconds), actions[fault])
+        timer.start()
         try:
             clip = self.generate(kind)
-            self.outcomes[
-                "right" if clip.video.equal(expected.video) and clip.audio.equal(expected.audio) else "wrong"
-            ] += 1
+            is_same = clip.video.equal(expected.video) and clip.audio.equal(expected.audio)
+            self.outcomes["right" if is_same else "wrong"] += 1
         except Cancelled:
             self.cancel_seconds.append(time.monotonic() - self._cancelled_at)
             self.outcomes["cancelled"] += 1
@@ -109,11 +121,12 @@ class Soak:
             self.cancel.clear()
 
     def footprint(self) -> tuple[float, int, int, int]:
-        """MiB, open files, processes and the caller's threads."""
+        """Return the MiB, open files and processes of the whole pool, and the caller's threads."""
         with self.pool.use():
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            files = sum(own.num_handles() if sys.platform == "win32" else own.num_fds() for own in family)
-            return sum(own.memory_info().rss for own in family) / 2**20, files, len(family), threading.active_count()
+            files = sum(member.num_handles() if sys.platform == "win32" else member.num_fds() for member in family)
+            mebibytes = sum(member.memory_info().rss for member in family) / 2**20
+            return mebibytes, files, len(family), threading.active_count()
 
 
 def main() -> int:
@@ -124,7 +137,9 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     logging.getLogger("h3_pool").setLevel(logging.ERROR)
-    chance, footprints, started = random.Random(arguments.seed), [], time.monotonic()
+    chance = random.Random(arguments.seed)
+    footprints = []
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         soak = Soak(arguments.devices, arguments.transport, Path(folder))
         with soak.pool:
@@ -135,8 +150,11 @@ def main() -> int:
                 soak.job(mix[index], expected[index], sum(expected[index].report["seconds"].values()), chance)
                 footprints.append(soak.footprint())
     tenth = max(1, arguments.jobs // 10)
-    first, last = ([max(own) for own in zip(*part, strict=True)] for part in (footprints[:tenth], footprints[-tenth:]))
-    rows = [[name, *(f"{value:.0f}" for value in own)] for name, own in (("first tenth", first), ("last tenth", last))]
+    first = [max(column) for column in zip(*footprints[:tenth], strict=True)]
+    last = [max(column) for column in zip(*footprints[-tenth:], strict=True)]
+    rows = [
+        [name, *(f"{peak:.0f}" for peak in peaks)] for name, peaks in (("first tenth", first), ("last tenth", last))
+    ]
     print(table([["Peak of the", "MiB", "Open files", "Processes", "Threads"], *rows]))
     print(f"{dict(soak.outcomes)} in {time.monotonic() - started:.0f} s")
     for name, seconds in (("A cancel returned", soak.cancel_seconds), ("A kill was noticed", soak.notice_seconds)):

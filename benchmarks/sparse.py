@@ -1,40 +1,58 @@
-"""Video sparse attention against dense attention on one device: `python -m benchmarks.sparse`.
+"""FastH3's sparse attention (VSA) against dense attention on one device: `python -m benchmarks.sparse`.
 
-The sparse time includes all of it: tiling, scoring, choosing, the dense rows and the coarse result. The exit code is 1
-below the target.
+The sparse time includes all of it: tiling, scoring, choosing, the dense queries and the coarse result. On a GPU, the
+exit code is 1 below the target.
 """
 
 import argparse
-import statistics
+import math
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from h3_core import cpu_kernels
 from h3_core.architecture import PUBLISHED_DIT
 from h3_core.attention import registry
-from h3_core.attention.pattern import Position, Segment
+from h3_core.attention.pattern import Position, Segment, token_count
 from h3_core.attention.sparse.vsa import VSA
 from h3_core.attention.sparse.vsa_tiles import TILE_SHAPES
-from h3_core.cli.table import table
 from h3_core.engine.execution import DTYPES
 from h3_core.geometry import ClipShape
-from h3_core.runtime.accelerator import open_device
-from h3_core.runtime.devices import Device, Vendor, resolve_devices
+from h3_core.runtime.devices import resolve_devices
 
-TARGET, SPARSITY, PROMPT_TOKENS = 3.0, 0.9, 256
-CLIPS = ClipShape(896, 512, 124), ClipShape(1344, 768, 124)
+from .bench import DTYPE, STANDARD, Bench, show
+from .figures import Figures
+
+TARGET = 3.0
+SPARSITY = 0.9
+PROMPT_TOKENS = 256
+CLIPS = ClipShape(896, 512, 124), STANDARD
 
 
-def seconds(device: Device, work: Callable[[], object]) -> float:
-    device.synchronize()
-    start = time.perf_counter()
-    work()
-    device.synchronize()
-    return time.perf_counter() - start
+def measure(bench: Bench, dtype: torch.dtype) -> None:
+    device = bench.device
+    heads = 1 if bench.on_cpu else PUBLISHED_DIT.heads
+    head_dim = PUBLISHED_DIT.head_dim
+    kernel, dense = registry.choose("auto", device, dtype, head_dim, need_lse=False)
+    rows = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]]
+    for shape in CLIPS:
+        segments: list[Segment] = [PROMPT_TOKENS, shape.audio_tokens, shape.grid]
+        tokens = token_count(segments)
+        q, k, v = torch.randn(3, tokens, heads, head_dim, dtype=dtype, device=device.torch)
+        for tile in TILE_SHAPES:
+            pattern = VSA(tile, SPARSITY)
+            label = str(pattern.describe(device, dtype, head_dim).label)
+            sparse = partial(pattern.build(segments, dense, device, dtype, head_dim), q, k, v, Position())
+            sparse()  # a Triton kernel is compiled at its first call
+            timings, _ = bench.race({"dense": partial(dense, q, k, v, False), "sparse": sparse})
+            speed_up = timings["dense"] / timings["sparse"]
+            milliseconds = [f"{timing.median * 1e3:.0f}" for timing in timings.values()]
+            work = f"{pattern.density(segments):.0%}"
+            rows.append([f"{tokens:,}", str(tile), label, work, *milliseconds, f"{speed_up:.1f}"])
+            if not bench.on_cpu:
+                bench.figures.at_least(f"Speed-up at {tokens:,} tokens with tiles of {tile}", speed_up, TARGET)
+    show(f"{device.describe().model}; {dtype}; {heads} head(s); sparsity {SPARSITY}; dense is {kernel.label}", rows)
 
 
 def main() -> int:
@@ -43,32 +61,10 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--dtype", choices=DTYPES, default="auto", help="auto: float32 on a CPU, else bfloat16")
     arguments = parser.parse_args()
-    device, width = open_device(resolve_devices(arguments.device)[0]), PUBLISHED_DIT.head_dim
-    heads, usual = (1, torch.float32) if device.vendor is Vendor.CPU else (PUBLISHED_DIT.heads, torch.bfloat16)
-    dtype = DTYPES[arguments.dtype] or usual
-    if device.vendor is Vendor.CPU:
-        cpu_kernels.register()  # as a worker does
-    kernel, attend = registry.choose("auto", device, dtype, width, False)
-    rows, gains = [["Tokens", "Tile", "Kernel", "Share of the work", "Dense, ms", "Sparse, ms", "Speed-up"]], []
-    for shape in CLIPS:
-        tokens = PROMPT_TOKENS + shape.audio_tokens + shape.video_tokens
-        q, k, v = torch.randn(3, tokens, heads, width, dtype=dtype, device=device.torch)
-        for tile in TILE_SHAPES:
-            segments: list[Segment] = [PROMPT_TOKENS, shape.audio_tokens, shape.grid]
-            pattern = VSA(tile, SPARSITY)
-            label = str(pattern.describe(device, dtype, width).label)
-            sparse = pattern.build(segments, attend, device, dtype, width)
-            both = partial(attend, q, k, v, False), partial(sparse, q, k, v, Position())
-            rounds = [[seconds(device, work) for work in both] for _ in range(1 + arguments.repeats)][1:]
-            dense_time, sparse_time = map(statistics.median, zip(*rounds, strict=True))
-            gains.append(dense_time / sparse_time)
-            times = f"{dense_time * 1e3:.0f}", f"{sparse_time * 1e3:.0f}"
-            rows.append(
-                [f"{tokens:,}", str(tile), label, f"{pattern.density(segments):.0%}", *times, f"{gains[-1]:.1f}"]
-            )
-    print(f"{device.describe().model}; {dtype}; {heads} head(s); sparsity {SPARSITY}; dense is {kernel.label}.")
-    print(table(rows))
-    return int(min(gains) < TARGET)
+    figures = Figures()
+    bench = Bench(resolve_devices(arguments.device)[:1], Path(), figures, arguments.repeats, math.inf)
+    measure(bench, DTYPES[arguments.dtype] or (torch.float32 if bench.on_cpu else DTYPE))
+    return figures.finish()
 
 
 if __name__ == "__main__":
