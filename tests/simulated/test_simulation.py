@@ -183,6 +183,33 @@ def test_kitchens_kernels_are_counted_and_its_eager_backend_is_a_fallback(linux)
     assert {backend for backend, _ in linux(multiply_in_int8, "eager").fallbacks} == {"kitchen eager"}
 
 
+TRITON_MODULE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def accumulate(total, x, copy):
+    here = total + tl.program_id(0)
+    tl.store(here, tl.load(here) + tl.load(x + tl.program_id(0)))
+    tl.store(copy + tl.program_id(0), tl.load(here))
+"""
+
+
+def launch_with_triton(path):
+    import runpy
+
+    total, x = torch.zeros(1000, device="cuda"), torch.zeros(1000, dtype=torch.int8, device="cuda")
+    runpy.run_path(path)["accumulate"][(1000,)](total, x, torch.empty(1000, dtype=torch.float16, device="cuda"))
+
+
+def test_a_triton_kernel_counts_what_it_loads_and_what_it_stores(linux, tmp_path):
+    pytest.importorskip("triton")
+    (path := tmp_path / "kernel.py").write_text(TRITON_MODULE)
+    kernel = linux(launch_with_triton, str(path)).work[-1]
+    assert (kernel.name, kernel.backend) == ("accumulate", "triton")
+    assert kernel.bytes == 1000 * (4 + 1) + 1000 * (4 + 2)
+
+
 def import_triton():
     import triton  # noqa: F401
 

@@ -46,6 +46,10 @@ def _empty_maybe_pinned(*size, pin_memory=False, **options):
     return tensor
 
 
+def _pinned_copy(tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
 def _copy_maybe_staging(target, source, non_blocking=False):
     """A host copy to or from pinned memory is recorded. A large one into it is left out: the card keeps no values."""
     if torch.is_tensor(source) and target.is_cpu and source.is_cpu and (target.is_pinned() or source.is_pinned()):
@@ -100,9 +104,7 @@ def install():
     torch.empty = _empty_maybe_pinned
     torch.Tensor.copy_ = _copy_maybe_staging
     torch.Tensor.is_pinned = lambda tensor: memory.pinned_place(tensor) is not None
-    torch.Tensor.pin_memory = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(
-        tensor
-    )
+    torch.Tensor.pin_memory = _pinned_copy
     torch.Tensor.record_stream = lambda tensor, stream: memory.buffer_of(tensor).block.other_streams.add(stream)
     if MACHINE.windows:
         torch.distributed.is_nccl_available = lambda: False

@@ -19,6 +19,8 @@ MATMULS = {"mm": 0, "bmm": 0, "_int_mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_
 OVERWRITES = ("fill_", "zero_", "normal_", "uniform_", "random_", "_index_put_impl_", "index_copy_")
 GATHERS = ("index", "index_select", "gather")
 SCATTERS = ("_index_put_impl_", "index_copy_", "index_add_")
+TAKE_HOST_INDICES = ("index", "_index_put_impl_")
+DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 NO_LAUNCH = ("empty", "empty_strided", "set_", "is_set_to", "record_stream")
 
 _library = torch.library.Library("aten", "IMPL")
@@ -48,13 +50,16 @@ def _layout(tensor):
 
 
 def _call_on(device, operator, arguments, options):
-    """The overload is chosen anew, because a kernel is handed numbers where its schema has tensors."""
+    """Call an operator again. Its overload is chosen anew, because a kernel gets numbers in place of tensors."""
     return operator.overloadpacket(*arguments, **{key: device if key == "device" else value for key, value in options})
 
 
 @functools.cache
 def _result_layouts(operator, arguments, options, scalar_types):
-    """torch's meta kernels check the arguments and give the results' shapes. They are slow, hence the cache."""
+    """Ask torch's meta kernel, which checks the arguments, for the results' shapes.
+
+    Meta kernels are slow, hence the cache. `scalar_types` is there for its key, in which 1 and 1.0 would be equal.
+    """
 
     def on_meta(layout):
         return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="meta")
@@ -97,46 +102,64 @@ def _describe(name, arguments, reads, writes):
     return "pass", "torch", {}
 
 
-def _kernel(operator):
-    name, parameters = operator.overloadpacket.__name__, operator._schema.arguments
-    mutated = [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]
-    not_read = [parameter.name for parameter in parameters if parameter.is_out] + ["self"] * (name in OVERWRITES)
-    needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+class _Kernel:
+    """Stands in for one operator's CUDA kernel."""
 
-    def run(*arguments, **named_options):
-        named = dict(zip((parameter.name for parameter in parameters), arguments, strict=False)) | named_options
+    def __init__(self, operator):
+        self._operator = operator
+        self._name = operator.overloadpacket.__name__
+        parameters = operator._schema.arguments
+        self._parameters = [parameter.name for parameter in parameters]
+        self._outputs = [parameter.name for parameter in parameters if parameter.is_out]
+        self._mutated = [parameter.name for parameter in parameters if parameter.is_write]
+
+    def __call__(self, *arguments, **named_options):
+        named = dict(zip(self._parameters, arguments, strict=False)) | named_options
         options = tuple(named_options.items())
-        ignored = not_read + ["self"] * (name in MATMULS and named.get("beta") == 0)
-        reads = _tensors([value for key, value in named.items() if key not in ignored])
-        if name not in ("index", "_index_put_impl_") and any(x.is_cpu and x.dim() for x in reads):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found cuda and cpu")
-        if needs_values and (name != "index" or any(x.dtype is torch.bool for x in reads[1:])):
-            return _read_back(operator, name, arguments, options)
+        reads = self._reads(named)
+        if self._needs_values(reads):
+            return _read_back(self._operator, self._name, arguments, options)
 
         signature = _map(_layout, torch.Tensor, (arguments, options))
-        layouts = _result_layouts(operator, *signature, tuple(map(type, arguments)))
-        if name == "resize_":
+        layouts = _result_layouts(self._operator, *signature, tuple(map(type, arguments)))
+        if self._name == "resize_":
             return _resize(arguments[0], layouts)
-        if mutated:
-            writes = _tensors([named[key] for key in mutated])
-            if operator._schema.returns:
-                for tensor, layout in zip(writes, [layouts] if isinstance(layouts, Layout) else layouts, strict=False):
-                    _resize(tensor, layout)
-            result = (writes[0] if len(writes) == 1 else tuple(writes)) if operator._schema.returns else None
-        else:
-            result = _map(lambda layout: new_tensor(*layout), Layout, layouts)
-            writes = _tensors(result)
+        result, writes = self._results(named, layouts)
 
-        kind, backend, counts = _describe(name, arguments, reads, writes)
+        kind, backend, counts = _describe(self._name, arguments, reads, writes)
         computed = kind in ("pass", "matmul") and all(map(has_values, reads + writes))
-        launch(name, kind, backend, reads, writes, computed=computed, **counts)
+        launch(self._name, kind, backend, reads, writes, computed=computed, **counts)
         if computed:
-            values = _call_on("cpu", operator, *_map(values_of, torch.Tensor, (arguments, options)))
-            for tensor, its_values in zip([] if mutated else writes, _tensors(values), strict=False):
-                values_of(tensor).copy_(its_values.reshape(tensor.shape))
+            values = _call_on("cpu", self._operator, *_map(values_of, torch.Tensor, (arguments, options)))
+            if not self._mutated:
+                for tensor, its_values in zip(writes, _tensors(values), strict=False):
+                    values_of(tensor).copy_(its_values.reshape(tensor.shape))
         return result
 
-    return run
+    def _reads(self, named):
+        overwrites = self._name in OVERWRITES or (self._name in MATMULS and named.get("beta") == 0)
+        unread = [*self._outputs, "self"] if overwrites else self._outputs
+        reads = _tensors([value for key, value in named.items() if key not in unread])
+        if self._name not in TAKE_HOST_INDICES and any(x.is_cpu and x.dim() for x in reads):
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {self._name} found cuda and cpu")
+        return reads
+
+    def _needs_values(self, reads):
+        if self._name == "index":
+            return any(index.dtype is torch.bool for index in reads[1:])
+        return not DEPENDS_ON_VALUES.isdisjoint(self._operator.tags)
+
+    def _results(self, named, layouts):
+        """Return what the operator returns, and the tensors that it writes."""
+        if not self._mutated:
+            result = _map(lambda layout: new_tensor(*layout), Layout, layouts)
+            return result, _tensors(result)
+        writes = _tensors([named[key] for key in self._mutated])
+        if layouts is None:
+            return None, writes
+        if isinstance(layouts, Layout):
+            return _resize(writes[0], layouts), writes
+        return tuple(map(_resize, writes, layouts)), writes
 
 
 def _allocate(operator, *geometry, **options):
@@ -158,6 +181,7 @@ def _copy(target, source, non_blocking=False):
         launch("copy_", kind, backend, [source], [target], computed=computed, moved=host.nbytes)
         if not (non_blocking and host.is_pinned()):
             CURRENT.stream.synchronize()
+    # What passes through a large pinned buffer is bound for another card, so it need not be zeroed.
     passing_through = target.is_cpu and target.is_pinned() and target.nbytes > LARGE_COPY_BYTES
     if computed or (target.is_cpu and not passing_through):
         torch.ops.aten.copy_(values_of(target), values_of(source))
@@ -173,7 +197,7 @@ def install():
             if full_name.startswith("aten::") and (has_kernel or full_name == "aten::convolution"):
                 operator = getattr(getattr(torch.ops.aten, name), overload or "default")
                 if not operator.is_view and name not in NO_LAUNCH:
-                    _library.impl(operator, _kernel(operator), "CUDA")
+                    _library.impl(operator, _Kernel(operator), "CUDA")
         for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
             _library.impl(operator, functools.partial(_allocate, operator), "CUDA")
         _library.impl("copy_", _copy, "CUDA")
