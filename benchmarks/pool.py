@@ -86,7 +86,7 @@ def _overhead_seconds(bench: Bench, devices: Sequence[str]) -> float:
     step_ends: list[float] = []
     with Pool(devices) as pool:
         h3 = bench.engine(pool, "narrow dit", model.random_state(config, DTYPE))
-        sampling = h3.sampling(SamplingParams(steps=6))
+        sampling = h3.sampling(SamplingParams(steps=4))
         _, report = h3.sample(
             conditioning(config), STANDARD, sampling, on_step=lambda step: step_ends.append(time.perf_counter())
         )
