@@ -9,13 +9,15 @@ from skimage.metrics import structural_similarity
 
 from h3_core import cli
 from h3_core.attention.backends import sdpa
+from h3_core.attention.sparse import kernels, vsa
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.checkpoint.loras import open_loras
 from h3_core.cli import metrics
 from h3_core.cli.doctor import kernel_checks
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.workload import ModelSummary, RunSummary
-from h3_core.runtime.devices import DeviceFacts, QuantKernels
+from h3_core.runtime.devices import Device, DeviceFacts, QuantKernels
+from support import runs
 from support.formula import relative_error
 from support.forward import forward
 
@@ -42,14 +44,14 @@ def test_the_doctor_passes_what_is_sound_and_catches_a_misrouted_shard(spy, caps
     }
     assert all(float(row[3]) > 2 * metrics.MAX_LATENT_ERROR["bfloat16"] for row in layouts if row[-1] == "FAILED")
 
-    kernels = rows_of(kernel_table)
-    assert {(row[0], row[1]): row[-1] for row in kernels} == {
+    kernel_rows = rows_of(kernel_table)
+    assert {(row[0], row[1]): row[-1] for row in kernel_rows} == {
         (check, transport): "FAILED" if transport == "gloo" else "ok"
         for check in QUANTISED + SPARSE
         for transport in ("gloo", "host")
     }
-    assert {row[2] for row in kernels if row[0] in QUANTISED} == {"dequantised"}
-    assert all("(portable)" in row[2] for row in kernels if row[0] in SPARSE)
+    assert {row[2] for row in kernel_rows if row[0] in QUANTISED} == {"dequantised"}
+    assert all("(portable)" in row[2] for row in kernel_rows if row[0] in SPARSE)
 
     assert f"torch {torch.__version__.partition('+')[0]}" in preamble
     assert "Kernels on cpu: " in notes and "rms_modulate: torch" in notes
@@ -101,6 +103,21 @@ def test_attention_that_stayed_dense_would_fail_a_sparse_check(checks, pools, na
     sparse, _ = check.one_step(pools(1), ExecutionConfig())
     dense, _ = replace(check, params=keeps_all).one_step(pools(1), ExecutionConfig())
     assert metrics.latent_error(dense, sparse) > 1.5 * check.inexact_limit
+
+
+def test_fasth3_on_comfy_kitchens_kernel_is_compared_with_that_kernels_rule(checks, pools, monkeypatch):
+    check = checks["FastH3's VSA, --fast"]
+    h3 = runs.on(pools(1), open_checkpoint(check.model, {}))
+    pattern = h3.sampling(check.params).attention.pattern
+    monkeypatch.setattr(kernels, "choose", lambda *arguments: replace(kernels.PORTABLE, label=kernels.KITCHEN))
+    monkeypatch.setattr(vsa, "REGISTERED_KERNELS", {})
+    reference = check.reference(pattern.describe(Device("cpu"), torch.bfloat16, 128).label)
+
+    segments = [kernel_checks.PROMPT_TOKENS, check.shape.audio_tokens, check.shape.grid]
+    expected = pattern.routing(segments).with_neighbours()
+    routing = h3.sampling(reference.params).attention.pattern.routing(segments)
+    assert replace(routing, tiling=None) == replace(expected, tiling=None)
+    assert routing.tiling.slot_of_token.equal(expected.tiling.slot_of_token)
 
 
 def test_ssim_is_scikit_images():

@@ -32,6 +32,7 @@ HEADING = ("Check", "Transport", "Ran as", "Latent error", "Limit")
 SMALL_CLIP = ClipShape(256, 128, 22)
 TILED_CLIP = ClipShape(512, 256, 22)  # it has enough tiles for sparse attention to skip most of them
 PROMPT_TOKENS = 40
+VSA_SPARSITY = 0.75  # it leaves a whole number of that clip's tiles, so that every kernel keeps as many
 INEXACT_LIMIT = metrics.MAX_LATENT_ERROR["bfloat16"]
 # By format: the kernel that multiplies in it, and the latent error that its rounding of the activations may cause.
 FORMAT_KERNELS = {
@@ -64,6 +65,14 @@ class Check:
             return metrics.MAX_LATENT_ERROR[dtype]
         return self.inexact_limit
 
+    def reference(self, attention_label: str) -> "Check":
+        """Return what the CPU must compute to follow the same rule as the kernels that `attention_label` names."""
+        if "neighbouring tiles" not in attention_label:
+            return self
+        # comfy-kitchen adds each tile's neighbours to FastH3's pattern, which makes it ComfyUI's method vsa.
+        params = SamplingParams(sparse=_always_sparse(VSA, keep=1 - VSA_SPARSITY))
+        return replace(self, name="FastH3's VSA with neighbours", params=params, attention="auto")
+
     def one_step(self, pool: Pool, execution: ExecutionConfig) -> tuple[Latents, dict[str, Any]]:
         """Return the latents after one step from pure noise, and the run's report."""
         h3 = H3(open_checkpoint(self.model, {}), pool, execution, progress=False)
@@ -87,15 +96,19 @@ def sparse_checks(folder: Path) -> list[Check]:
     """Write a model like FastH3 to a folder, and return the checks of every sparse pattern that the CPU has."""
     checks = []
     for name, method in (("Sol", SOL), ("SLA", SLA), ("VSA", VSA)):
-        # Only the GPU kernel has extra tokens, so with them the CPU would be no reference.
-        sparse = SparseConfig(method, start=0, min_tokens=0, extra_tokens=0)
-        checks.append(Check(name, demo.build(folder) / "transformer", SamplingParams(sparse=sparse), TILED_CLIP))
+        params = SamplingParams(sparse=_always_sparse(method))
+        checks.append(Check(name, demo.build(folder) / "transformer", params, TILED_CLIP))
     gated = demo_variants.write_gated(folder / "gated.safetensors")
     for tile in TILE_SHAPES:
-        params = SamplingParams(vsa_sparsity=0.7, vsa_tile_size=tile)
+        params = SamplingParams(vsa_sparsity=VSA_SPARSITY, vsa_tile_size=tile)
         checks.append(Check(f"FastH3's VSA, tile {tile}", gated, params, TILED_CLIP))
-    params = SamplingParams(vsa_sparsity=0.7, vsa_tile_size=64)
+    params = SamplingParams(vsa_sparsity=VSA_SPARSITY, vsa_tile_size=64)
     return [*checks, Check("FastH3's VSA, --fast", gated, params, TILED_CLIP, attention=FAST)]
+
+
+def _always_sparse(method: str, keep: float = 0.1) -> SparseConfig:
+    # Only the GPU kernel has extra tokens, so with them the CPU would be no reference.
+    return SparseConfig(method, keep=keep, start=0, min_tokens=0, extra_tokens=0)
 
 
 class KernelChecks:
@@ -128,10 +141,11 @@ class KernelChecks:
             for operation, provider in providers.items():
                 self.providers.setdefault(card.device, {}).setdefault(operation, set()).add(provider)
 
-        if check.name not in self._references:
-            on_cpu = ExecutionConfig(attention=check.attention, dtype="float32")
-            self._references[check.name] = check.one_step(self._cpu, on_cpu)[0]
-        error = metrics.latent_error(latents, self._references[check.name])
+        reference = check.reference(report["attention"])
+        if reference.name not in self._references:
+            on_cpu = ExecutionConfig(attention=reference.attention, dtype="float32")
+            self._references[reference.name] = reference.one_step(self._cpu, on_cpu)[0]
+        error = metrics.latent_error(latents, self._references[reference.name])
         limit = check.limit(cards, dtype)
         cells = check.name, transport, _ran_as(check, cards, report), f"{error:.1e}", f"{limit:g}"
         return Finding(cells, OK if error <= limit else FAILED)
