@@ -1,6 +1,6 @@
 """The sizes of H3's four networks. Defaults are the published values that tensor shapes do not reveal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 
@@ -79,6 +79,7 @@ PUBLISHED_DIT = DiTConfig(
     time_dim=2688,
     rope_frequencies=rope_frequencies(16, 10_000.0),
 )
+PRUNED_DIT = replace(PUBLISHED_DIT, time_features=0, time_hidden=0, time_dim=8, time_table=1025)  # the default file's
 
 
 @dataclass(frozen=True)

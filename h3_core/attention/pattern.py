@@ -35,6 +35,7 @@ class PatternKernel(NamedTuple):
 
     label: str | None  # what the report calls it; None if attention stays dense on this device
     notices: tuple[str, ...] = ()  # for the user: where it departs from the settings
+    in_int8: bool = False  # it multiplies in int8, for the planner
 
 
 class PatternAttention(Protocol):
@@ -53,6 +54,7 @@ class Pattern(ABC):
     """The settings of a pattern. A subclass is a frozen dataclass, which travels whole to the workers."""
 
     supports_ring: ClassVar[bool] = False  # Ring sees only a part of the keys at a time
+    prefers_int8: ClassVar[bool] = False  # it takes an int8 kernel on a card that has every kernel
 
     @abstractmethod
     def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> PatternKernel:
@@ -69,8 +71,10 @@ class Pattern(ABC):
         """Return its work as a share of dense attention's, averaged over the run, for the planner."""
 
     @abstractmethod
-    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
-        """Return the memory that a call needs beside q, k, v and the result, for the planner."""
+    def workspace_bytes(
+        self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int, in_int8: bool
+    ) -> int:
+        """Return the memory that a call needs beside q, k, v and the result. `in_int8` is PatternKernel's."""
 
     @abstractmethod
     def report(self, sigmas: Sequence[float]) -> dict[str, Any]:
@@ -98,7 +102,9 @@ class Dense(Pattern):
     def density(self, segments: Sequence[Segment]) -> float:
         return 1.0
 
-    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+    def workspace_bytes(
+        self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int, in_int8: bool
+    ) -> int:
         return 0
 
     def report(self, sigmas: Sequence[float]) -> dict[str, Any]:

@@ -213,6 +213,8 @@ DESCRIBED: Flags = {
         "help": "describe hardware instead of measuring it, like 2x80@700 or 1x32@209,1x24@165",
     },
     "link": {"type": float, "help": f"GB/s that a described card can send (default: {LINK_GB:g}, about PCIe 4)"},
+    "int8_ratio": {"type": float, "help": "a described card's int8 matmul rate, as a multiple of its TFLOPS"},
+    "attention_ratio": {"type": float, "help": "the same for the dense attention kernel that --attention chooses"},
     "ram": {"type": float, "help": "GiB of host memory in each described machine"},
     "machines": {"type": int, "help": "how many machines the described cards are spread over (default: 1)"},
     "network": {

@@ -5,12 +5,24 @@ from typing import Any
 
 from ..attention.sparse.config import SOL, SparseConfig
 from ..cache.config import CacheConfig
+from ..engine.execution import ExecutionConfig
+from ..planner.search import ParallelConfig
+from ..runtime.memory import budgets
 from . import flags
 
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments of `H3.load`."""
     return flags.given(arguments, flags.FILES | flags.DEVICES | flags.LAYOUT)
+
+
+def execution_config(arguments: argparse.Namespace) -> ExecutionConfig:
+    """Return the settings that `H3.load` makes of these flags, for a command that loads no model."""
+    given = flags.given(arguments, flags.LAYOUT)
+    parallel = ParallelConfig.checked(**{name: given[name] for name in vars(ParallelConfig()) if name in given})
+    return ExecutionConfig(
+        parallel, given.get("attention", "auto"), given.get("dtype", "auto"), budgets(given.get("memory"))
+    )
 
 
 def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:

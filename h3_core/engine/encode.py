@@ -49,10 +49,7 @@ class Encoder:
 
         conditioning = self._prompts.pop(key, None)
         if conditioning is None:
-            # The Ref2VA model knows labels only for references. So when there are any, the text encoder does not see
-            # the keyframes, which then condition the clip through their latents alone.
-            shown = _shown_to_text_encoder(references) if references else list(keyframes.values())
-            text, tags = self._stages.encode_prompt(prompt, shown)
+            text, tags = self._stages.encode_prompt(prompt, shown_to_text_encoder(keyframes, references))
             conditioning = Conditioning(
                 text,
                 tags,
@@ -71,7 +68,7 @@ class Encoder:
             if _vae_of(x) is Part.AUDIO_VAE:
                 latents = self._stages.encode_audio(x)
             else:
-                latents = self._stages.encode_video(x[None] if x.ndim == 3 else _whole_chunks(x))
+                latents = self._stages.encode_video(x[None] if x.ndim == 3 else whole_chunks(x))
         _remember(self._latents, digest, latents, REMEMBERED_LATENTS)
         return latents
 
@@ -91,8 +88,12 @@ def _digest(x: Tensor | None) -> object:
     return None if x is None else (x.shape, hashlib.sha256(x.contiguous().numpy().data).digest())
 
 
-def _shown_to_text_encoder(references: Sequence[PreparedReference]) -> list[Tensor | None]:
+def shown_to_text_encoder(keyframes: dict[int, Tensor], references: Sequence[PreparedReference]) -> list[Tensor | None]:
     """List what the text encoder sees, in the order of the labels. Audio gets only a label, and is listed as None."""
+    # The Ref2VA model knows labels only for references. So when there are any, the text encoder does not see the
+    # keyframes, which then condition the clip through their latents alone.
+    if not references:
+        return list(keyframes.values())
     shown: list[Tensor | None] = []
     for reference in references:
         if reference.sound is not None:
@@ -102,7 +103,7 @@ def _shown_to_text_encoder(references: Sequence[PreparedReference]) -> list[Tens
     return shown
 
 
-def _whole_chunks(frames: Tensor) -> Tensor:
+def whole_chunks(frames: Tensor) -> Tensor:
     """Cut a video to 17k+5 frames. As in the official pipeline, the VAE pads one of under 22 frames instead."""
     chunks = max(1, (len(frames) - TAIL_FRAMES) // CHUNK_FRAMES)
     return frames[: chunks * CHUNK_FRAMES + TAIL_FRAMES]

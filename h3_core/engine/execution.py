@@ -12,6 +12,7 @@ from ..errors import H3Error, one_of
 from ..planner import search
 from ..planner.cost_model import Estimate
 from ..planner.hardware import Hardware
+from ..planner.workload import Workload
 from ..pool.pool import Workers
 from ..rpc import requests
 from ..runtime.devices import vendor_of
@@ -33,12 +34,26 @@ class AttentionKernels:
     supports_ring: bool
     notices: tuple[str, ...]  # where the kernels depart from the settings
     could_be_faster: bool  # attention=fast would find a faster dense kernel
+    by_rank: tuple[requests.KernelChoice, ...]
 
     @property
     def label(self) -> str:
         """What the log and the report call them."""
         dense = ", ".join(dict.fromkeys(self.dense_by_rank))
         return f"{', '.join(self.sparse)} and {dense}" if self.sparse else dense
+
+    def on(self, hardware: Hardware) -> Hardware:
+        """Return the hardware with the rates of these kernels."""
+        cards = (
+            replace(
+                card,
+                attention_tflops=choice.dense_tflops,
+                dense_in_int8=choice.dense_in_int8,
+                sparse_in_int8=choice.sparse_in_int8,
+            )
+            for card, choice in zip(hardware.cards, self.by_rank, strict=True)
+        )
+        return replace(hardware, cards=tuple(cards))
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,7 @@ class ExecutionConfig:
             supports_ring=attention.pattern.supports_ring and all(choice.lse for choice in choices),
             notices=tuple(dict.fromkeys(notice for choice in choices for notice in choice.notices)),
             could_be_faster=any(choice.could_be_faster for choice in choices),
+            by_rank=tuple(choices),
         )
 
     def allot(self, workers: Workers) -> Hardware:
@@ -127,11 +143,20 @@ class ExecutionConfig:
 
     def plan(self, workers: Workers, model: ModelSummary, run: RunSummary) -> tuple[AttentionKernels, Estimate]:
         """Choose the kernels and the layout of a run."""
+        kernels, work, hardware = self.assess(workers, model, run)
+        return kernels, search.plan(work, hardware, self.parallel, kernels.supports_ring)
+
+    def assess(
+        self, workers: Workers, model: ModelSummary, run: RunSummary
+    ) -> tuple[AttentionKernels, Workload, Hardware]:
+        """Choose a run's kernels, and describe to the planner its work and the devices as they are now."""
         if reason := run.attention.pattern.dense_reason(run.segments):
             kernels = self.choose_kernels(workers, model, AttentionConfig(run.attention.kernel))
             notices = *kernels.notices, f"This run's attention stays dense, because {reason}."
             kernels = replace(kernels, supports_ring=False, notices=notices)  # a later sequence may still be sparse
         else:
             kernels = self.choose_kernels(workers, model, run.attention)
+        if not kernels.sparse:
+            run = replace(run, attention=AttentionConfig(run.attention.kernel))
         work = model.workload(self.precision(workers, model.stored).itemsize, run)
-        return kernels, search.plan(work, self.allot(workers), self.parallel, kernels.supports_ring)
+        return kernels, work, kernels.on(self.allot(workers))

@@ -8,7 +8,8 @@ import torch
 
 from ..architecture import DiTConfig, Part
 from ..attention.config import AttentionConfig
-from ..attention.pattern import Dense, Segment, token_count
+from ..attention.pattern import DENSE, Dense, Pattern, Segment, token_count
+from ..attention.sparse.training_free import Windowed
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..planner.workload import Workload
@@ -42,6 +43,7 @@ class ModelSummary:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "ModelSummary":
+        """Summarise the transformer of a checkpoint from its header."""
         dit = checkpoint.dit
         component = checkpoint.components[Part.DIT]
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
@@ -53,7 +55,10 @@ class ModelSummary:
 
     def workload(self, value_bytes: int, run: RunSummary) -> Workload:
         """Describe a forward of this model in that run, whose activations have `value_bytes` each."""
-        pattern = run.attention.pattern
+        pattern = DENSE if run.attention.pattern.dense_reason(run.segments) else run.attention.pattern
+        sparse_share = _mean_sparse_share(pattern)
+        # A pattern's density is the mean over the run's dense and sparse calls.
+        skipped = (1 - pattern.density(run.segments)) / sparse_share if sparse_share else 0.0
         return Workload(
             dit=self.dit,
             tokens=token_count(run.segments),
@@ -64,11 +69,26 @@ class ModelSummary:
             gated=self.dit.has_vsa_gates or any(lora.has_vsa_gates for lora in run.loras),
             pattern=pattern,
             segments=tuple(run.segments),
-            sparse_share=0.0 if isinstance(pattern, Dense) else 1.0,
-            sparse_density=pattern.density(run.segments),
+            sparse_share=sparse_share,
+            sparse_density=1 - skipped,
             int8=self.int8,
             qkv_lora_rank=_qkv_lora_rank(run.loras, self.dit.blocks),
         )
+
+
+def _mean_sparse_share(pattern: Pattern) -> float:
+    """Return the share of a run's attention calls that are sparse."""
+    if isinstance(pattern, Windowed):
+        return pattern.sparse_share
+    return 0.0 if isinstance(pattern, Dense) else 1.0
+
+
+def sparse_shares(pattern: Pattern, sigmas: Sequence[float], blocks: int) -> list[float]:
+    """Return, for the step at each sigma, the share of its blocks whose attention is sparse."""
+    if not isinstance(pattern, Windowed):
+        return [_mean_sparse_share(pattern)] * len(sigmas)
+    share = 1 - len(pattern.config.dense_blocks) / blocks
+    return [share if pattern.is_sparse_at(sigma) else 0.0 for sigma in sigmas]
 
 
 def _qkv_lora_rank(loras: Sequence[Adapter], blocks: int) -> int | None:

@@ -1,10 +1,15 @@
 """An estimate of the memory that a forward needs beside the weights. It follows the tensors of model/dit.py."""
 
+import math
+
+from ..geometry import PATCH
 from ..parallel.layout import INT8_INPUT, QKV, Layout
 from ..runtime.memory import CHUNK_TOKENS
 from .hardware import Card
 from .traffic import input_bytes
 from .workload import Share, Workload
+
+QUANTISED_QKV_BYTES = 4  # an 8-bit kernel's copies of one value each of q, k and v; Sage may keep v in 16 bits
 
 
 def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -> int:
@@ -18,10 +23,11 @@ def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -
         + 2 * 4 * 18 * dit.blocks * dit.hidden  # AdaLN's modulation for four timesteps, and its stacked copy
         + rope_tokens * 2 * dit.head_dim
         + share.tokens * 24 * dit.video_channels  # latents and velocities, in float32
+        + 4 * dit.hidden * (PATCH**2 * dit.video_channels + dit.audio_channels)  # their layers, in float32 too
     )
     stages = (
         _projection_values(layout, share, work, dequantises),
-        _attention_values(layout, share, work),
+        _attention_values(layout, share, work, card),
         _feed_forward_values(layout, share, work, dequantises),
     )
     return (throughout + max(stages)) * work.value_bytes
@@ -50,7 +56,7 @@ def _projection_values(layout: Layout, share: Share, work: Workload, dequantises
     return values + max(norm_and_rope, at_once * hidden // 2)
 
 
-def _attention_values(layout: Layout, share: Share, work: Workload) -> int:
+def _attention_values(layout: Layout, share: Share, work: Workload, card: Card) -> int:
     """Count the values alive during attention."""
     dit = work.dit
     local = share.tokens * share.inner  # one of q, k and v for the rank's own tokens
@@ -62,6 +68,7 @@ def _attention_values(layout: Layout, share: Share, work: Workload) -> int:
             values += gathered - share.tokens * share.attended
     if layout.ulysses > 1 and layout.exchange == QKV:
         # The projected q, k and v stay. Of those that travel, two head chunks are alive at once, as sent and received.
+        # A transport's thread may hold a third for a moment, which the reserve covers.
         in_flight = min(layout.head_chunks, 2) / layout.head_chunks
         results = (values - 3 * gathered) * (1 - 1 / layout.head_chunks)
         values = max(values if layout.head_chunks == 1 else 0, int(3 * (local + gathered) * in_flight + results))
@@ -70,9 +77,16 @@ def _attention_values(layout: Layout, share: Share, work: Workload) -> int:
         values += 4 * max(layout.ring_tokens(work.tokens)) * share.attended + gathered * 4 // work.value_bytes
     if work.gated:  # the block's input, which the coarse result's gate reads
         values += share.tokens * dit.hidden
-    heads = share.attended // dit.head_dim
-    workspace = work.pattern.workspace_bytes(work.segments, heads, dit.head_dim, work.value_bytes)
-    return values + workspace // work.value_bytes
+    return values + _kernel_workspace_bytes(layout, share, work, card) // work.value_bytes
+
+
+def _kernel_workspace_bytes(layout: Layout, share: Share, work: Workload, card: Card) -> int:
+    """Return what the dense or the sparse kernel allocates for itself in a call, which takes one head chunk."""
+    head_dim = work.dit.head_dim
+    heads = math.ceil(share.attended // head_dim / layout.head_chunks)
+    dense = QUANTISED_QKV_BYTES * share.queries * heads * head_dim if card.dense_in_int8 else 0
+    sparse = work.pattern.workspace_bytes(work.segments, heads, head_dim, work.value_bytes, card.sparse_in_int8)
+    return max(dense, sparse)
 
 
 def _feed_forward_values(layout: Layout, share: Share, work: Workload, dequantises: bool) -> int:

@@ -81,6 +81,9 @@ class KernelChoice:
     pattern: str | None  # the label of a sparse pattern and its kernel
     notices: tuple[str, ...] = ()  # where these kernels depart from the settings
     could_be_faster: bool = False  # the dense kernel is exact, and the device has a faster one that is not
+    dense_tflops: float | None = None  # the dense kernel's measured rate
+    dense_in_int8: bool = False  # it quantises q, k and v
+    sparse_in_int8: bool = False  # the pattern's kernel multiplies in int8
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..attention import registry as attention_registry
-from ..attention.kernel import Attend
+from ..attention.kernel import GPUS, Attend
 from ..cache.block_cache import StepCache
 from ..cache.config import SPECTRUM
 from ..cache.decision import Decision
@@ -24,6 +24,7 @@ from ..rpc.run_config import RunConfig
 from ..runtime.devices import Device
 from ..weights.loader import Weights
 from ..weights.lora.sharding import Patches
+from . import rates
 from .model_cache import ModelCache
 
 
@@ -66,7 +67,7 @@ class DiTRunner:
 
     def choose_attention(self, request: requests.ChooseAttention) -> requests.KernelChoice:
         attention, dtype, head_dim = request.attention, request.dtype, request.head_dim
-        kernel, _ = attention_registry.choose(
+        kernel, attend = attention_registry.choose(
             attention.kernel, self._device, dtype, head_dim, request.need_lse, request.previous
         )
         pattern = attention.pattern.describe(self._device, dtype, head_dim)
@@ -76,7 +77,16 @@ class DiTRunner:
             notices += (f"attention=fast found no 8-bit kernel on this {self._device.vendor.value} device.",)
         elif kernel.exact:
             could_be_faster = attention_registry.has_faster_kernel(self._device, dtype)
-        return requests.KernelChoice(kernel.label, kernel.lse, pattern.label, notices, could_be_faster)
+        return requests.KernelChoice(
+            dense=kernel.label,
+            lse=kernel.lse,
+            pattern=pattern.label,
+            notices=notices,
+            could_be_faster=could_be_faster,
+            dense_tflops=rates.attention_tflops(attend, self._device, dtype, head_dim),
+            dense_in_int8=not kernel.exact and self._device.vendor in GPUS,  # Ascend's inexact kernel is 16-bit
+            sparse_in_int8=pattern.in_int8,
+        )
 
     def load(self, request: requests.LoadDiT) -> requests.LoadedDiT:
         self.drop_run()

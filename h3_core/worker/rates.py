@@ -7,6 +7,7 @@ import torch
 
 from ..architecture import PUBLISHED_DIT
 from ..attention.kernel import Attend
+from ..attention.registry import GPU_RACE_SIZE
 from ..runtime.devices import Device, DeviceFacts
 from ..weights.quant.int8 import Int8Linear
 from ..weights.quant.schemes import INT8, Scheme
@@ -14,8 +15,7 @@ from ..weights.quant.schemes import INT8, Scheme
 MATMUL_TOKENS = 2048
 CONVROT_GROUP = 256
 COPIED_BYTES = 2**28  # more than any card's cache holds
-GPU_ATTENTION_SIZE = (16_384, 14)  # tokens and heads: enough to fill the largest card, in 240 MB
-CPU_ATTENTION_SIZE = (512, 1)
+CPU_ATTENTION_SIZE = (512, 1)  # tokens and heads
 
 
 def describe(device: Device) -> DeviceFacts:
@@ -54,6 +54,6 @@ def _copy_rate(device: Device) -> float:
 @functools.cache
 def attention_tflops(attend: Attend, device: Device, dtype: torch.dtype, head_dim: int) -> float:
     """Time a dense attention kernel. Its operations are counted alike whatever precision it works in."""
-    tokens, heads = CPU_ATTENTION_SIZE if device.torch.type == "cpu" else GPU_ATTENTION_SIZE
+    tokens, heads = CPU_ATTENTION_SIZE if device.torch.type == "cpu" else GPU_RACE_SIZE
     q, k, v = torch.randn(3, tokens, heads, head_dim, dtype=dtype, device=device.torch)
     return 4 * tokens**2 * heads * head_dim / device.seconds(lambda: attend(q, k, v, False)) / 1e12

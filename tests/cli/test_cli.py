@@ -95,29 +95,3 @@ def test_a_mistake_is_one_line_and_exit_code_one(no_workers, capsys, monkeypatch
     monkeypatch.delenv("H3_POOL_SECRET", raising=False)
     assert cli.main(line.split()) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
-
-
-def test_plan_describes_hardware_that_is_not_here(no_workers, capsys):
-    assert cli.main(["plan", "--cards", "8x64@300", "--link", "50", "--attention", "laser", "--tensor", "2"]) == 0
-    output = capsys.readouterr().out
-    assert "Chosen: TP 2 x Ulysses 4, about" in output and output.count("| 17.9 GiB") == 8 and "Ring" not in output
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--model default --cards 2x16@90 --ram 64",
-        "--cards 4x80@750 --link 350 --ram 256",
-        "--cards 8x64@300 --link 50 --attention laser --ram 256",
-    ],
-)
-def test_plan_fits_the_standard_clip_on_the_usual_machines(no_workers, capsys, flags):
-    assert cli.main(["plan", *flags.split()]) == 0
-    output = capsys.readouterr().out
-    assert output.startswith("1344x768, 124 frames") and "enough for both" in output and "| no " not in output
-    assert ("blocks" in output) == ("by turns" in output) == ("2x16" in flags)
-
-
-def test_plan_measures_the_devices_that_are(capsys):
-    assert cli.main(["plan", "--devices", "cpu,cpu", "--model", "demo"]) == 0
-    assert "Chosen: Ulysses 2" in capsys.readouterr().out

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from h3_core import H3Error
 from h3_core.architecture import PUBLISHED_DIT
-from h3_core.cli.plan import describe
+from h3_core.cli.plan.described import describe
+from h3_core.planner.hardware import Hardware
 from h3_core.planner.search import ParallelConfig, plan
 from h3_core.planner.workload import Workload
 from h3_core.runtime.memory import GIB
@@ -64,10 +67,9 @@ def test_a_smaller_card_gets_less_when_memory_binds():
     assert chosen.load <= 1 and chosen.layout.shares[1] < 0.5
 
 
-def test_the_estimate_agrees_with_published_sizes_and_work():
+def test_the_estimate_agrees_with_published_sizes():
     [cost] = planned("1x80@1000").ranks
     assert cost.weights == 50 * 2 * 5376 * (21504 + 7168 + 28672 + 14336)  # the headers' main linears
-    assert cost.seconds == pytest.approx(2.04 + 1.45, rel=0.02)  # PFLOP of attention and linears
 
 
 def test_a_clip_that_cannot_fit_is_refused_and_a_tight_one_is_flagged():
@@ -83,6 +85,24 @@ def test_a_budget_that_cannot_be_kept_is_flagged_and_the_run_goes_on():
 
 def test_streaming_from_the_disk_is_flagged():
     assert "come from the disk" in planned("1x16@100", ram=16).warnings[0] and not planned("1x16@100", ram=32).warnings
+
+
+def test_int8_matmuls_and_attention_take_their_own_rates():
+    [card] = describe("1x80@1000", int8_ratio=4, attention_ratio=0.5).cards
+    hardware = Hardware((replace(card, memory_rate=None),), 1, 1)
+    [cost] = plan(Workload(PUBLISHED_DIT, STANDARD, 2, int8=True), hardware, ParallelConfig(), True).ranks
+    assert (cost.time.attention, cost.time.linear) == pytest.approx((2.04 / 0.5, 1.45 / 4), rel=0.02)  # in PFLOP
+
+
+def test_the_exchange_and_its_chunks_can_be_set_and_are_never_ignored():
+    chosen = planned("2x80@400", parallel=ParallelConfig.checked(exchange="qkv", head_chunks=7))
+    assert (chosen.layout.exchange, chosen.layout.head_chunks, chosen.warnings) == ("qkv", 7, ())
+    assert "no effect" in planned("1x80@400", parallel=ParallelConfig.checked(exchange="input")).warnings[0]
+    assert "only 7 head(s)" in planned("8x80@400", link=300, parallel=ParallelConfig.checked(head_chunks=8)).warnings[0]
+    with pytest.raises(H3Error, match="the transformer is not an int8 file"):
+        planned("2x80@400", parallel=ParallelConfig.checked(exchange="int8 input"))
+    with pytest.raises(H3Error, match="exchange is 'heads'"):
+        ParallelConfig.checked(exchange="heads")
 
 
 def test_a_link_too_slow_to_help_is_flagged():

@@ -15,7 +15,7 @@ from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_TEXT_ENCODER, PUBLISHE
 from h3_core.checkpoint.audit import audit
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.checkpoint.loras import open_loras, recipe_of
-from h3_core.cli import plan
+from h3_core.cli.plan.models import PUBLISHED_SETS
 from h3_core.model.dit import Block, TPShard
 from h3_core.weights.comfy_folders import DEFAULT_FILES
 from h3_core.weights.component import open_component
@@ -143,7 +143,7 @@ def test_a_pruned_or_quantised_file_is_the_same_network(singles, tmp_path, name,
     assert len(component.schemes) == quantised_layers
 
 
-@pytest.mark.parametrize("name", plan.NAMED)
+@pytest.mark.parametrize("name", PUBLISHED_SETS)
 def test_a_named_set_is_planned_as_its_files_are(tmp_path, capsys, name):
     for part, default in DEFAULT_FILES.items():
         stem = SINGLE[part] if name == "bf16" else Path(default).stem

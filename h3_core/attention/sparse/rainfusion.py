@@ -62,7 +62,9 @@ class RainFusion(Windowed):
         share_after_first_frame = (frames - 1) * height * width / token_count(segments)
         return self.mean_density(1 - share_after_first_frame**2 * (1 - self.config.keep))
 
-    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+    def workspace_bytes(
+        self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int, in_int8: bool
+    ) -> int:
         return WORKSPACE_COPIES * token_count(segments) * heads * head_dim * value_bytes
 
 

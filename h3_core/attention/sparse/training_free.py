@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -70,6 +70,7 @@ class WindowedAttention:
 class SolFamily(Windowed):
     """The methods sol, sla and vsa, as ComfyUI's Model Sparse Attention node defines them."""
 
+    prefers_int8: ClassVar[bool] = True
     gated: bool = False  # the model has gates for vsa's coarse result
 
     def routing(self, segments: Sequence[Segment]) -> SolRouting:
@@ -105,7 +106,7 @@ class SolFamily(Windowed):
                 f"extra_tokens has no effect on {name}'s {kernel.label} kernel. Only the GPU kernel of comfy-kitchen "
                 "0.2.33 and later has them."
             )
-        return PatternKernel(f"{name} ({label})", tuple(notices))
+        return PatternKernel(f"{name} ({label})", tuple(notices), in_int8=kernel.label == kernels.KITCHEN)
 
     def build(
         self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int
@@ -120,13 +121,15 @@ class SolFamily(Windowed):
     def density(self, segments: Sequence[Segment]) -> float:
         return 1.0 if self.dense_reason(segments) else self.mean_density(self.routing(segments).density)
 
-    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
-        """The planner does not know which kernel will run, so this is the larger need."""
+    def workspace_bytes(
+        self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int, in_int8: bool
+    ) -> int:
         if self.dense_reason(segments):
             return 0
         tiling = self.routing(segments).tiling
-        sizes = heads, head_dim, value_bytes
-        return max(portable.workspace_bytes(tiling, *sizes), kitchen.workspace_bytes(tiling, *sizes))
+        in_sequence_order = in_int8 and self.config.method != VSA  # cubes are copied into tiles for every kernel
+        workspace_bytes = kitchen.workspace_bytes if in_sequence_order else portable.workspace_bytes
+        return workspace_bytes(tiling, heads, head_dim, value_bytes)
 
     def _kernel(self, device: Device, dtype: torch.dtype, head_dim: int) -> kernels.SparseKernel | None:
         """Return None to stay dense. On a GPU, the portable form's copies cost about what its skipping saves."""

@@ -41,7 +41,7 @@ class VSA(Sparsity, Pattern):
     def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> PatternKernel:
         kernel = self._kernel(device, dtype, head_dim)
         if kernel.label == kernels.KITCHEN:
-            return PatternKernel(f"VSA ({kernel.label}, with neighbouring tiles)", (WITH_NEIGHBOURS,))
+            return PatternKernel(f"VSA ({kernel.label}, with neighbouring tiles)", (WITH_NEIGHBOURS,), in_int8=True)
         is_slow = kernel is kernels.PORTABLE and device.vendor in GPUS and dtype.itemsize == 2
         return PatternKernel(f"VSA ({kernel.label})", (SLOW,) if is_slow else ())
 
@@ -56,7 +56,9 @@ class VSA(Sparsity, Pattern):
     def density(self, segments: Sequence[Segment]) -> float:
         return self.routing(segments).density
 
-    def workspace_bytes(self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int) -> int:
+    def workspace_bytes(
+        self, segments: Sequence[Segment], heads: int, head_dim: int, value_bytes: int, in_int8: bool
+    ) -> int:
         return portable.workspace_bytes(self.routing(segments).tiling, heads, head_dim, value_bytes)
 
     def report(self, sigmas: Sequence[float]) -> dict[str, Any]:
@@ -76,6 +78,7 @@ class FastVSA(VSA):
     """The same pattern under attention=fast, which prefers the int8 kernel."""
 
     kernel_order: ClassVar[tuple[str, ...]] = (kernels.KITCHEN, kernels.TRITON)
+    prefers_int8: ClassVar[bool] = True
 
 
 @dataclass
