@@ -16,6 +16,7 @@ from ..planner.workload import Workload
 from ..pool.pool import Workers
 from ..rpc import requests
 from ..runtime.devices import vendor_of
+from ..weights.component import Component
 from .workload import ModelSummary, RunSummary
 
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -110,6 +111,10 @@ class ExecutionConfig:
     def decoder_precision(self, workers: Workers) -> torch.dtype:
         """Return the precision of the video VAE. The audio VAE is always float32."""
         return torch.float32 if workers.on_cpu or self.dtype == "float32" else torch.float16
+
+    def decodes_with_int8_attention(self, vae: Component) -> bool:
+        """Tell whether the video decoder may use int8 attention. As in ComfyUI, only a quantised one does."""
+        return self.attention in ("int8", FAST) and bool(vae.schemes)
 
     def choose_kernels(self, workers: Workers, model: ModelSummary, attention: AttentionConfig) -> AttentionKernels:
         """Have each rank choose its attention kernels. It keeps its choice after a restart, to round as before."""

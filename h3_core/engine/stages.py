@@ -93,7 +93,8 @@ class Stages:
 
         def decode(workers: Workers) -> Tensor:
             dtype = self.execution.decoder_precision(workers)
-            return vae_calls.decode_video(workers.group, vae.address, dtype, _on_host(latents), shape, deliver)
+            int8 = self.execution.decodes_with_int8_attention(vae)
+            return vae_calls.decode_video(workers.group, vae.address, dtype, int8, _on_host(latents), shape, deliver)
 
         return self._run("decode", decode, total=frames)
 

@@ -40,6 +40,7 @@ def decode_video(
     group: WorkerGroup,
     vae: Address,
     dtype: torch.dtype,
+    int8_attention: bool,
     latents: Tensor,
     shape: ClipShape,
     on_frames: Callable[[Tensor, int], None],
@@ -49,7 +50,7 @@ def decode_video(
     `on_frames` is called with each batch of finished frames, and the number that are finished so far.
     """
     windows = vae_tiling.latent_windows(latents[0])
-    turns = [requests.DecodeVideo(vae, dtype, window, turn) for turn, window in enumerate(windows)]
+    turns = [requests.DecodeVideo(vae, dtype, int8_attention, window, turn) for turn, window in enumerate(windows)]
     video = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32)
     done = 0
     for frames in vae_tiling.join_frames(_in_turns(group, turns)):

@@ -233,6 +233,7 @@ class DecodeVideo(Request[Tensor | None]):
     state = "decoding"
     model: Address
     dtype: torch.dtype
+    int8_attention: bool  # where the device has it
     latents: Tensor  # [24, 7, h, w]
     turn: int  # the window's place in the clip
 

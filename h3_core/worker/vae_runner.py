@@ -8,6 +8,7 @@ from torch import Tensor
 from ..geometry import AUDIO_HOP, FRAMES_PER_LATENT, PIXELS_PER_LATENT
 from ..model.audio_vae import AudioDecoder, AudioEncoder
 from ..model.vae_tiling import TILE_BATCH, WINDOW_FRAMES, TileGrid, real_frames
+from ..model.video_vae.attention import TileAttention, exact_attention, int8_attention_if_working
 from ..model.video_vae.decoder import VideoDecoder, choose_decoder_ops, offloaded_decoder_blocks
 from ..model.video_vae.encoder import VideoEncoder
 from ..ops.norm_pad import choose_norm_pad
@@ -63,13 +64,16 @@ class VAERunner:
             models.retry_on_oom(lambda: models.make_room(working, blocks))
         ops = choose_decoder_ops(self._device, dtype, config)
         decoder = entry.keep("decoder", dtype, lambda: VideoDecoder(config, weights, blocks, ops))
+        attention: TileAttention = exact_attention
+        if request.int8_attention:
+            attention = int8_attention_if_working(self._device, dtype, config.head_dim)
         latents = request.latents.to(self._device.torch)
         grid = TileGrid(config, height, width)
         like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
 
         def decode_tiles(indices: range) -> Tensor:
             batch = torch.stack([grid.cut(latents, index, 1) for index in indices])
-            return models.retry_on_oom(lambda: real_frames(decoder(batch)), blocks)
+            return models.retry_on_oom(lambda: real_frames(decoder(batch, attention)), blocks)
 
         batch_size = 1 if weights.in_place else TILE_BATCH
         tiles = spread(self._world, request.turn, len(grid), decode_tiles, like, batch_size)

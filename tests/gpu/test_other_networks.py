@@ -14,6 +14,7 @@ from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.model.text_encoder.language_model import offloaded_layers
 from h3_core.model.text_encoder.qwen3_vl import TextEncoder, resident_vision_tower
 from h3_core.model.text_encoder.tokenizer import Tokenizer
+from h3_core.model.video_vae.attention import exact_attention, int8_attention_if_working
 from h3_core.model.video_vae.decoder import VideoDecoder, choose_decoder_ops, offloaded_decoder_blocks
 from h3_core.model.video_vae.encoder import VideoEncoder
 from h3_core.ops.norm_pad import choose_norm_pad
@@ -73,14 +74,16 @@ def test_the_fused_int8_video_decoder_is_close_to_the_cpus(card, demo_checkpoint
     vae = open_checkpoint(dit, {Part.VIDEO_VAE: tmp_path / "vae"}).components[Part.VIDEO_VAE]
     latents = torch.randn(4, 24, 7, 16, 16, generator=torch.Generator().manual_seed(0))
 
-    def decode(device, dtype):
+    def decode(device, dtype, attention=exact_attention):
         config, weights = read(vae, device, dtype)
         blocks = offloaded_decoder_blocks(config, weights)
-        return VideoDecoder(config, weights, blocks, choose_decoder_ops(device, dtype, config))(
-            latents.to(device.torch)
-        )
+        decoder = VideoDecoder(config, weights, blocks, choose_decoder_ops(device, dtype, config))
+        return decoder(latents.to(device.torch), attention).cpu()
 
-    assert relative_error(decode(card, torch.float16).cpu(), decode(CPU, torch.float32)) < 0.02
+    expected = decode(CPU, torch.float32)
+    assert relative_error(decode(card, torch.float16), expected) < 0.02
+    int8 = int8_attention_if_working(card, torch.float16, vae.config.head_dim)
+    assert relative_error(decode(card, torch.float16, int8), expected) < 0.03
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.05), (torch.float32, 1e-3)])

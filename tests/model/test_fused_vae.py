@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.model.video_vae.attention import exact_attention, int8_attention_if_working
 from h3_core.model.video_vae.decoder import VideoDecoder, choose_decoder_ops, offloaded_decoder_blocks
 from h3_core.model.video_vae.encoder import VideoEncoder
 from h3_core.ops import kitchen_ops
@@ -56,6 +57,24 @@ def test_the_encoder_stays_with_torch_in_float32_and_where_the_kernel_is_absent_
     assert choose(card, torch.float16) is norm_silu_pad and "does not work" in caplog.text  # it padded with zeros
     monkeypatch.delattr(comfy_kitchen, "group_norm_silu_pad3d")
     assert choose(card, torch.float16) is norm_silu_pad
+
+
+def test_the_decoder_takes_int8_attention_only_where_it_is_present_and_right(posing, monkeypatch, caplog):
+    card = posing(Vendor.NVIDIA, generation=8)
+
+    def formula(q, k, v, scale=64**-0.5):
+        return (q.float() @ k.float().mT * scale).softmax(-1) @ v.float()
+
+    def choose():
+        return int8_attention_if_working.__wrapped__(card, torch.float16, 64)
+
+    monkeypatch.setattr(comfy_kitchen, "int8_attention_is_available", lambda: True)
+    monkeypatch.setattr(comfy_kitchen, "int8_attention", formula)
+    assert choose() is formula
+    monkeypatch.setattr(comfy_kitchen, "int8_attention", lambda *qkv: formula(*qkv, scale=128**-0.5))
+    assert choose() is exact_attention and "keeps exact attention" in caplog.text and "off by" in caplog.text
+    monkeypatch.delattr(comfy_kitchen, "int8_attention")
+    assert choose() is exact_attention
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ def test_the_transformer_attends_with_int8_and_sol(job):
         assert sum(work.operations for work in attention if work.backend == backend) >= steps * dense_step
 
 
+def test_the_int8_decoder_attends_with_int8_too(job):
+    attention = [work for work in job.record.work if work.kind == "attention" and "decoder.py" in work.source]
+    assert {work.backend for work in attention} == {"kitchen int8"}
+
+
 def test_block_offload_and_the_host_transport_do_not_race(job):
     assert min(job.report["streamed_blocks"]) > 0
     assert races(job.record, job.machine) == []

@@ -68,5 +68,9 @@ def test_a_decoder_block_of_4_tiles_makes_at_most_0_8_gb_of_memory_passes(one_ca
     assert one_card.decoder.bytes("pass") / blocks / 1e9 <= 0.8
 
 
+def test_an_exact_run_decodes_with_exact_attention(one_card):
+    assert one_card.decoder.backends("attention").keys() == {"flash"}
+
+
 def test_two_cards_are_estimated_at_1_85_times_one_with_sol_and_a_turbo_lora(one_card, two_cards):
     assert estimated_seconds(one_card.fast, ONE_CARD) / estimated_seconds(two_cards.fast, TWO_CARDS) >= 1.85

@@ -21,13 +21,19 @@ def kitchen_with(function: str, since: str) -> ModuleType:
     return kitchen
 
 
-def _load() -> Attend:
+def with_int8_attention() -> ModuleType:
+    """Import comfy-kitchen, and refuse it if it has no int8 attention for this worker's device."""
     kitchen = kitchen_with("int8_attention", since="0.2.30")
-    if not kitchen.int8_attention_is_available():  # on the current device, which is the worker's
+    if not kitchen.int8_attention_is_available():
         raise UnavailableError(
             "comfy-kitchen has no int8 attention for this device. It needs an NVIDIA card from RTX 20 on with a "
             "driver for CUDA 13, or an AMD card from RDNA 3 on"
         )
+    return kitchen
+
+
+def _load() -> Attend:
+    kitchen = with_int8_attention()
 
     def attend(q: Tensor, k: Tensor, v: Tensor, want_lse: bool) -> tuple[Tensor, None]:
         """The kernel's result has its heads first and must be copied anyway, so a few heads at a time cost no more."""

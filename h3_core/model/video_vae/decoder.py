@@ -22,6 +22,7 @@ from ...weights.offload import OffloadedBlocks
 from ...weights.quant.int8 import Int8Linear
 from ..feed_forward import FeedForward
 from ..norm import RMSNorm
+from .attention import TileAttention, exact_attention
 from .normalisation import PIXEL_MEAN, PIXEL_STD, denormalised
 
 
@@ -42,9 +43,13 @@ class DecoderBlock:
         )
         self.scale2 = weights.tensor("scale2", width)
 
-    def __call__(self, x: Tensor, tiles: int, rope: RoPE, ones: Tensor, ops: Ops) -> Tensor:
+    def __call__(self, x: Tensor, tiles: int, rope: RoPE, ones: Tensor, ops: Ops, attention: TileAttention) -> Tensor:
         """Run the block on `x` [tiles × tokens, width], which it may overwrite. `ones` is QK-norm's weight."""
-        h = self._attend(_project_normed(self.qkv.layer, self.norm1, x), tiles, rope, ones, ops)
+        q, k, v = self.qkv.parts.split(_project_normed(self.qkv.layer, self.norm1, x))
+        ops.rms_rope_(q, k, ones, ones, self.eps, rope)
+        q, k, v = (part.unflatten(0, (tiles, -1)).transpose(1, 2) for part in (q, k, v))
+        h = attention(q, k, v).transpose(1, 2).reshape(len(x), -1)
+        del q, k, v
         if _folds(self.out):
             x = self.out.int8_linear(h, residual=x, residual_scale=self.scale1)
         else:
@@ -53,12 +58,6 @@ class DecoderBlock:
         if _folds(self.mlp.fc2):
             return self.mlp.fc2.int8_linear(h, input_act="swiglu", residual=x, residual_scale=self.scale2)
         return x.addcmul_(self.mlp.project_down(h, ops), self.scale2)
-
-    def _attend(self, qkv: Tensor, tiles: int, rope: RoPE, ones: Tensor, ops: Ops) -> Tensor:
-        q, k, v = self.qkv.parts.split(qkv)
-        ops.rms_rope_(q, k, ones, ones, self.eps, rope)
-        q, k, v = (x.unflatten(0, (tiles, -1)).transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(qkv), -1)
 
 
 def _folds(layer: Linear) -> TypeGuard[Int8Linear]:
@@ -115,7 +114,7 @@ class VideoDecoder:
         self.norm_bias = weights.tensor("decoder.norm_out.bias", width)
         self.out = weights.linear("decoder.proj_out", width, 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2, bias=True)
 
-    def __call__(self, latents: Tensor) -> Tensor:
+    def __call__(self, latents: Tensor, attention: TileAttention = exact_attention) -> Tensor:
         """Decode normalised [tiles, 24, T, h, w] to pixels [tiles, 3, 4 T, 16 h, 16 w], in 0..1 but not clamped."""
         tiles, _, frames, height, width = latents.shape
         x = self._embed(latents)
@@ -123,7 +122,7 @@ class VideoDecoder:
         rope = RoPE(rope.freqs_cis.repeat(tiles, 1, 1, 1, 1))
         ones = x.new_ones(self.config.head_dim)
         for index in self.blocks.prefetched():
-            x = self.blocks[index](x, tiles, rope, ones, self.ops)
+            x = self.blocks[index](x, tiles, rope, ones, self.ops, attention)
 
         patches = x.unflatten(0, (tiles, -1))[:, : frames * height * width].flatten(0, 1)
         patches = F.layer_norm(patches, x.shape[1:], self.norm_weight, self.norm_bias, self.config.decoder_eps)
