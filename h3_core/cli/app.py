@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.checkpoint import as_path
 from ..errors import H3Error
-from . import doctor, download, flags, generate, plan, worker
+from . import doctor, download, flags, generate, plan, tune, worker
 
 INTERRUPTED = 130  # the shell's exit code for Ctrl-C
 
@@ -48,6 +48,7 @@ COMMANDS = {
         "fetch the default weights from Hugging Face, after showing their size", _add_download_flags, _run_download
     ),
     "plan": Command(plan.SUMMARY, plan.add_flags, plan.run),
+    "tune": Command(tune.SUMMARY, tune.add_flags, tune.run, logging.ERROR),
     "doctor": Command(
         "check every layout, transport and backend on these devices", _add_doctor_flags, _run_doctor, logging.ERROR
     ),
