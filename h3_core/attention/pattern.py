@@ -35,7 +35,11 @@ class PatternKernel(NamedTuple):
 
     label: str | None  # what the report calls it; None if attention stays dense on this device
     notices: tuple[str, ...] = ()  # for the user: where it departs from the settings
-    in_int8: bool = False  # it multiplies in int8, for the planner
+
+    @property
+    def in_int8(self) -> bool:
+        """Whether it multiplies in int8, which a kernel's label always says."""
+        return "int8" in (self.label or "")
 
 
 class PatternAttention(Protocol):

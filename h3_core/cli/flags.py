@@ -222,3 +222,12 @@ DESCRIBED: Flags = {
         "help": f"GB/s that a described card can send to another machine (default: {NETWORK_GB:g})",
     },
 }
+JOB = {  # the tables that describe one clip's job, by their headings in the help
+    "files": FILES | LORA,
+    "size": SIZE,
+    "conditions": CONDITIONS,
+    "sampling": SAMPLING,
+    "sparse": SPARSE,
+    "cache": CACHE,
+    "pool": DEVICES | LAYOUT,
+}

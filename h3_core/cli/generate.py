@@ -25,16 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompt", required=True, help="what to show and what is heard; put speech in <d>...</d>")
     parser.add_argument("--output", default="clip.mp4", help="default: clip.mp4")
-    flags.add_groups(
-        parser,
-        files=flags.FILES | flags.LORA,
-        size=flags.SIZE,
-        conditions=flags.CONDITIONS,
-        sampling=flags.SAMPLING,
-        sparse=flags.SPARSE,
-        cache=flags.CACHE,
-        pool=flags.DEVICES | flags.LAYOUT,
-    )
+    flags.add_groups(parser, **flags.JOB)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -49,7 +49,7 @@ class AttentionKernels:
             replace(
                 card,
                 attention_tflops=choice.dense_tflops,
-                dense_in_int8=choice.dense_in_int8,
+                dense_backend=choice.dense_backend,
                 sparse_in_int8=choice.sparse_in_int8,
             )
             for card, choice in zip(hardware.cards, self.by_rank, strict=True)

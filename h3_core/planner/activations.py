@@ -2,6 +2,7 @@
 
 import math
 
+from ..attention.backends import kitchen, sage
 from ..geometry import PATCH
 from ..parallel.layout import INT8_INPUT, QKV, Layout
 from ..runtime.memory import CHUNK_TOKENS
@@ -9,7 +10,9 @@ from .hardware import Card
 from .traffic import input_bytes
 from .workload import Share, Workload
 
-QUANTISED_QKV_BYTES = 4  # an 8-bit kernel's copies of one value each of q, k and v; Sage may keep v in 16 bits
+# What an 8-bit attention kernel allocates for each value of k.
+KITCHEN_WORKSPACE_BYTES = 5  # q, k and v in int8, and a result that is copied to its place
+SAGE_WORKSPACE_BYTES = 4  # q and k in int8, and v in up to 16 bits; this one is assumed
 
 
 def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -> int:
@@ -84,7 +87,12 @@ def _kernel_workspace_bytes(layout: Layout, share: Share, work: Workload, card: 
     """Return what the dense or the sparse kernel allocates for itself in a call, which takes one head chunk."""
     head_dim = work.dit.head_dim
     heads = math.ceil(share.attended // head_dim / layout.head_chunks)
-    dense = QUANTISED_QKV_BYTES * share.queries * heads * head_dim if card.dense_in_int8 else 0
+    values = share.queries * heads * head_dim
+    dense = 0
+    if card.dense_backend == kitchen.INT8.backend:  # it takes a few heads at a time
+        dense = KITCHEN_WORKSPACE_BYTES * min(values, kitchen.MAX_VALUES)
+    elif card.dense_backend == sage.VERSION_2.backend:
+        dense = SAGE_WORKSPACE_BYTES * values
     sparse = work.pattern.workspace_bytes(work.segments, heads, head_dim, work.value_bytes, card.sparse_in_int8)
     return max(dense, sparse)
 

@@ -26,7 +26,7 @@ class Card:
     int8_tops: float | None = None  # of its int8 matmul; None where int8 layers are dequantised
     memory_rate: float | None = None  # bytes a second, read and written; None leaves memory passes uncounted
     attention_tflops: float | None = None  # of the run's dense kernel; None takes the matmul's rate
-    dense_in_int8: bool = False  # that kernel quantises q, k and v
+    dense_backend: str = "sdpa"  # that kernel's backend, which decides the memory that it needs
     sparse_in_int8: bool = False  # the run's sparse kernel multiplies in int8, whatever the dense one does
 
     @property

@@ -82,7 +82,7 @@ class KernelChoice:
     notices: tuple[str, ...] = ()  # where these kernels depart from the settings
     could_be_faster: bool = False  # the dense kernel is exact, and the device has a faster one that is not
     dense_tflops: float | None = None  # the dense kernel's measured rate
-    dense_in_int8: bool = False  # it quantises q, k and v
+    dense_backend: str = "sdpa"  # and the name by which users choose it
     sparse_in_int8: bool = False  # the pattern's kernel multiplies in int8
 
 

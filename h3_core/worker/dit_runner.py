@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..attention import registry as attention_registry
-from ..attention.kernel import GPUS, Attend
+from ..attention.kernel import Attend
 from ..cache.block_cache import StepCache
 from ..cache.config import SPECTRUM
 from ..cache.decision import Decision
@@ -84,7 +84,7 @@ class DiTRunner:
             notices=notices,
             could_be_faster=could_be_faster,
             dense_tflops=rates.attention_tflops(attend, self._device, dtype, head_dim),
-            dense_in_int8=not kernel.exact and self._device.vendor in GPUS,  # Ascend's inexact kernel is 16-bit
+            dense_backend=kernel.backend,
             sparse_in_int8=pattern.in_int8,
         )
 

@@ -106,7 +106,7 @@ class SolFamily(Windowed):
                 f"extra_tokens has no effect on {name}'s {kernel.label} kernel. Only the GPU kernel of comfy-kitchen "
                 "0.2.33 and later has them."
             )
-        return PatternKernel(f"{name} ({label})", tuple(notices), in_int8=kernel.label == kernels.KITCHEN)
+        return PatternKernel(f"{name} ({label})", tuple(notices))
 
     def build(
         self, segments: Sequence[Segment], dense: Attend, device: Device, dtype: torch.dtype, head_dim: int

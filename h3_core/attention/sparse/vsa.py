@@ -41,7 +41,7 @@ class VSA(Sparsity, Pattern):
     def describe(self, device: Device, dtype: torch.dtype, head_dim: int) -> PatternKernel:
         kernel = self._kernel(device, dtype, head_dim)
         if kernel.label == kernels.KITCHEN:
-            return PatternKernel(f"VSA ({kernel.label}, with neighbouring tiles)", (WITH_NEIGHBOURS,), in_int8=True)
+            return PatternKernel(f"VSA ({kernel.label}, with neighbouring tiles)", (WITH_NEIGHBOURS,))
         is_slow = kernel is kernels.PORTABLE and device.vendor in GPUS and dtype.itemsize == 2
         return PatternKernel(f"VSA ({kernel.label})", (SLOW,) if is_slow else ())
 

@@ -38,17 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt-tokens", type=int, default=PROMPT_TOKENS, help=f"the prompt's length (default: {PROMPT_TOKENS})"
     )
-    flags.add_groups(
-        parser,
-        files=flags.FILES | flags.LORA,
-        size=flags.SIZE,
-        conditions=flags.CONDITIONS,
-        sampling=flags.SAMPLING,
-        sparse=flags.SPARSE,
-        cache=flags.CACHE,
-        pool=flags.DEVICES | flags.LAYOUT,
-        described=flags.DESCRIBED,
-    )
+    flags.add_groups(parser, **flags.JOB, described=flags.DESCRIBED)
 
 
 @dataclass(frozen=True)
@@ -156,14 +146,15 @@ def _described(request: _Request, described: dict[str, Any]) -> _Setup:
 
     params, run = request.resolve(len(hardware.cards), Vendor.NVIDIA if on_nvidia else Vendor.ASCEND)
     pattern = params.attention.pattern
+    label = "exact" if is_exact else backend.replace(FAST, "int8")
+    sparse_in_int8 = on_nvidia and pattern.prefers_int8
     cards = (
-        replace(card, int8=on_nvidia, sparse_in_int8=on_nvidia and pattern.prefers_int8) for card in hardware.cards
+        replace(card, int8=on_nvidia, dense_backend=label, sparse_in_int8=sparse_in_int8) for card in hardware.cards
     )
     hardware = replace(hardware, cards=tuple(cards)).within(execution.memory)
     work = request.model.transformer.workload(4 if execution.dtype == "float32" else 2, run)
 
     reason = pattern.dense_reason(run.segments)
     notices = (f"This run's attention stays dense, because {reason}.",) if reason else ()
-    label = "exact" if is_exact else backend.replace(FAST, "int8")
     ring_allowed = pattern.supports_ring and any(kernel.lse for kernel in kernels)
     return _Setup(params, work, hardware, ring_allowed, Basis(False, START_SECONDS, label, notices))

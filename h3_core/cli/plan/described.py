@@ -57,7 +57,6 @@ def describe(
             int8_tops=tflops * _ratio("--int8-ratio", int8_ratio, ratios.int8_matmul),
             memory_rate=tflops * ratios.memory * 1e9,
             attention_tflops=tflops * _ratio("--attention-ratio", attention_ratio, usual_attention),
-            dense_in_int8=int8_attention,
         )
         described += [card] * count
     whole_number("The number of cards", len(described), 1, MAX_DEVICES)
