@@ -1,0 +1,1 @@
+"""Saved ComfyUI workflows as data: reading their graphs, and switching their loaders to the pool and back."""
