@@ -8,7 +8,6 @@ While the estimate `clean` is constant, the flow's ODE, `dx/dσ = (x − clean) 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 
@@ -23,7 +22,10 @@ Extrapolation = Callable[[Sequence[float], int], float]
 
 @dataclass(frozen=True)
 class Step:
-    """The state after one sampling step. The next step overwrites its tensors."""
+    """The state after one sampling step. Its tensors stay intact until the next step is finished, and are then reused.
+
+    So whatever interrupts a run, its last step is whole, and the run can go on from it.
+    """
 
     index: int
     total: int
@@ -50,18 +52,29 @@ DEFAULT_SAMPLER = "euler"
 
 
 def sample(
-    predict: Predict, noise: Latents, schedule: Schedule, sampler: str, clean: Latents | None = None
+    predict: Predict,
+    noise: Latents,
+    schedule: Schedule,
+    sampler: str,
+    clean: Latents | None = None,
+    after: Step | None = None,
 ) -> Iterator[Step]:
     """Run the schedule, and yield after each step. The tensors may be latents or tokens, as `predict` takes them.
 
-    With `clean`, the run starts from those latents, noised to the first sigma.
+    With `clean`, the run starts from those latents, noised to the first sigma. With `after`, it goes on from that step
+    of an earlier run.
     """
-    x = _starting_point(noise, schedule, clean)
-    denoised = Latents(*map(torch.zeros_like, x))
-    previous = Latents(*map(torch.zeros_like, x))
-    for index, (sigma, next_sigma) in enumerate(pairwise(schedule.sigmas)):
+    if after is None:
+        x = _starting_point(noise, schedule, clean)
+        previous = Latents(*map(torch.zeros_like, x))
+    else:
+        x = Latents(*map(torch.clone, after.latents))
+        previous = Latents(*map(torch.clone, after.denoised))
+    following = Latents(*map(torch.empty_like, x))
+    denoised = Latents(*map(torch.empty_like, x))
+    for index in range(0 if after is None else after.index + 1, schedule.steps):
+        sigma, next_sigma = schedule.sigmas[index : index + 2]
         audio_sigma = schedule.audio_sigma(sigma)
-        denoised, previous = previous, denoised  # the two buffers take turns
         velocity = predict(x, sigma, audio_sigma)
         torch.add(x.video, velocity.video, alpha=sigma, out=denoised.video)
         torch.add(x.audio, velocity.audio, alpha=audio_sigma, out=denoised.audio)
@@ -69,17 +82,19 @@ def sample(
         target = denoised
         if extrapolation := SAMPLERS[sampler](schedule.sigmas, index):
             target = Latents(
-                previous.video.lerp_(denoised.video, 1 + extrapolation),
-                previous.audio.lerp_(denoised.audio, 1 + extrapolation),
+                torch.lerp(previous.video, denoised.video, 1 + extrapolation, out=following.video),
+                torch.lerp(previous.audio, denoised.audio, 1 + extrapolation),
             )
 
         progress = 1 - next_sigma / sigma
-        x.video.lerp_(target.video, progress)
+        torch.lerp(x.video, target.video, progress, out=following.video)
         # Audio is scaled onto the video's schedule, takes the same step there, and is scaled back.
-        x.audio.mul_(schedule.audio_carry(sigma))
-        x.audio.lerp_(target.audio * schedule.audio_carry(0), progress)
-        x.audio.div_(schedule.audio_carry(next_sigma))
-        yield Step(index, schedule.steps, x, denoised)
+        torch.mul(x.audio, schedule.audio_carry(sigma), out=following.audio)
+        following.audio.lerp_(target.audio * schedule.audio_carry(0), progress)
+        following.audio.div_(schedule.audio_carry(next_sigma))
+        yield Step(index, schedule.steps, following, denoised)
+        x, following = following, x  # each pair of buffers takes turns
+        previous, denoised = denoised, previous
 
 
 def _starting_point(noise: Latents, schedule: Schedule, clean: Latents | None) -> Latents:

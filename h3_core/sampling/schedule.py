@@ -92,7 +92,10 @@ def make_schedule(
     if not 1 <= count <= MAX_STEPS or not falls(video_sigmas):
         raise H3Error(f"sigmas must be 2 to {MAX_STEPS + 1} numbers that fall strictly, from at most 1 to at least 0.")
     if steps not in (None, count):
-        raise H3Error(f"steps is {steps}, but {len(video_sigmas)} sigmas make {count} steps. Leave steps unset.")
+        raise H3Error(
+            f"steps is {steps}, but {len(video_sigmas)} sigmas make {count} steps. Leave steps at its default (0 on "
+            "the node)."
+        )
     return Schedule(video_sigmas, *shifts)
 
 
