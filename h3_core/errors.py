@@ -1,9 +1,13 @@
 """The errors meant for users, and the argument checks that raise them."""
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import TypeGuard
+from pathlib import Path
+from typing import Any, TypeGuard
+
+PathLike = str | os.PathLike[str]
 
 # The bound on a numeric setting. It is far above any real one, and low enough that sums and products stay finite.
 MAX_MAGNITUDE = 1e30
@@ -11,6 +15,10 @@ MAX_MAGNITUDE = 1e30
 
 class H3Error(Exception):
     """A problem the user can fix. The message names the cause and the remedy."""
+
+    # If it came after a run's first step, these are the latest `Latents`, so that the work is not lost.
+    latents: Any = None
+    progress: Any = None  # what `H3.generate` takes as `resume`, to go on from those latents
 
 
 class UnavailableError(H3Error):
@@ -73,3 +81,16 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise H3Error(f"{name} is {value!r:.80}. Choose one of: {', '.join(choices)}.")
     return value
+
+
+def as_path(name: str, value: object) -> Path:
+    """Return the argument called `name` as an absolute path, or raise if it is no path that this system can open."""
+    if not isinstance(value, (str, os.PathLike)) or not str(value) or "\0" in str(value):
+        raise H3Error(f"{name} is {value!r:.200}. Give the path of a file or folder.")
+    # Symbolic links are not resolved: Hugging Face's cache links each file to a blob whose name says nothing.
+    path = Path(os.path.abspath(os.path.expanduser(value)))
+    try:
+        path.exists()  # this raises for a name that is too long, or a folder that may not be entered
+    except OSError as error:
+        raise H3Error(f"{name} is {path!s:.200}, which cannot be used: {error.strerror}. Give another path.") from None
+    return path

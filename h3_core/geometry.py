@@ -5,11 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from torch import Tensor
 
 from .errors import H3Error, positive_number, whole_number
+from .latents import Latents
 
 log = logging.getLogger("h3_pool")
 
@@ -19,7 +17,7 @@ AUDIO_HOP = 800  # samples per audio latent
 FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 16
 PATCH = 2  # one video token covers PATCH x PATCH latents
-SIDE_STEP = PIXELS_PER_LATENT * PATCH  # a clip's width and height are multiples of this many pixels
+SIDE_STEP = PIXELS_PER_LATENT * PATCH  # H3 was trained on widths and heights that are multiples of this
 
 # The video VAE turns every 17 frames into 5 latent frames, and the last 5 frames into 2.
 CHUNK_FRAMES, CHUNK_LATENTS = 17, 5
@@ -35,36 +33,45 @@ MAX_FRAMES = 3609
 MAX_TOKENS = 2_000_000
 
 
-class Latents(NamedTuple):
-    """A clip in the two VAEs' latent spaces. T counts latent video frames, and A latent audio frames."""
+def frames_in(latent_frames: int) -> int:
+    """Return how many video frames that many latent frames stand for: one for a chunk's first, and else four."""
+    chunks = math.ceil(latent_frames / CHUNK_LATENTS)
+    return latent_frames * FRAMES_PER_LATENT - chunks * (FRAMES_PER_LATENT - 1)
 
-    video: Tensor  # [1, 24, T, H/16, W/16]
-    audio: Tensor  # [1, 32, 2, A]
+
+def _audio_frames_for(frames: int) -> int:
+    return round(frames / FPS * SAMPLE_RATE / AUDIO_HOP)
 
 
 @dataclass(frozen=True)
 class ClipShape:
-    """A clip's size in pixels and frames, from which its numbers of latents and tokens follow."""
+    """A clip's size in pixels and frames, from which its numbers of latents and tokens follow.
+
+    Its sides are multiples of 16. One that is no multiple of 32 has an odd number of latents, which the DiT pads.
+    """
 
     width: int
     height: int
-    frames: int
+    frames: int  # 17k+5 for a clip that we lay out, and 1 for a still
+    unusual_audio_frames: int | None = None  # set only if the audio is longer or shorter than the video
 
     @property
     def latent_size(self) -> tuple[int, int, int]:
         """The video latents' (frames, height, width)."""
-        frames = (self.frames - TAIL_FRAMES) // CHUNK_FRAMES * CHUNK_LATENTS + TAIL_LATENTS
+        chunks, rest = divmod(self.frames - 1, CHUNK_FRAMES)
+        frames = chunks * CHUNK_LATENTS + 1 + math.ceil(rest / FRAMES_PER_LATENT)
         return frames, self.height // PIXELS_PER_LATENT, self.width // PIXELS_PER_LATENT
 
     @property
     def grid(self) -> tuple[int, int, int]:
         """The video tokens' (frames, height, width)."""
-        return self.latent_size[0], self.height // SIDE_STEP, self.width // SIDE_STEP
+        frames, height, width = self.latent_size
+        return frames, math.ceil(height / PATCH), math.ceil(width / PATCH)
 
     @property
     def audio_frames(self) -> int:
         """The number of audio latents in each stereo channel."""
-        return round(self.frames / FPS * SAMPLE_RATE / AUDIO_HOP)
+        return self.unusual_audio_frames or _audio_frames_for(self.frames)
 
     @property
     def video_tokens(self) -> int:
@@ -75,6 +82,8 @@ class ClipShape:
         return 2 * self.audio_frames  # the two stereo channels have tokens of their own
 
     def __str__(self) -> str:
+        if self.frames == 1:
+            return f"{self.width}x{self.height}, 1 frame"
         return f"{self.width}x{self.height}, {self.frames} frames ({self.frames / FPS:.2f} s)"
 
     @staticmethod
@@ -82,19 +91,31 @@ class ClipShape:
         """Return the shape of the clip that these latents decode to, or raise if they are not one H3 clip's."""
         video = tuple(latents.video.shape)
         audio = tuple(latents.audio.shape)
-        if len(video) == 5 and len(audio) == 4 and video[0] == 1 and min(video) > 0:
-            latent_frames, height, width = video[2:]
-            frames = latent_frames // CHUNK_LATENTS * CHUNK_FRAMES + TAIL_FRAMES
-            shape = ClipShape(width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, frames)
-            video_fits = shape.latent_size == video[2:] and height % PATCH == 0 and width % PATCH == 0
-            audio_fits = audio[0] == 1 and audio[2:] == (2, shape.audio_frames)
-            if video_fits and audio_fits:
-                return _within_limits(shape)
-        raise H3Error(
-            f"Latents shaped {list(video)} and {list(audio)} are not one H3 clip. Video must be [1, C, 5k+2, h, w] "
-            f"with even h and w (sides that are multiples of {SIDE_STEP} pixels), and audio [1, C, 2, A] of the same "
-            "duration. Take them from Text Encode or from the sampler."
-        )
+        if broken_rule := _broken_rule(video, audio):
+            raise H3Error(
+                f"Latents shaped {list(video)} and {list(audio)} are not one H3 clip: {broken_rule}. Take them from "
+                "Text Encode or from the sampler."
+            )
+        latent_frames, height, width = video[2:]
+        frames = frames_in(latent_frames)
+        unusual = None if audio[3] == _audio_frames_for(frames) else audio[3]
+        return _within_limits(ClipShape(width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, frames, unusual))
+
+
+def _broken_rule(video: tuple[int, ...], audio: tuple[int, ...]) -> str | None:
+    """Say what keeps latents of these shapes from being one clip, if anything does."""
+    if len(video) != 5:
+        return f"the video has {len(video)} axes, and needs 5, [1, C, T, h, w]"
+    if len(audio) != 4:
+        return f"the audio has {len(audio)} axes, and needs 4, [1, C, 2, A]"
+    for name, shape in (("video", video), ("audio", audio)):
+        if shape[0] != 1:
+            return f"the {name} is a batch of {shape[0]}, and needs to be a batch of 1"
+        if 0 in shape:
+            return f"axis {shape.index(0)} of the {name} is empty, and needs at least 1 value"
+    if audio[2] != 2:
+        return f"the audio has {audio[2]} stereo channels, and needs 2"
+    return None
 
 
 def resolve_shape(
@@ -111,19 +132,49 @@ def resolve_shape(
 
     `aspect_ratio="auto"` follows `keyframe_size`, which is (width, height).
     """
-    if width is None and height is None:
-        size = canvas(_parse_aspect_ratio(aspect_ratio, keyframe_size), short_edge)
-    elif width is None or height is None:
-        raise H3Error("Only one of width and height is set. Set both, or neither and use aspect_ratio and short_edge.")
-    elif aspect_ratio not in (None, "auto") or short_edge is not None:
-        raise H3Error(
-            "The size is given twice. Use width and height, or aspect_ratio and short_edge, and unset the rest."
-        )
-    else:
-        width = whole_number("width", width, SIDE_STEP, MAX_SIDE)
-        height = whole_number("height", height, SIDE_STEP, MAX_SIDE)
-        size = _round_size(width, height)
+    size = _size(width, height, aspect_ratio, short_edge, keyframe_size, SIDE_STEP)
     return _within_limits(ClipShape(*size, _frame_count(frames, seconds)))
+
+
+def still_shape(
+    *,
+    width: int | None = None,
+    height: int | None = None,
+    aspect_ratio: str | float | None = None,
+    short_edge: int | None = None,
+    keyframe_size: tuple[int, int] | None = None,
+) -> ClipShape:
+    """Do the same for a still. A given width or height is rounded to a multiple of 16, as ComfyUI rounds it."""
+    size = _size(width, height, aspect_ratio, short_edge, keyframe_size, PIXELS_PER_LATENT)
+    return _within_limits(ClipShape(*size, frames=1))
+
+
+def _size(
+    width: int | None,
+    height: int | None,
+    aspect_ratio: str | float | None,
+    short_edge: int | None,
+    keyframe_size: tuple[int, int] | None,
+    step: int,
+) -> tuple[int, int]:
+    """Return (width, height). Given sides are rounded to multiples of `step`."""
+    if width is None and height is None:
+        return canvas(_parse_aspect_ratio(aspect_ratio, keyframe_size), short_edge)
+    if width is None or height is None:
+        raise H3Error("Only one of width and height is set. Set both, or neither and use aspect_ratio and short_edge.")
+    if aspect_ratio not in (None, "auto") or short_edge is not None:
+        raise H3Error(
+            "The size is given twice. Use width and height, or aspect_ratio and short_edge, and leave the other two at "
+            "their defaults (0 or auto on the node)."
+        )
+    width = whole_number("width", width, SIDE_STEP, MAX_SIDE)
+    height = whole_number("height", height, SIDE_STEP, MAX_SIDE)
+    size = nearest_side(width, step), nearest_side(height, step)
+    if size != (width, height):
+        log.warning("H3's sides are multiples of %d: %dx%d becomes %dx%d.", step, width, height, *size)
+    if max(size) > MAX_ASPECT_RATIO * min(size):
+        log.warning("%dx%d is outside the 1:4 to 4:1 shapes that H3 was trained on.", *size)
+    return size
 
 
 def _within_limits(shape: ClipShape) -> ClipShape:
@@ -163,24 +214,17 @@ def canvas(ratio: float, short_edge: int | None) -> tuple[int, int]:
     return nearest_side(width * shrink), nearest_side(height * shrink)
 
 
-def nearest_side(pixels: float) -> int:
+def nearest_side(pixels: float, step: int = SIDE_STEP) -> int:
     """Round a width or height to the nearest one that H3 can generate."""
-    return max(1, round(pixels / SIDE_STEP)) * SIDE_STEP
-
-
-def _round_size(width: int, height: int) -> tuple[int, int]:
-    size = nearest_side(width), nearest_side(height)
-    if size != (width, height):
-        log.warning("H3's sides are multiples of %d: %dx%d becomes %dx%d.", SIDE_STEP, width, height, *size)
-    if max(size) > MAX_ASPECT_RATIO * min(size):
-        log.warning("%dx%d is outside the 1:4 to 4:1 shapes that H3 was trained on.", *size)
-    return size
+    return max(1, round(pixels / step)) * step
 
 
 def _frame_count(frames: int | None, seconds: float | None) -> int:
     """Return the length in frames, rounded up to the 17k+5 that the video VAE needs."""
     if frames is not None and seconds is not None:
-        raise H3Error("The length is given twice. Use frames or seconds, and unset the other.")
+        raise H3Error(
+            "The length is given twice. Use frames or seconds, and leave the other at its default (0 on the node)."
+        )
     if frames is not None:
         asked = whole_number("frames", frames, 1, MAX_FRAMES)
     else:
@@ -190,5 +234,5 @@ def _frame_count(frames: int | None, seconds: float | None) -> int:
         asked = round(duration * FPS)
     length = asked + (TAIL_FRAMES - asked) % CHUNK_FRAMES
     if frames is not None and length != asked:
-        log.warning("H3's lengths are 17k+5 frames: %d becomes %d.", asked, length)
+        log.warning("H3's lengths are 5, 22, 39 and so on (17k+5 frames): %d becomes %d.", asked, length)
     return length

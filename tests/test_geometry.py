@@ -1,10 +1,11 @@
 import random
 
 import pytest
+import torch
 from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as official
 
-from h3_core import H3Error
-from h3_core.geometry import ClipShape, resolve_shape
+from h3_core import H3Error, Latents
+from h3_core.geometry import ClipShape, resolve_shape, still_shape
 
 
 @pytest.mark.parametrize(
@@ -70,3 +71,24 @@ def test_off_grid_values_snap_with_a_notice(caplog):
 def test_an_impossible_size_is_explained(request_, message):
     with pytest.raises(H3Error, match=message):
         resolve_shape(**request_)
+
+
+@pytest.mark.parametrize(
+    ("video", "audio", "rule"),
+    [
+        ((1, 24, 2, 2), (1, 32, 2, 8), "video has 4 axes, and needs 5"),
+        ((1, 24, 2, 2, 2), (32, 2, 8), "audio has 3 axes, and needs 4"),
+        ((3, 24, 2, 2, 2), (3, 32, 2, 8), "batch of 3, and needs to be a batch of 1"),
+        ((1, 24, 2, 2, 2), (1, 32, 2, 0), "axis 3 of the audio is empty"),
+        ((1, 24, 2, 2, 2), (1, 32, 1, 8), "1 stereo channels, and needs 2"),
+    ],
+)
+def test_latents_that_are_no_clip_are_told_the_rule_and_the_number(video, audio, rule):
+    with pytest.raises(H3Error, match=rule):
+        ClipShape.of(Latents(torch.zeros(video), torch.zeros(audio)))
+
+
+def test_a_still_keeps_a_size_that_divides_by_16():
+    """ComfyUI's still template has a latent of 46x81, with two audio latents."""
+    shape = still_shape(width=1296, height=728)
+    assert (shape.latent_size, shape.grid, shape.audio_frames) == ((1, 46, 81), (1, 23, 41), 2)

@@ -12,6 +12,7 @@ from support import ROOT, comfyui_path
 CORE = sorted((ROOT / "h3_core").rglob("*.py"))
 LAYERS = (  # each may import only those on earlier lines
     "errors",
+    "latents workflows",
     "geometry",
     "architecture",
     "runtime",
@@ -29,6 +30,7 @@ LAYERS = (  # each may import only those on earlier lines
     "media",
     "inputs clip",
     "engine",
+    "film",
     "pipeline",
     "cli",
     "__init__ __main__",
@@ -64,8 +66,8 @@ def test_the_caller_never_imports_worker_code_and_only_a_worker_knows_the_cpu_ke
     assert {pair for pair in folders_imported() if pair[1] in ("worker", "cpu_kernels")} == {("worker", "cpu_kernels")}
 
 
-def test_the_nodes_compute_only_through_the_methods_of_h3():
-    behind_h3 = r"h3_core\.(rpc|worker|ops|engine\.(encode|stages|vae_calls|dit_run)|checkpoint\.checkpoint)\b"
+def test_the_nodes_compute_only_through_the_public_stages():
+    behind_h3 = r"h3_core\.(rpc|worker|ops|engine\.(encode|vae_calls|dit_run)|checkpoint\.checkpoint)\b"
     sources = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "nodes").rglob("*.py")}
     assert not [name for name, source in sources.items() if re.search(behind_h3, source)]
 

@@ -1,13 +1,13 @@
 """The entry point of `h3-pool`: its table of commands, and how errors reach the user."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..checkpoint.checkpoint import as_path
-from ..errors import H3Error
+from ..errors import H3Error, as_path
 from . import doctor, download, flags, generate, plan, tune, worker
 
 INTERRUPTED = 130  # the shell's exit code for Ctrl-C
@@ -68,7 +68,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. An error meant for the user is printed as one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that a name which the console cannot show does not fail a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
+    arguments.argv = list(sys.argv[1:] if argv is None else argv)  # for printing a command that goes on from a failure
     command: Command = arguments.command
     logging.basicConfig(format="%(message)s")
     logging.getLogger("h3_pool").setLevel(command.log_level)

@@ -85,6 +85,21 @@ def _latent_statistics(config: AudioVAEConfig, device: torch.device) -> Sequence
     return torch.tensor((config.mean, config.std), device=device)[..., None].unbind()
 
 
+def decoder_reach(config: AudioVAEConfig) -> int:
+    """Return a bound on how many audio latents away, in either direction, a latent still affects the waveform."""
+    snake = FILTER_TAPS // 2  # its two filters each reach half their length, at twice the rate
+    widest_block = max(
+        sum(2 * snake + (kernel // 2) * (dilation + 1) for dilation in dilations)
+        for kernel, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
+    )
+    reach = 3.0  # of the first convolution
+    rate = 1  # samples for each latent
+    for stride, kernel in zip(config.decoder_strides, config.decoder_kernels, strict=True):
+        rate *= stride
+        reach += (kernel + widest_block) / rate
+    return math.ceil(reach + (snake + 3) / rate)
+
+
 class AudioDecoder:
     """Turns audio latents into a waveform. Each stage upsamples, halves the width and averages residual blocks."""
 

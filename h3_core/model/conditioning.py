@@ -1,6 +1,7 @@
 """What the DiT is conditioned on: text states, keyframe and reference latents, and inpainting masks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..architecture import DiTConfig
 from ..attention.pattern import Grid, Segment
 from ..errors import H3Error
-from ..geometry import MAX_TOKENS, PATCH, ClipShape
+from ..geometry import MAX_FRAMES, MAX_TOKENS, PATCH, PIXELS_PER_LATENT, ClipShape
 
 
 class Modality(IntEnum):
@@ -33,7 +34,7 @@ class TimestepIndex(IntEnum):
 class KeyframeLatent:
     """Clean latents that the clip must show from `frame` on: a picture, a short video, audio, or video with audio."""
 
-    frame: int
+    frame: float  # in one of ComfyUI's context windows, it may be fractional or lie before the window
     video: Tensor | None = None  # [1, 24, T, h, w]
     audio: Tensor | None = None  # [1, 32, 2, A]
 
@@ -112,15 +113,7 @@ class Conditioning:
         if self.tags.shape != self.text.shape[:1] or not set(self.tags.tolist()) <= set(Modality):
             raise H3Error("The conditioning's token tags do not match its tokens. Use it as H3's text encoder made it.")
         for keyframe in self.keyframes:
-            if not 0 <= keyframe.frame < shape.frames:
-                raise H3Error(
-                    f"A keyframe is at frame {keyframe.frame}, outside a clip of {shape}. Use the latent made with it."
-                )
-            fills_canvas = keyframe.video is None or keyframe.video.shape[3:] == shape.latent_size[1:]
-            if not (_has_valid_shapes(keyframe, dit) and fills_canvas):
-                raise H3Error(
-                    f"The keyframe at frame {keyframe.frame} was not encoded for {shape}. Use the latent made with it."
-                )
+            _check_keyframe(keyframe, dit, shape)
         for mask, tokens in ((self.video_mask, shape.video_tokens), (self.audio_mask, shape.audio_tokens)):
             if mask is not None and mask.shape != (tokens,):
                 raise H3Error(f"The mask was not made for {shape}. Set it on the latent that is sampled.")
@@ -145,7 +138,7 @@ class Conditioning:
         for reference in self.references:
             segments.append(_token_count(reference.audio))
             if reference.video is not None and reference.is_video:
-                segments.append(_token_grid(reference.video))
+                segments.append(token_grid(reference.video.shape[2:]))
             else:
                 segments.append(_token_count(reference.video))
         return [segment for segment in segments if segment] + [shape.audio_tokens, shape.grid]
@@ -155,22 +148,35 @@ class Conditioning:
         return sum(segment if isinstance(segment, int) else math.prod(segment) for segment in self.segments(shape))
 
 
-def _token_grid(video: Tensor) -> Grid:
-    frames, height, width = video.shape[2:]
-    return frames, height // PATCH, width // PATCH
+def _check_keyframe(keyframe: KeyframeLatent, dit: DiTConfig, shape: ClipShape) -> None:
+    if not -MAX_FRAMES <= keyframe.frame < shape.frames:
+        raise H3Error(
+            f"A keyframe is at frame {keyframe.frame:g}, outside a clip of {shape}, whose last is frame "
+            f"{shape.frames - 1}. Use the latent made with it."
+        )
+    name = f"The keyframe at frame {keyframe.frame:g}"
+    if not _has_valid_shapes(keyframe, dit):
+        raise H3Error(f"{name} is not shaped like H3's latents. Encode it with H3's own VAEs.")
+    if keyframe.video is not None and token_grid(keyframe.video.shape[2:])[1:] != shape.grid[1:]:
+        height, width = (side * PIXELS_PER_LATENT for side in keyframe.video.shape[3:])
+        raise H3Error(f"{name} was not encoded for {shape}, but for {width}x{height}. Use the latent made with it.")
+
+
+def token_grid(size: Sequence[int]) -> Grid:
+    """Return the grid of tokens over video latents of `size`, (T, h, w). An odd side is padded."""
+    frames, height, width = size
+    return frames, math.ceil(height / PATCH), math.ceil(width / PATCH)
 
 
 def _token_count(latents: Tensor | None) -> int:
     """Count the tokens of video latents [1, C, T, h, w] or of audio latents [1, C, 2, A]."""
     if latents is None:
         return 0
-    return math.prod(_token_grid(latents) if latents.ndim == 5 else latents.shape[2:])
+    return math.prod(token_grid(latents.shape[2:]) if latents.ndim == 5 else latents.shape[2:])
 
 
 def _has_valid_shapes(latents: KeyframeLatent | ReferenceLatent, dit: DiTConfig) -> bool:
     video, audio = latents.video, latents.audio
     if video is not None and (video.ndim != 5 or video.shape[:2] != (1, dit.video_channels) or not video.numel()):
-        return False
-    if video is not None and any(side % PATCH for side in video.shape[3:]):
         return False
     return audio is None or (audio.ndim == 4 and audio.shape[:3] == (1, dit.audio_channels, 2))

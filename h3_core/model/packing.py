@@ -15,7 +15,7 @@ from torch import Tensor
 from ..geometry import CHUNK_LATENTS, PATCH, ClipShape, Latents
 from ..ops.adaln_index import AdaLNRun
 from ..runtime.memory import chunks
-from .conditioning import Conditioning, Modality, ReferenceLatent, TimestepIndex
+from .conditioning import Conditioning, Modality, ReferenceLatent, TimestepIndex, token_grid
 
 # RoPE's time axis counts in "ticks", one for each audio latent: 40 a second, against 24 video frames.
 TICKS_PER_FRAME = 5 / 3
@@ -37,15 +37,41 @@ def _from_pairs(pairs: Tensor) -> Tensor:
     return pairs.reshape(-1).view(torch.float32).view(*pairs.shape[:-1], -1)
 
 
+def _pad_to_patches(x: Tensor, circular: bool) -> Tensor:
+    """Give an odd height or width of [..., h, w] one more row or column: a copy of the first, or else of the last."""
+    for dim in (-2, -1):
+        if x.shape[dim] % PATCH:
+            x = torch.cat((x, x.narrow(dim, 0 if circular else -1, 1)), dim)
+    return x
+
+
+def pad_mask(mask: Tensor) -> Tensor:
+    """Extend a mask over video latents, [..., h, w], to whole patches by repeating its edge."""
+    return _pad_to_patches(mask, circular=False)
+
+
 def video_to_tokens(video: Tensor) -> Tensor:
-    """Patchify video latents: [1, C, T, h, w] -> [T × h/2 × w/2, 4C], in float32 on the host."""
-    return _from_pairs(rearrange(_as_pairs(video), "1 c t (h p) w -> (t h w) (c p)", p=PATCH))
+    """Patchify video latents: [1, C, T, h, w] -> [T × h/2 × w/2, 4C], in float32 on the host.
+
+    An odd side is padded circularly, as in ComfyUI.
+    """
+    pairs = _as_pairs(_pad_to_patches(video, circular=True))
+    return _from_pairs(rearrange(pairs, "1 c t (h p) w -> (t h w) (c p)", p=PATCH))
 
 
 def tokens_to_video(tokens: Tensor, height: int, width: int) -> Tensor:
     """Undo `video_to_tokens`, also in float32 on the host. `height` and `width` count latents."""
-    pairs = rearrange(_as_pairs(tokens), "(t h w) (c p) -> 1 c t (h p) w", h=height // PATCH, w=width // PATCH, p=PATCH)
-    return _from_pairs(pairs)
+    _, down, across = token_grid((1, height, width))
+    pairs = rearrange(_as_pairs(tokens), "(t h w) (c p) -> 1 c t (h p) w", h=down, w=across, p=PATCH)
+    return _from_pairs(pairs)[..., :height, :width].contiguous()
+
+
+def with_fresh_padding(tokens: Latents, shape: ClipShape) -> Latents:
+    """Pad the tokens of a clip with an odd side again. A sampler that steps on tokens has moved their padding too."""
+    _, height, width = shape.latent_size
+    if height % PATCH == 0 and width % PATCH == 0:
+        return tokens
+    return Latents(video_to_tokens(tokens_to_video(tokens.video, height, width)), tokens.audio)
 
 
 def audio_to_tokens(audio: Tensor) -> Tensor:
@@ -189,11 +215,10 @@ def _duration_in_ticks(reference: ReferenceLatent) -> float:
 
 def _spatial_positions(size: Sequence[int]) -> list[Tensor]:
     """Return the RoPE positions of a frame's patches, down and across. The frame is centred on a square of its area."""
-    _, height, width = size
+    _, down, across = token_grid(size)
     axes = []
-    for side in (height, width):
-        extent = side / math.sqrt(height * width)  # in sides of that square
-        patches = side // PATCH
+    for patches in (down, across):
+        extent = patches / math.sqrt(down * across)  # in sides of that square
         offsets = torch.arange(patches, dtype=torch.float64) * (extent / patches)
         axes.append(((1 - extent) / 2 + offsets) * SPATIAL_SPAN)
     return axes

@@ -5,13 +5,14 @@ the 5 latent frames of one chunk with the first 2 of the next. Cutting anywhere 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, product
 
 import torch
 from torch import Tensor
 
 from ..architecture import VideoVAEConfig
+from ..errors import one_of
 from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, FRAMES_PER_LATENT, PIXELS_PER_LATENT, TAIL_FRAMES, TAIL_LATENTS
 
 LEAD_IN = FRAMES_PER_LATENT - 1  # a chunk's first latent frame decodes to four frames, of which only the last is real
@@ -67,7 +68,10 @@ class TileGrid:
         return x.narrow(-2, top * scale, height).narrow(-1, left * scale, width)
 
     def join(self, tiles: Sequence[Tensor], scale: int) -> Tensor:
-        """Blend the tiles into a frame. Each fades in from the unblended tile above it, then from that to its left."""
+        """Blend the tiles into a frame. Each fades in from the unblended tile above it, then from that to its left.
+
+        That is the official VAE's rule. ComfyUI after 0.33 fades in from neighbours that are already blended.
+        """
         frame = tiles[0].new_empty(*tiles[0].shape[:-2], self._frame[0] * scale, self._frame[1] * scale)
         for index, tile in enumerate(tiles):
             row, column = divmod(index, len(self._lefts))
@@ -101,7 +105,7 @@ def join_moments(chunks: Sequence[Tensor]) -> Tensor:
 
 
 def latent_windows(latents: Tensor) -> list[Tensor]:
-    """Split [24, 5k+2, h, w] into the overlapping windows that the decoder takes."""
+    """Split [24, T, h, w] into the overlapping windows that the decoder takes. The last is padded unless T is 5k+2."""
     starts = range(0, max(latents.shape[1] - TAIL_LATENTS, 1), CHUNK_LATENTS)
     return [_pad_with_last_frame(latents[:, start : start + WINDOW], WINDOW) for start in starts]
 
@@ -110,6 +114,18 @@ def real_frames(decoded: Tensor) -> Tensor:
     """Drop the lead-in frames of a decoded window, [..., 3, 28, H, W]. Its chunk's 17 remain, and 5 of the next."""
     next_chunk = CHUNK_LATENTS * FRAMES_PER_LATENT
     return torch.cat((decoded[..., LEAD_IN:next_chunk, :, :], decoded[..., next_chunk + LEAD_IN :, :, :]), dim=-3)
+
+
+def still_window(latent: Tensor, metadata: Mapping[str, str]) -> tuple[Tensor, int]:
+    """Return what the decoder takes for a still, [24, 1, h, w], and which of the frames that it gives is the picture.
+
+    The official decoder does badly on a lone latent frame, so it gets a chunk of copies. A VAE that was tuned for
+    stills says so in its `metadata`.
+    """
+    if metadata.get("h3_t1_direct") != "true":
+        return _pad_with_last_frame(latent, CHUNK_LATENTS), LEAD_IN
+    frames = [str(frame) for frame in range(FRAMES_PER_LATENT)]
+    return latent, int(one_of("The video VAE's h3_t1_output_slice", metadata.get("h3_t1_output_slice", "3"), frames))
 
 
 def join_frames(windows: Iterable[Tensor]) -> Iterator[Tensor]:

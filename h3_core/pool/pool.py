@@ -147,6 +147,7 @@ class Pool:
         self._workers: Workers | None = None
         self.turn = threading.RLock()  # held by the thread that is using the pool
         self.activity = Activity()
+        self.restarts = 0  # how often the pool has replaced lost workers, in any stage of any job
         self._resources = _Resources()
         weakref.finalize(self, self._resources.release)
 
@@ -171,6 +172,10 @@ class Pool:
         """End the workers and any run, and remove the folder. Any thread may call this. The next use starts anew."""
         self._resources.stopped = True
         self._resources.clear()
+
+    @property
+    def closed(self) -> bool:
+        return self._resources.released
 
     @property
     def workers(self) -> Workers | None:
@@ -208,6 +213,7 @@ class Pool:
                 except H3Error as error:
                     self._resources.poll(self._poll)
                     self.activity.problem = str(error)
+                    self.restarts += 1
                     log.warning("Restarting the pool. %s", error)
             if (workers := self.workers) is None:
                 with self.activity.stage("start"):
@@ -242,6 +248,7 @@ class Pool:
                 if len(errors) == RESTARTS:
                     raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
                 errors.append(type(error))
+                self.restarts += 1
                 log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
 
     def _start(self, patience: int) -> Workers:

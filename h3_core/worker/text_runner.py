@@ -29,7 +29,8 @@ class TextRunner:
             lambda: TextEncoder(config, weights, Tokenizer(Path(request.tokenizer)), layers, tower),
         )
         pixels = sum(shown[..., 0].numel() for shown in request.shown if shown is not None)
-        working = footprints.text_activations(config, request.dtype.itemsize, len(request.prompt), pixels)
+        characters = sum(len(piece) for piece in request.prompt)  # an embedding's vectors count as one each
+        working = footprints.text_activations(config, request.dtype.itemsize, characters, pixels)
 
         # The layers run once for a prompt, and the DiT's blocks at every step. So other networks give up only the
         # room to stream the layers through, and layers stay resident only in memory that is spare.

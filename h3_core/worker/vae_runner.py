@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..geometry import AUDIO_HOP, FRAMES_PER_LATENT, PIXELS_PER_LATENT
 from ..model.audio_vae import AudioDecoder, AudioEncoder
-from ..model.vae_tiling import TILE_BATCH, WINDOW_FRAMES, TileGrid, real_frames
+from ..model.vae_tiling import TILE_BATCH, WINDOW_FRAMES, TileGrid, real_frames, still_window
 from ..model.video_vae.attention import TileAttention, exact_attention, int8_attention_if_working
 from ..model.video_vae.decoder import VideoDecoder, choose_decoder_ops, offloaded_decoder_blocks
 from ..model.video_vae.encoder import VideoEncoder
@@ -67,13 +67,20 @@ class VAERunner:
         attention: TileAttention = exact_attention
         if request.int8_attention:
             attention = int8_attention_if_working(self._device, dtype, config.head_dim)
-        latents = request.latents.to(self._device.torch)
+        window, still_frame = request.latents, None
+        if window.shape[1] == 1:
+            window, still_frame = still_window(window, entry.component.metadata)
+        latents = window.to(self._device.torch)
         grid = TileGrid(config, height, width)
-        like = latents.new_empty(3, WINDOW_FRAMES, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
+        frames = WINDOW_FRAMES if still_frame is None else 1
+        like = latents.new_empty(3, frames, *grid.tile_size(PIXELS_PER_LATENT), dtype=dtype)
+
+        def wanted_frames(decoded: Tensor) -> Tensor:
+            return real_frames(decoded) if still_frame is None else decoded.narrow(-3, still_frame, 1)
 
         def decode_tiles(indices: range) -> Tensor:
             batch = torch.stack([grid.cut(latents, index, 1) for index in indices])
-            return models.retry_on_oom(lambda: real_frames(decoder(batch, attention)), blocks)
+            return models.retry_on_oom(lambda: wanted_frames(decoder(batch, attention)), blocks)
 
         batch_size = 1 if weights.in_place else TILE_BATCH
         tiles = spread(self._world, request.turn, len(grid), decode_tiles, like, batch_size)

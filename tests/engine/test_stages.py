@@ -53,11 +53,11 @@ def test_frames_are_delivered_once_even_if_a_worker_dies_meanwhile(pools, checkp
     [
         ("encode_prompt", ("Cats", [PICTURE / 255]), r"shown is float32 \[64, 96, 3\]. Give .* uint8"),
         ("encode_video", (PICTURE,), r"uint8 \[64, 96, 3\]. Give .*\[T, H, W, 3\]"),
-        ("encode_video", (PICTURE.expand(30, -1, -1, -1),), r"17k\+5 frames"),
-        ("encode_video", (PICTURE[None, :60],), "divide by 16"),
+        ("encode_video", (PICTURE.expand(30, -1, -1, -1),), r"17k\+5 frames. Cut it to 22, or extend it to 39"),
+        ("encode_video", (PICTURE[None, :60],), "divide by 16. Resize it to 96x64"),
         ("encode_audio", ("sound.wav",), r"is a str. Give .*\[2, samples\]"),
         ("encode_audio", (torch.zeros(1, 800),), r"\[2, samples\]"),
-        ("decode_video", (torch.zeros(1, 24, 6, 2, 2),), r"\[1, 24, 5k\+2, h, w\]"),
+        ("decode_video", (torch.zeros(1, 16, 6, 2, 2),), r"\[1, 24, t, h, w\]"),
         ("decode_audio", (torch.zeros(1, 32, 2, 0),), r"\[1, 32, 2, A\]"),
     ],
 )

@@ -6,10 +6,13 @@ import sys
 import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
+from safetensors.torch import load_file
 
-from h3_core import H3Error, Latents
+from h3_core import Latents
 from h3_core.architecture import Part
 from h3_core.engine import vae_calls
+from h3_core.engine.execution import ExecutionConfig
+from h3_core.engine.stages import Stages
 from h3_core.model.vae_tiling import TileGrid
 from support import comfyui_path, difference, layouts, runs
 from support.workers import pids
@@ -84,12 +87,61 @@ def test_sound_encodes_as_in_diffusers(pools, pipeline, checkpoint):
     assert difference(ours, expected.transpose(0, 1)[None]) < 1e-4
 
 
+def denormalised(vae, latents):
+    mean, std = (torch.tensor(values).view(-1, 1, 1, 1) for values in (vae.config.latents_mean, vae.config.latents_std))
+    return latents * std + mean
+
+
+def as_frames(pipeline, decoded):
+    """Turn what diffusers' decoder gives, [1, 3, T, H, W], into [T, H, W, 3] in 0..1."""
+    frames = decoded[0].permute(1, 2, 3, 0)
+    return (frames * torch.tensor(pipeline.pixel_std) + torch.tensor(pipeline.pixel_mean)).clamp(0, 1)
+
+
+def test_the_mean_of_float_frames_matches_diffusers(pools, pipeline, checkpoint):
+    pixels = torch.rand(22, 48, 32, 3, generator=torch.Generator().manual_seed(0))
+    x = ((pixels - torch.tensor(pipeline.pixel_mean)) / torch.tensor(pipeline.pixel_std)).permute(3, 0, 1, 2)
+    with torch.no_grad():
+        expected = pipeline.vae.encode(x[None]).latent_dist.mode()
+    assert (
+        difference(denormalised(pipeline.vae, runs.on(pools(2), checkpoint).encode_video(pixels, mean=True)), expected)
+        < 1e-4
+    )
+
+
 @pytest.mark.parametrize(
-    "sizes", [((1, 24, 6, 2, 2), 37), ((1, 24, 7, 3, 2), 37), ((2, 24, 7, 2, 2), 37), ((1, 24, 7, 2, 2), 9)]
+    ("metadata", "copies", "frame"),
+    [({}, 5, 3), ({"h3_t1_direct": "true"}, 1, 3), ({"h3_t1_direct": "true", "h3_t1_output_slice": "1"}, 1, 1)],
 )
-def test_latents_off_the_grid_are_refused(pools, checkpoint, sizes):
-    with pytest.raises(H3Error, match="not one H3 clip"):
-        runs.on(pools(1), checkpoint).decode(Latents(torch.zeros(sizes[0]), torch.zeros(1, 32, 2, sizes[1])))
+def test_a_still_is_one_frame_of_its_decoded_copies(pools, pipeline, single_files, tmp_path, metadata, copies, frame):
+    tensors = load_file(single_files["video_vae"])
+    file = layouts.save(tmp_path / "vae.safetensors", tensors, metadata or None)
+    latent = random(1, 24, 1, 3, 19)  # two tiles, and odd sides
+    with torch.no_grad():
+        expected = pipeline.vae._decode_clip(denormalised(pipeline.vae, latent).repeat(1, 1, copies, 1, 1))
+    still = Stages.of_files(pools(2), {Part.VIDEO_VAE: file}, ExecutionConfig()).decode_video(latent)
+    assert difference(still, as_frames(pipeline, expected)[frame : frame + 1]) < 1e-4
+
+
+@pytest.mark.parametrize(("latent_frames", "frames"), [(8, 26), (10, 34), (11, 35)])
+def test_any_number_of_latent_frames_decodes_as_in_diffusers(pools, pipeline, checkpoint, latent_frames, frames):
+    latents, batches = random(1, 24, latent_frames, 2, 3), []
+    with torch.no_grad():
+        expected = as_frames(pipeline, pipeline.vae.decode(denormalised(pipeline.vae, latents)).sample)
+    h3 = runs.on(pools(1), checkpoint)
+    video = h3.decode_video(latents)
+    h3.stream_video(latents, lambda batch, done: batches.append(batch))
+    assert len(video) == frames and difference(video, expected) < 1e-4
+    assert torch.cat(batches).equal(video)
+
+
+def test_sound_decoded_in_pieces_is_the_sound_decoded_whole(pools, checkpoint, monkeypatch):
+    h3, latents = runs.on(pools(1), checkpoint), random(1, 32, 2, 150)
+    whole = h3.decode_audio(latents)
+    monkeypatch.setattr(vae_calls, "AUDIO_PIECE", 47)
+    assert difference(h3.decode_audio(latents), whole) < 1e-5
+    monkeypatch.setattr(vae_calls, "decoder_reach", lambda config: 1)
+    assert difference(h3.decode_audio(latents), whole) > 1e-3
 
 
 def test_the_tests_native_decoder_file_is_what_comfyui_reads(pipeline, tmp_path):

@@ -16,7 +16,7 @@ from ...weights.loader import Weights
 from ...weights.offload import OffloadedBlocks
 from ...weights.resident import Resident
 from .language_model import DecoderLayer, offloaded_layers
-from .tokenizer import PICTURE, VIDEO, VISION_END, VISION_START, Tokenizer
+from .tokenizer import PADDING, PICTURE, SPLICED, VIDEO, VISION_END, VISION_START, Prompt, Tokenizer
 from .vision_inputs import vision_inputs
 
 EMBEDDING = "language_model.embed_tokens"
@@ -145,7 +145,7 @@ class TextEncoder:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(weights.device))
 
-    def __call__(self, prompt: str, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    def __call__(self, prompt: Prompt, shown: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
         """Return the states [L, hidden] and each token's modality [L], on the host.
 
         What is `shown` before the prompt is uint8 pictures [H, W, 3], videos [T, H, W, 3] at `SHOWN_FPS`, and None for
@@ -158,7 +158,12 @@ class TextEncoder:
                 "The tokenizer has more tokens than the text encoder. Use the two that were published together."
             )
         ids = torch.tensor(token_ids)
-        x = self._weights.place(self._embedding.dense(ids))
+        spliced = ids == SPLICED
+        ids[spliced] = self._tokenizer.marks[PADDING]  # so that they count as text when positions are assigned
+        embedded = self._embedding.dense(ids)
+        if vectors := [piece for piece in prompt if isinstance(piece, Tensor)]:
+            embedded[spliced] = torch.cat(vectors).to(embedded.dtype)
+        x = self._weights.place(embedded)
         vision = self._see(ids, inputs) if inputs else []
         for features in vision:
             x[features.tokens] = features.embeddings

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 from ...errors import H3Error
 from ..conditioning import Modality
 
@@ -25,6 +27,9 @@ PADDING, VISION_START, VISION_END, PICTURE, VIDEO = MARKS = (
     "<|image_pad|>",
     "<|video_pad|>",
 )
+SPLICED = -1
+
+Prompt = str | tuple[str | Tensor, ...]  # plain text, or its pieces with the vectors of embeddings between them
 
 
 def check_prompt(prompt: object) -> str:
@@ -70,15 +75,20 @@ class Tokenizer:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def present(
-        self, prompt: str, shown: Sequence[tuple[str, Sequence[tuple[str, int]]]]
+        self, prompt: Prompt, shown: Sequence[tuple[str, Sequence[tuple[str, int]]]]
     ) -> tuple[list[int], list[int]]:
-        """The ids, and each one's modality. `shown` has each condition's kind, and its blocks' captions and lengths."""
+        """Return the token ids and each one's modality. The id of an embedding's vector is `SPLICED`.
+
+        `shown` has each condition's kind, and its blocks' captions and lengths.
+        """
         pieces = []
         for label, (kind, blocks) in zip(labels([kind for kind, _ in shown]), shown, strict=True):
             pieces.append((self.ids(f"{label}: "), Modality.TEXT))
             for caption, count in blocks:
                 marks = VISION_START, *[PICTURE if kind == "Picture" else VIDEO] * count, VISION_END
                 pieces += [(self.ids(caption), Modality.TEXT), ([self.marks[mark] for mark in marks], Modality.VIDEO)]
-        # The networks need at least one row, so an empty request is the padding token, as in ComfyUI.
-        pieces.append((self.ids(prompt) or ([] if pieces else [self.marks[PADDING]]), Modality.TEXT))
+        for piece in [prompt] if isinstance(prompt, str) else prompt:
+            pieces.append((self.ids(piece) if isinstance(piece, str) else [SPLICED] * len(piece), Modality.TEXT))
+        if not any(ids for ids, _ in pieces):  # the networks need one token, and ComfyUI gives them this one
+            pieces.append(([self.marks[PADDING]], Modality.TEXT))
         return [token for ids, _ in pieces for token in ids], [int(modality) for ids, modality in pieces for _ in ids]

@@ -86,8 +86,12 @@ class VideoEncoder:
         self.layers.append(CausalConv(weights.at("quant_conv"), moments, moments, kernel=1))
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Map uint8 [3, T, H, W] to the posterior's mean and log-variance, float32 [48, ceil(T/4), H/16, W/16]."""
-        x = normalised(pixels / 255, PIXEL_MEAN, PIXEL_STD).to(self.dtype)[None]
+        """Map [3, T, H, W] to the posterior's mean and log-variance, float32 [48, ceil(T/4), H/16, W/16].
+
+        The pixels are uint8, or floating-point in 0..1.
+        """
+        x = pixels if pixels.is_floating_point() else pixels / 255
+        x = normalised(x, PIXEL_MEAN, PIXEL_STD).to(self.dtype)[None]
         for layer in self.layers:
             x = layer(x)
         return x[0].float()

@@ -33,3 +33,8 @@ def sample_posterior(config: VideoVAEConfig, moments: Tensor) -> Tensor:
     noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(POSTERIOR_SEED))
     latents = (mean + torch.exp(log_variance.clamp(-30, 20) / 2) * noise).half().float()
     return normalised(latents, config.mean, config.std)[None]
+
+
+def posterior_mean(config: VideoVAEConfig, moments: Tensor) -> Tensor:
+    """Return the normalised mean instead, as ComfyUI's VAE does."""
+    return normalised(moments.chunk(2)[0], config.mean, config.std)[None]
