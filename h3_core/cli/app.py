@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import H3Error, as_path
-from . import doctor, download, flags, generate, plan, tune, worker
+from . import convert, doctor, download, flags, generate, plan, tune, worker
 
 INTERRUPTED = 130  # the shell's exit code for Ctrl-C
 
@@ -44,6 +44,7 @@ def _run_doctor(arguments: argparse.Namespace) -> int:
 
 COMMANDS = {
     "generate": Command(generate.SUMMARY, generate.add_flags, generate.run),
+    "convert": Command(convert.SUMMARY, convert.add_flags, convert.run),
     "download": Command(
         "fetch the default weights from Hugging Face, after showing their size", _add_download_flags, _run_download
     ),
