@@ -5,6 +5,7 @@ from server import PromptServer
 
 from .cache import CacheDiT
 from .decode import Decode
+from .host.demo_graph import fit_to_demo
 from .host.routes import add_routes
 from .keyframe import KeyframeCondition
 from .load import Load
@@ -19,6 +20,7 @@ from .text_encode import TextEncode
 class H3PoolExtension(ComfyExtension):
     async def on_load(self) -> None:
         add_routes(PromptServer.instance.routes)
+        PromptServer.instance.add_on_prompt_handler(fit_to_demo)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

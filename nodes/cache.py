@@ -9,7 +9,7 @@ from ..h3_core.cache.config import MAX_BLOCKS, MAX_ORDER, PRESETS, CacheConfig
 from ..h3_core.errors import H3Error
 from ..h3_core.sampling.schedule import MAX_STEPS
 from .host.handle import Handle
-from .host.schema import CATEGORY, H3Socket, h3_input
+from .host.schema import CATEGORY, H3Socket, aliases, h3_input
 
 FROM_PRESET = -1  # leaves a setting as the preset has it; 0 cannot, since it is a real value for most of them
 
@@ -35,6 +35,7 @@ class CacheDiT(io.ComfyNode):
             node_id="H3PoolCacheDiT",
             display_name="Cache-DiT Accelerator",
             category=CATEGORY,
+            search_aliases=aliases("cache", "spectrum", "speed up"),
             description="Skips most of the transformer in steps that change little. It trades fidelity for speed, and "
             "gains little with a few-step model. After a run it shows which steps were computed.",
             inputs=[

@@ -9,7 +9,7 @@ from comfy_api.latest import InputImpl, Types, io
 from ..h3_core.geometry import FPS, SAMPLE_RATE
 from .host import convert
 from .host.handle import Handle, acquire_engine
-from .host.schema import CATEGORY, h3_input
+from .host.schema import CATEGORY, aliases, h3_input
 
 
 class Decode(io.ComfyNode):
@@ -19,6 +19,7 @@ class Decode(io.ComfyNode):
             node_id="H3PoolDecode",
             display_name="Decode Video+Audio",
             category=CATEGORY,
+            search_aliases=aliases("decode", "VAE"),
             description="Turns H3 latents into frames and stereo sound, with the video's tiles spread over the pool.",
             inputs=[
                 h3_input(),

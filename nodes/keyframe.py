@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..h3_core.geometry import MAX_FRAMES
 from ..h3_core.inputs.conditions import Condition, Keyframe, load_keyframes
-from .host.schema import CATEGORY, ConditionsSocket
+from .host.schema import CATEGORY, ConditionsSocket, aliases
 
 
 class KeyframeCondition(io.ComfyNode):
@@ -15,6 +15,7 @@ class KeyframeCondition(io.ComfyNode):
             node_id="H3PoolKeyframe",
             display_name="Keyframe Condition",
             category=CATEGORY,
+            search_aliases=aliases("image to video", "first frame", "last frame"),
             description="Pins a picture to one frame of the clip. Chain several; the prompt knows them as <Picture "
             "1>, <Picture 2> in time order.",
             inputs=[

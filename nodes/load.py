@@ -1,5 +1,6 @@
 """The Load H3 node, which chooses the model's files and the pool's settings."""
 
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -12,22 +13,26 @@ from ..h3_core.parallel.mesh import TRANSPORTS
 from ..h3_core.planner.search import EXCHANGE_CHOICES, MAX_HEAD_CHUNKS, ParallelConfig
 from ..h3_core.runtime.devices import EXAMPLES, MAX_DEVICES
 from ..h3_core.runtime.memory import budgets
+from ..h3_core.weights.comfy_folders import subfolder
 from ..h3_core.weights.component import QKV_LAYOUTS
 from ..h3_core.weights.folders import VARIANTS
 from .host.handle import Handle, engine
 from .host.model_files import AUTO, choices, path_of, stamps
-from .host.schema import CATEGORY, H3Socket
+from .host.part_files import PARTS, part_files
+from .host.preflight import check_graph
+from .host.schema import CATEGORY, H3Socket, aliases, tell
 
 
 def _file_input(part: Part, use: str) -> io.Input:
     tooltip = (
-        f"auto takes the model folder's own. With a single transformer file, choose one; it is loaded only to {use}."
+        f"It is loaded only to {use}. auto takes the model folder's own, else the default file in "
+        f"models/{subfolder(part)}, else the only such file there with minimax_h3 in its name."
     )
-    return io.Combo.Input(part.value, choices(part), default=AUTO, optional=True, tooltip=tooltip)
+    return _choice_input(part.value, choices(part), tooltip)
 
 
-def _choice_input(name: str, options: Any, tooltip: str, advanced: bool = True) -> io.Input:
-    return io.Combo.Input(name, list(options), default=AUTO, optional=True, advanced=advanced, tooltip=tooltip)
+def _choice_input(name: str, options: Any, tooltip: str) -> io.Input:
+    return io.Combo.Input(name, list(options), default=AUTO, optional=True, advanced=True, tooltip=tooltip)
 
 
 def _degree_input(name: str, tooltip: str) -> io.Input:
@@ -43,6 +48,7 @@ class Load(io.ComfyNode):
             node_id="H3PoolLoad",
             display_name="Load H3",
             category=CATEGORY,
+            search_aliases=aliases("loader", "model"),
             description="Chooses MiniMax-H3's files and the devices that share the work. Workers start on first use "
             "and stay warm.",
             inputs=[
@@ -54,8 +60,8 @@ class Load(io.ComfyNode):
                     "demo needs no download and no GPU, and its clips are noise.",
                 ),
                 _file_input(Part.TEXT_ENCODER, "encode a prompt"),
-                _file_input(Part.VIDEO_VAE, "encode keyframes and to decode"),
-                _file_input(Part.AUDIO_VAE, "decode"),
+                _file_input(Part.VIDEO_VAE, "encode and decode pictures"),
+                _file_input(Part.AUDIO_VAE, "encode and decode sound"),
                 _choice_input(
                     "variant",
                     VARIANTS,
@@ -76,7 +82,6 @@ class Load(io.ComfyNode):
                     "auto takes the fastest exact kernel, or vsa for a FastH3 model that was trained with it. int8, "
                     "sage and laser (Ascend) round more. fast is int8 with Sol's sparse attention, or the nearest that "
                     "the devices have.",
-                    advanced=False,
                 ),
                 _choice_input(
                     "dtype", DTYPES, "auto is bfloat16 where the devices have it. float32 applies to every network."
@@ -96,7 +101,9 @@ class Load(io.ComfyNode):
                 _choice_input(
                     "qkv_layout",
                     QKV_LAYOUTS,
-                    "Row order of a single transformer file: ComfyUI's are stacked, the official shards interleaved.",
+                    "Leave it on auto, unless a repacked transformer file gives only noise; then try the other order. "
+                    "It is the order of the attention weights' rows: stacked in ComfyUI's files, and interleaved in "
+                    "MiniMax's own.",
                 ),
                 io.String.Input(
                     "memory",
@@ -107,7 +114,11 @@ class Load(io.ComfyNode):
                     "what is free. Blocks that do not fit stream from RAM.",
                 ),
                 _choice_input(
-                    "head_layout", HEAD_LAYOUTS, "How a PDD checkpoint stores its heads. ComfyUI's files are offset."
+                    "head_layout",
+                    HEAD_LAYOUTS,
+                    "Leave it on auto, unless an error asks for it. It matters only to models such as FastH3 "
+                    "OmniRef, whose steps have output layers of their own (PDD heads). ComfyUI's files store those as "
+                    "differences from the first (offset), and FastVideo's store them whole (absolute).",
                 ),
                 _choice_input(
                     "exchange",
@@ -126,12 +137,17 @@ class Load(io.ComfyNode):
                 ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="The model and its pool, for the other H3 Pool nodes.")],
+            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> object:
         try:
-            return stamps(*(path_of(part, inputs[part.value]) for part in Part if part.value in inputs))
+            # A linked input is None here.
+            widgets = {name: value for name, value in inputs.items() if value is not None}
+            if "model" not in widgets:
+                return stamps(*(path_of(part, widgets.get(part.value, AUTO)) for part in PARTS))
+            return stamps(path_of(Part.DIT, widgets["model"]), *part_files(widgets).values())
         except H3Error:
             return None  # running the node reports it
 
@@ -158,8 +174,8 @@ class Load(io.ComfyNode):
         head_chunks: int = 0,
     ) -> io.NodeOutput:
         transformer = str(path_of(Part.DIT, model))
-        names = {Part.TEXT_ENCODER: text_encoder, Part.VIDEO_VAE: video_vae, Part.AUDIO_VAE: audio_vae}
-        parts = {part: path_of(part, name) for part, name in names.items()}
+        names = {"text_encoder": text_encoder, "video_vae": video_vae, "audio_vae": audio_vae}
+        parts = part_files(names | {"model": model, "variant": variant})
         parallel = ParallelConfig.checked(
             tensor or None, ulysses or None, ring or None, shares.strip() or None, exchange, head_chunks or None
         )
@@ -175,4 +191,7 @@ class Load(io.ComfyNode):
             execution=ExecutionConfig(parallel, attention, dtype, budgets(memory)),
         )
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
+        check_graph()
+        if taken := [Path(file).name for part, file in parts.items() if file and names[part.value] == AUTO]:
+            tell(cls.hidden.unique_id, "\n".join(["auto took:", *taken]))
         return io.NodeOutput(handle)

@@ -9,7 +9,7 @@ from ..h3_core.checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..h3_core.errors import H3Error
 from .host.handle import Handle, engine
 from .host.model_files import lora_choices, lora_path, stamps
-from .host.schema import CATEGORY, H3Socket, h3_input, tell
+from .host.schema import CATEGORY, H3Socket, aliases, h3_input, tell
 
 
 class H3Lora(io.ComfyNode):
@@ -19,6 +19,7 @@ class H3Lora(io.ComfyNode):
             node_id="H3PoolLora",
             display_name="H3 LoRA",
             category=CATEGORY,
+            search_aliases=aliases("LoRA", "turbo"),
             description="Adds a LoRA to the transformer, without reloading it. Chain several. A Turbo LoRA brings its "
             "own steps and shifts, as long as the sampler's are 0.",
             inputs=[

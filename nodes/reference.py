@@ -11,7 +11,7 @@ from ..h3_core.inputs.conditions import Condition
 from ..h3_core.inputs.references import OFFICIAL_SHORT_EDGE, Reference, check_counts
 from ..h3_core.media.images import rgb
 from ..h3_core.media.video import first_frame
-from .host.schema import CATEGORY, ConditionsSocket
+from .host.schema import CATEGORY, ConditionsSocket, aliases
 
 
 class ReferenceCondition(io.ComfyNode):
@@ -21,6 +21,7 @@ class ReferenceCondition(io.ComfyNode):
             node_id="H3PoolReference",
             display_name="Reference Condition",
             category=CATEGORY,
+            search_aliases=aliases("reference to video", "voice"),
             description="Adds one picture, video or sound for the prompt to point to as <Picture 1>, <Video 1> or "
             "<Audio 1>. Chain up to 9 pictures, 3 videos and 3 sounds, 12 in all. It needs the Ref2VA transformer.",
             inputs=[

@@ -17,9 +17,10 @@ from ..h3_core.sampling.schedule import AUDIO_SHIFT, MAX_STEPS, STEPS, VIDEO_SHI
 from ..h3_core.sampling.step_output import StepOutput
 from .host import convert
 from .host.handle import Handle, acquire_engine
-from .host.schema import CATEGORY, h3_input, tell
+from .host.preflight import check_graph
+from .host.schema import CATEGORY, aliases, h3_input, tell
 
-AS_TRAINED = -1.0  # stands for "unset", since 0 is a valid sparsity
+AS_TRAINED = -1.0  # the default cannot be 0, which is a valid sparsity
 
 
 def _fraction_input(name: str, tooltip: str) -> io.Input:
@@ -44,6 +45,7 @@ class ParallelSampler(io.ComfyNode):
             node_id="H3PoolSampler",
             display_name="Parallel Sampler",
             category=CATEGORY,
+            search_aliases=aliases("sampler"),
             description="Makes the clip's video and audio latents, with every step spread over the pool.",
             inputs=[
                 h3_input(),
@@ -59,7 +61,9 @@ class ParallelSampler(io.ComfyNode):
                     min=0,
                     max=MAX_SEED,
                     control_after_generate=True,
-                    tooltip="The same noise as ComfyUI's, on any devices.",
+                    tooltip="Chooses the random noise that the clip grows from. The same seed and settings give the "
+                    "same clip, on any number of devices, and another seed gives another take. The noise is that of "
+                    "ComfyUI's own samplers.",
                 ),
                 io.Int.Input(
                     "steps",
@@ -127,6 +131,7 @@ class ParallelSampler(io.ComfyNode):
         initial = convert.from_latent(latent)
         if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # ComfyUI's samplers take no step here either
             return io.NodeOutput(latent)
+        check_graph()
         model = acquire_engine(h3)
         shape = ClipShape.of(initial)
         conditions = convert.from_conditioning(conditioning)

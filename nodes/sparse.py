@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from ..h3_core.attention.sparse.config import MAX_EXTRA_TOKENS, METHODS, SINKS, TILE, SparseConfig
 from ..h3_core.errors import H3Error
 from .host.handle import Handle
-from .host.schema import CATEGORY, H3Socket, h3_input
+from .host.schema import CATEGORY, H3Socket, aliases, h3_input
 
 DEFAULTS = SparseConfig()
 
@@ -34,6 +34,7 @@ class SparseAttention(io.ComfyNode):
             node_id="H3PoolSparse",
             display_name="H3 Sparse Attention",
             category=CATEGORY,
+            search_aliases=aliases("sparse attention", "speed up"),
             description="Attends exactly to only the parts of the clip that matter most. It trades fidelity for "
             "speed, and gains most on long clips. The settings mean what they do on Model Sparse Attention.",
             inputs=[

@@ -12,7 +12,8 @@ from ..h3_core.model.text_encoder.tokenizer import check_prompt
 from ..h3_core.sampling.noise import latent_shapes
 from .host import convert
 from .host.handle import Handle, acquire_engine
-from .host.schema import CATEGORY, ConditionsSocket, h3_input, tell
+from .host.preflight import check_graph
+from .host.schema import CATEGORY, ConditionsSocket, aliases, h3_input, tell
 
 ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
 
@@ -28,6 +29,7 @@ class TextEncode(io.ComfyNode):
             node_id="H3PoolTextEncode",
             display_name="Text Encode Qwen3-VL",
             category=CATEGORY,
+            search_aliases=aliases("prompt", "text to video"),
             description="Encodes the prompt and conditions, and sets the clip's size and length. With nothing set: "
             "1344x768, 5 seconds.",
             inputs=[
@@ -45,7 +47,9 @@ class TextEncode(io.ComfyNode):
                     min=0,
                     max=MAX_FRAMES,
                     optional=True,
-                    tooltip="Rounded up to 17k+5. Leave at 0 to use seconds.",
+                    tooltip="The clip's length in frames, at 24 a second. H3 makes 5, 22, 39 and so on in steps of "
+                    "17, so another number is rounded up: 124 is about 5 seconds, and 362 about 15. Leave it at 0 to "
+                    "use seconds.",
                 ),
                 io.Combo.Input(
                     "aspect_ratio",
@@ -62,7 +66,8 @@ class TextEncode(io.ComfyNode):
                     max=MAX_FRAMES // FPS,
                     step=0.5,
                     optional=True,
-                    tooltip="H3 was trained on 5 to 15. 0 is 5, unless frames is set.",
+                    tooltip="The clip's length in seconds, rounded up by at most 0.7 to one that H3 can make. H3 was "
+                    "trained on 5 to 15. Leave it at 0 to use frames; with both at 0, the clip lasts about 5 seconds.",
                 ),
                 ConditionsSocket.Input(
                     "conditions", optional=True, tooltip="From Keyframe Condition or Reference Condition."
@@ -88,6 +93,7 @@ class TextEncode(io.ComfyNode):
         seconds: float = 0.0,
         conditions: tuple[Condition, ...] = (),
     ) -> io.NodeOutput:
+        check_graph()
         inputs = prepare_inputs(
             conditions,
             comfy.model_management.throw_exception_if_processing_interrupted,

@@ -10,6 +10,11 @@ H3Socket = io.Custom("H3_POOL")
 ConditionsSocket = io.Custom("H3_POOL_CONDITIONS")
 
 
+def aliases(*words: str) -> list[str]:
+    """Return the terms by which ComfyUI's search finds a node: the model's names, and these words for what it does."""
+    return ["MiniMax", "MiniMax H3", "Hailuo", "multi GPU", *words, *(f"MiniMax {word}" for word in words)]
+
+
 def h3_input() -> io.Input:
     return H3Socket.Input("h3", tooltip="From Load H3, or from a node that adds to it.")
 

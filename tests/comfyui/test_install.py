@@ -22,7 +22,7 @@ def nodes(comfy):
 
 def test_every_input_has_a_tooltip_and_a_line_of_help_in_both_languages(comfy, nodes):
     chinese = comfy.call("/i18n")["zh"]["nodeDefs"]
-    assert chinese.keys() == nodes.keys() and len(nodes) == 10
+    assert chinese.keys() == nodes.keys() == {page.name for page in (ROOT / "web" / "docs").iterdir()}
     for name, node in nodes.items():
         inputs = node["input"].get("required", {}) | node["input"].get("optional", {})
         folder = f"/extensions/{quote(PACK_FOLDER.partition('.')[0])}/docs/{name}"  # as the front end asks
@@ -31,6 +31,10 @@ def test_every_input_has_a_tooltip_and_a_line_of_help_in_both_languages(comfy, n
         for key, (_, options) in inputs.items():
             assert options["tooltip"] and f"| {key} | {options['tooltip']} |" in pages["en"]
             assert f"| {key} | {chinese[name]['inputs'][key]['tooltip']} |" in pages["zh"]
+
+
+def test_searching_for_minimax_finds_every_node(nodes):
+    assert [name for name, node in nodes.items() if "MiniMax" not in (node["search_aliases"] or ())] == []
 
 
 def test_importing_the_pack_changes_nothing_and_its_metadata_parses(comfy, tmp_path):

@@ -321,7 +321,6 @@ def test_a_file_replaced_on_disk_is_read_again(comfy, workflow):
     [
         ({"Load": {"video_vae": "minimax_h3_audio_vae_fp32.safetensors"}}, "H3PoolLoad", "Give it as audio_vae"),
         ({"Load": {"devices": "cuda:99"}}, "H3PoolLoad", "--cuda-device all"),
-        ({"Load": {"text_encoder": "auto"}}, "H3PoolTextEncode", "Set text_encoder"),
         ({"TextEncode": {"width": 64}}, "H3PoolTextEncode", "Only one of width and height"),
     ],
 )

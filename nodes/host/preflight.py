@@ -1,0 +1,86 @@
+"""Checking, before any sampling, what the rest of the running graph will need: its model files and its outputs."""
+
+import tempfile
+from collections.abc import Iterator
+
+import folder_paths
+
+from ...h3_core.architecture import Part
+from ...h3_core.errors import H3Error
+from ...h3_core.weights.comfy_folders import DEFAULT_FILES
+from .graph import Node, nodes_that_will_run
+from .model_files import path_of
+from .part_files import PARTS, candidates, is_default, named_after_h3, own_parts, part_files, problem_with
+
+# The nodes that write to ComfyUI's output folder under their `filename_prefix`.
+SAVERS = ("SaveVideo", "SaveWEBM", "SaveImage", "SaveAudio", "H3PoolSaveLatents", "H3PoolFilm")
+
+
+def check_graph() -> None:
+    """Raise one H3Error that lists everything that a node of the running graph will find missing."""
+    nodes = nodes_that_will_run()
+    problems = [*_file_problems(nodes), *_output_problems(nodes)]
+    if problems:
+        raise H3Error("\n".join(problems))
+
+
+def _file_problems(nodes: list[Node]) -> Iterator[str]:
+    for loader in nodes:
+        if loader.type != "H3PoolLoad" or any(loader.is_linked(name) for name in ("model", "variant")):
+            continue
+        users: dict[Part, Node] = {}
+        for node in nodes:
+            if node.loader() == loader:
+                users |= dict.fromkeys(_parts_needed(node), node)
+        # A name that comes over a link is not known yet. Load H3 checks that file when it runs.
+        widgets = {name: value for name, value in loader.inputs.items() if not loader.is_linked(name)}
+        files, own = part_files(widgets), own_parts(widgets)
+        for part in PARTS:
+            if part not in users or loader.is_linked(part.value):
+                continue
+            if (file := files[part]) is not None:
+                if problem := problem_with(part, file):
+                    yield f"{loader.title}: {problem}"
+            elif part not in own:
+                yield f"{users[part].title} needs H3's {part.title}. {_remedy(part, loader)}"
+
+
+def _remedy(part: Part, loader: Node) -> str:
+    choose = f"Set {part.value} on {loader.title}, among its advanced settings,"
+    if several := candidates(part):
+        return f"{choose} to one of {', '.join(several)}."
+    for name in named_after_h3(part):
+        if is_default(part, name):
+            return f"auto cannot take the default file. {problem_with(part, str(path_of(part, name)))}"
+    return f"{choose} to its file, or download models/{DEFAULT_FILES[part]}, which auto takes."
+
+
+def _parts_needed(node: Node) -> set[Part]:
+    """Return the networks, besides the transformer, that a node is sure to use."""
+    match node.type:
+        case "H3PoolTextEncode":
+            return {Part.TEXT_ENCODER}.union(*map(_vaes_for_media, node.chain("conditions")))
+        case "H3PoolDecode":
+            return {Part.VIDEO_VAE, Part.AUDIO_VAE}
+    return set()
+
+
+def _vaes_for_media(node: Node) -> set[Part]:
+    """Return the VAEs that encode what is linked to a node. Whether a video has sound is not known yet."""
+    vaes = {"image": Part.VIDEO_VAE, "video": Part.VIDEO_VAE, "audio": Part.AUDIO_VAE}
+    return {vae for name, vae in vaes.items() if node.is_linked(name)}
+
+
+def _output_problems(nodes: list[Node]) -> Iterator[str]:
+    output = folder_paths.get_output_directory()
+    for node in nodes:
+        prefix = node.inputs.get("filename_prefix")
+        # The folder of a prefix with the clip's size in it is not known yet.
+        if node.type not in SAVERS or not isinstance(prefix, str) or "%width%" in prefix or "%height%" in prefix:
+            continue
+        try:
+            folder, name, *_ = folder_paths.get_save_image_path(prefix, output)
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}_", buffering=0) as trial:
+                trial.write(b"H3")
+        except Exception as error:  # ComfyUI raises a bare Exception for a prefix that leaves its output folder
+            yield f"{node.title} cannot write to {output}. Change its filename_prefix, or make room there. {error}"
