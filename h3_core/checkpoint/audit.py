@@ -69,6 +69,11 @@ def patchable_tensors(config: DiTConfig) -> dict[str, tuple[int, ...]]:
 def audit(component: Component) -> None:
     """Raise unless the component holds every tensor that its network needs, at the right shape, and no other."""
     needed = needed_tensors(component.config, component.qkv, component.swiglu_order, component.schemes)
+    check_tensors(component, needed, component.part.title)
+
+
+def check_tensors(component: Component, needed: Mapping[str, tuple[int, ...]], title: str) -> None:
+    """Raise unless the component holds exactly the `needed` tensors. `title` names its network in the error."""
     present = {name: stored.shape for name, stored in component.tensors.items()}
     for name, shape in needed.items():
         # Weight normalisation stores a weight as a length, NAME_g, and a direction, NAME_v.
@@ -94,6 +99,6 @@ def audit(component: Component) -> None:
     summaries = [f"{len(names)} {kind}, starting with {names[0]}" for kind, names in problems.items() if names]
     if summaries:
         raise H3Error(
-            f"The tensors in {component.path} do not make up H3's {component.part.title}: {'; '.join(summaries)}. "
-            "Download it again, or use an unmodified MiniMax-H3 file."
+            f"The tensors in {component.path} do not make up H3's {title}: {'; '.join(summaries)}. "
+            "It is a variant of H3 that H3 Pool does not know. Use a file that docs/weights.md lists."
         )

@@ -13,9 +13,9 @@ from ..errors import H3Error, one_of
 from ..sampling.distillation import REFERENCES, DistillSpec
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS, Component, open_component
-from ..weights.variants import FL2VA, REF2VA, variant_from_name
+from ..weights.variants import FL2VA, REF2VA, variant_from_name, variants_in_name
 from .audit import audit
-from .fasth3 import HEAD_LAYOUTS, read_recipe
+from .fasth3 import HEAD_LAYOUTS, read_recipe, recipe_notices
 
 log = logging.getLogger("h3_pool")
 
@@ -32,6 +32,7 @@ class Checkpoint:
     recipe: DistillSpec  # the sampling settings that the transformer was trained for
     # If the folder also has a Ref2VA transformer and the variant was left open, this opens the checkpoint with that.
     for_references: Callable[[], "Checkpoint"] | None = None
+    notices: tuple[str, ...] = ()  # warnings about what had to be guessed, each saying what to set
 
     @property
     def dit(self) -> DiTConfig:
@@ -104,7 +105,11 @@ def open_checkpoint(
     if variant == "auto" and dit_variant != REF2VA and folders.has_reference_transformer(model):
         arguments = model, given, tokenizer, REF2VA, qkv_layout, spare_tokenizer, head_layout
         for_references = cache(partial(open_checkpoint, *arguments, second_transformer=True))
-    return Checkpoint(components, tokenizer_folder, dit_variant, spec, for_references)
+    notices = [notice for component in components.values() for notice in component.notices]
+    notices += _variant_notices(variant, dit, dit_variant) + recipe_notices(dit, spec, head_layout)
+    for notice in notices:
+        log.warning("%s", notice)
+    return Checkpoint(components, tokenizer_folder, dit_variant, spec, for_references, tuple(notices))
 
 
 def _given_tokenizer(tokenizer: PathLike) -> Path:
@@ -131,6 +136,17 @@ def _decide_variant(override: str, dit: Component, spec: DistillSpec, by_folder:
         if clue is not None and clue in (FL2VA, REF2VA):
             return clue, reason
     return FL2VA, "assumed"
+
+
+def _variant_notices(override: str, dit: Component, variant: str) -> list[str]:
+    """Warn if the file's name says the other variant. A merge keeps the metadata of only one of its sources."""
+    named = variants_in_name(dit.path.name)
+    if override != "auto" or not named or variant in named:
+        return []
+    return [
+        f"{dit.path.name} is named as {named[0]}, but its metadata says {variant}, which is used. If the name is "
+        f"right, set variant to {named[0]}."
+    ]
 
 
 def _check_channels_match(components: dict[Part, Component]) -> None:

@@ -109,7 +109,7 @@ def write_lora(path: Path) -> Path:
 def _save(tensors: dict[str, Tensor], path: Path) -> Path:
     from safetensors.torch import save_file
 
-    save_file(tensors, path)
+    save_file(tensors, path, {"qkv_layout": FusedOrder.STACKED.value})
     return path
 
 

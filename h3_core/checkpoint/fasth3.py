@@ -18,13 +18,13 @@ from ..errors import H3Error, is_integer
 from ..sampling.distillation import REFERENCES, TEXT, DistillSpec, PDDHeads
 from ..sampling.schedule import AUDIO_SHIFT, VIDEO_SHIFT
 from ..weights.component import Component
-from ..weights.key_maps import FusedOrder
 from ..weights.variants import REF2VA
 from .contract import CONTRACT_FILE, REQUIRED, Contract, find_contract
+from .pdd_layout import HEAD_LAYOUTS as HEAD_LAYOUTS
+from .pdd_layout import decide_head_layout, head_layout_notices
 
 log = logging.getLogger("h3_pool")
 
-HEAD_LAYOUTS = ("auto", "absolute", "offset")  # PDD heads are stored whole, or as their differences from the first
 SCHEMA = "fasth3-inference-contract-v1"
 VSA_BACKEND = "VIDEO_SPARSE_ATTN_H3"
 
@@ -35,6 +35,7 @@ V2_TIMESTEPS = [999, 874, 749, 624, 500, 375, 250, 125]
 DMD_TILE = 64
 PDD_HEAD_COUNT = 32
 PDD_HEADS_PER_STEP = 4
+PDD_STEPS = PDD_HEAD_COUNT // PDD_HEADS_PER_STEP
 OMNIREF_TOP_SIGMA = 0.999
 
 # The fields of a PDD contract for which only one value is supported.
@@ -85,11 +86,11 @@ def read_recipe(dit: Component, shifts: Shifts, head_layout: str) -> DistillSpec
     else:
         spec, reason = _guess_without_contract(dit, name, config, shifts)
     if spec.heads is None and config.output_heads > 1:
-        raise H3Error(f"{dit.path} has PDD heads, but its contract has no pdd_steps. Download both again.")
+        raise H3Error(f"{dit.path} has PDD heads, but its contract has no pdd_steps. Use their own contract.")
     if spec.heads is None and head_layout != "auto":
         raise H3Error(f"head_layout={head_layout} is for PDD checkpoints, and {dit.path} is not one. Use auto.")
     if spec.heads:
-        layout, layout_reason = _decide_head_layout(dit, head_layout)
+        layout, layout_reason = decide_head_layout(dit, head_layout)
         spec = replace(spec, heads=replace(spec.heads, offsets=layout == "offset"))
         reason += f"; {layout} heads, {layout_reason}"
     if spec.fixed:
@@ -171,11 +172,15 @@ def _guess_without_contract(dit: Component, name: str, config: DiTConfig, shifts
     Also return the reason for the log. A file that is not recognised is taken to be undistilled.
     """
     if config.output_heads > 1:
-        if dit.path.is_dir() or config.output_heads != PDD_HEAD_COUNT:
+        if dit.path.is_dir():
             raise H3Error(
                 f"{dit.path} has pdd_steps={config.output_heads}, but no {CONTRACT_FILE}. Download that with it."
             )
-        edges = tuple(range(0, PDD_HEAD_COUNT + 1, PDD_HEADS_PER_STEP))
+        steps = min(config.output_heads, PDD_STEPS)
+        edges = tuple(round(step * config.output_heads / steps) for step in range(steps + 1))
+        if config.output_heads != PDD_HEAD_COUNT:
+            spec = pdd_spec(name, PDDHeads(edges))
+            return replace(spec, sparse=config.has_vsa_gates), f"{config.output_heads} heads"
         if not config.has_vsa_gates:
             return pdd_spec(name, PDDHeads(edges)), "32 heads and no gates, as when a PDD-Acc LoRA is merged"
         spec = pdd_spec(name, PDDHeads(edges, OMNIREF_TOP_SIGMA))
@@ -190,18 +195,15 @@ def _guess_without_contract(dit: Component, name: str, config: DiTConfig, shifts
     return DistillSpec(name, None, shifts[0] or VIDEO_SHIFT, shifts[1] or AUDIO_SHIFT, sparse=config.has_vsa_gates), ""
 
 
-def _decide_head_layout(dit: Component, override: str) -> tuple[str, str]:
-    """Return how the PDD heads are stored, and for the log, what decided. The shapes are the same either way."""
-    if override != "auto":
-        return override, "from head_layout"
-    declared = dit.metadata.get("pdd_head_storage")
-    if declared is not None:
-        for layout in ("absolute", "offset"):
-            if layout in declared:
-                return layout, "from its metadata"
-        raise H3Error(
-            f"{dit.path} declares an unknown pdd_head_storage, {declared!r:.60}. Set head_layout to absolute or offset."
+def recipe_notices(dit: Component, spec: DistillSpec, head_layout: str) -> list[str]:
+    """Return warnings about what `read_recipe` had to guess."""
+    if spec.heads is None:
+        return []
+    notices = head_layout_notices(dit, spec.heads) if head_layout == "auto" else []
+    edges = spec.heads.edges
+    if edges[-1] != PDD_HEAD_COUNT and find_contract(dit) is None:
+        notices.append(
+            f"{dit.path.name} has {edges[-1]} PDD heads, and does not record how many steps they were trained for. "
+            f"They are used in {len(edges) - 1} steps."
         )
-    if dit.path.is_dir() or dit.qkv is FusedOrder.SEPARATE:
-        return "absolute", "as in FastVideo's exports"
-    return "offset", "as in ComfyUI's files"
+    return notices

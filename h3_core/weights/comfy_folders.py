@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..architecture import Part
 from ..errors import H3Error
-from .key_maps import recognise
+from .key_maps import networks_in
 from .safetensors_file import read_header
 from .variants import FL2VA, REF2VA, variants_in_name
 
@@ -61,9 +61,8 @@ def _candidates(models: Path, part: Part, variant: str) -> list[Path]:
 
 def _holds_part(file: Path, part: Part) -> bool:
     try:
-        naming = recognise(read_header(file).tensors)
+        return part in networks_in(read_header(file).tensors)
     except H3Error:
         if "minimax_h3" in file.name.lower():
             raise
         return False  # a broken file of some other model must not stop H3 from loading
-    return naming is not None and naming.part is part

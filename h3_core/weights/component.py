@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,15 @@ from ..errors import H3Error
 from .comfy_folders import DEFAULT_FILES
 from .infer_config import READERS, HeaderView
 from .json_config import Settings
-from .key_maps import FusedOrder, Naming, recognise
+from .key_maps import FusedOrder, Naming, networks_in
+from .other_models import refuse_other_model
+from .qkv_order import QKV_LAYOUTS as QKV_LAYOUTS
+from .qkv_order import decide_qkv_order
+from .qkv_order import declared_order as declared_order
 from .quant.markers import take_schemes
 from .quant.schemes import Scheme
 from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tensors
 
-QKV_LAYOUTS = ("auto", FusedOrder.STACKED.value, FusedOrder.INTERLEAVED.value)
-
-_DECLARED_ORDERS = {  # the values that qkv_layout may have in a file's metadata
-    "stacked": FusedOrder.STACKED,
-    "interleaved": FusedOrder.INTERLEAVED,
-    "grouped": FusedOrder.INTERLEAVED,
-}
 _H3_CLASS_NAMES = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
 
 
@@ -53,6 +51,7 @@ class Component:
     provenance: str  # for the log: the layout, what decided the QKV order, and the quantised formats
     digest: str  # the same for copies of the same weights, on any machine
     stamps: dict[Path, tuple[int, int] | None]  # each file's `file_stamp` when it was opened
+    notices: tuple[str, ...] = ()  # warnings about what had to be guessed, each saying what to set
 
     def changed_on_disk(self) -> bool:
         return any(file_stamp(path) != stamp for path, stamp in self.stamps.items())
@@ -80,19 +79,31 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
     """Describe the network at `path`, which is a safetensors file or that network's folder. No weights are loaded."""
     # The official video VAE keeps its weights in source/ and its latent statistics one level up.
     header = read_tensors(path / "source" if (path / "source").is_dir() else path)
-    naming = _require_naming(part, path, header)
+    return component_of(part, path, header, _require_naming(part, path, header), READERS[part], qkv_layout)
+
+
+def component_of(
+    part: Part,
+    path: Path,
+    header: Header,
+    naming: Naming,
+    read_config: Callable[[HeaderView], Config],
+    qkv_layout: str = "auto",
+) -> Component:
+    """Describe a network whose header has been read and whose layout is known."""
     tensors = {}
     for name, stored in header.tensors.items():
         if internal_name := naming.translate(name):
             tensors[internal_name] = stored
+    refuse_other_model(part, path, tensors)
     schemes = take_schemes(path, tensors, header.metadata, naming)
     settings = _read_settings(part, path, header)
-    config = READERS[part](HeaderView(path, tensors, schemes, settings))
-    qkv, qkv_reason = _qkv_order(naming, path, header, settings, qkv_layout)
+    config = read_config(HeaderView(path, tensors, schemes, settings))
+    qkv = decide_qkv_order(naming, path, header, settings, qkv_layout)
 
     provenance = [f"{naming.label} layout"]
-    if qkv_reason:
-        provenance.append(f"{qkv.value} QKV ({qkv_reason})")
+    if qkv.reason:
+        provenance.append(f"{qkv.order.value} QKV ({qkv.reason})")
     provenance += sorted({scheme.format for scheme in schemes.values()})
     files = {stored.path for stored in tensors.values()}
     return Component(
@@ -102,11 +113,12 @@ def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Componen
         tensors=tensors,
         schemes=schemes,
         metadata=header.metadata,
-        qkv=qkv,
+        qkv=qkv.order,
         swiglu_order=naming.swiglu_order,
         provenance=", ".join(provenance),
-        digest=_digest((config, qkv, naming.swiglu_order, sorted(schemes.items())), tensors),
+        digest=_digest((config, qkv.order, naming.swiglu_order, sorted(schemes.items())), tensors),
         stamps={file: file_stamp(file) for file in files},
+        notices=qkv.notices(path),
     )
 
 
@@ -122,16 +134,16 @@ def _digest(description: object, tensors: dict[str, Stored]) -> str:
 
 def _require_naming(part: Part, path: Path, header: Header) -> Naming:
     """Return the file's layout, or raise an error that says what the file holds instead of `part`."""
-    naming = recognise(header.tensors)
-    if naming is None:
-        is_lora = any("lora" in name for name in header.tensors)
-        hint = "a LoRA, which goes in loras or the H3 LoRA node, and " if is_lora else ""
-        raise H3Error(f"{path} is {hint}not MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
-    if naming.part is not part:
-        raise H3Error(
-            f"{path} is H3's {naming.part.title}, not its {part.title}. Give it as {naming.part.value} instead."
-        )
-    return naming
+    networks = networks_in(header.tensors)
+    if part in networks:
+        return networks[part]
+    if networks:
+        other = next(iter(networks))
+        raise H3Error(f"{path} is H3's {other.title}, not its {part.title}. Give it as {other.value} instead.")
+    refuse_other_model(part, path, header.tensors)
+    is_lora = any("lora" in name for name in header.tensors)
+    hint = "a LoRA, which goes in loras or the H3 LoRA node, and " if is_lora else ""
+    raise H3Error(f"{path} is {hint}not MiniMax-H3's {part.title}. Choose a file such as {DEFAULT_FILES[part]}.")
 
 
 def _read_settings(part: Part, path: Path, header: Header) -> Settings:
@@ -142,7 +154,7 @@ def _read_settings(part: Part, path: Path, header: Header) -> Settings:
         config_files.append(folder.parent / "config.json")
     sources = Settings.read(*config_files).sources
     if not path.is_dir():  # a single file may share its folder with another model's config.json
-        sources = [(source, values) for source, values in sources if not _describes_another_model(values)]
+        sources = [(source, values) for source, values in sources if not _describes_another_model(values, header)]
     if part is Part.TEXT_ENCODER:
         for place in (folder.parent / "processor", folder):
             sources += Settings.read(place / "preprocessor_config.json", place / "processor_config.json").sources
@@ -152,47 +164,20 @@ def _read_settings(part: Part, path: Path, header: Header) -> Settings:
     if part is Part.DIT and "config" in header.metadata:
         source = f"The config metadata in {path}"
         sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
+    if (key := f"minimax_h3_{part.value}") in header.metadata:  # where ComfyUI's VAEs repeat their latent statistics
+        source = f"The {key} metadata in {path}"
+        values = parse_json(header.metadata[key], source)
+        sources.append((source, {name: values.get(name) for name in ("latents_mean", "latents_std")}))
     return Settings(sources)
 
 
-def _describes_another_model(config: dict[str, Any]) -> bool:
-    """Return whether a config.json names a class, and that class is none of H3's."""
+def _describes_another_model(config: dict[str, Any], header: Header) -> bool:
+    """Return whether a config.json names a class that is none of H3's, or is for a Qwen3-VL of another size."""
+    match config:
+        case {"text_config": {"hidden_size": int(width)}}:
+            if not any(stored.shape == (width,) for stored in header.tensors.values()):
+                return True
     for key in ("_class_name", "model_type"):
         if key in config:
             return not any(name in str(config[key]) for name in _H3_CLASS_NAMES)
     return False
-
-
-def declared_order(path: Path, metadata: dict[str, str]) -> FusedOrder | None:
-    """Return the QKV order that a file's metadata states, or None if it states none."""
-    declared = metadata.get("qkv_layout")
-    if declared is None:
-        return None
-    if declared not in _DECLARED_ORDERS:
-        raise H3Error(
-            f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved."
-        )
-    return _DECLARED_ORDERS[declared]
-
-
-def _qkv_order(naming: Naming, path: Path, header: Header, settings: Settings, override: str) -> tuple[FusedOrder, str]:
-    """Decide the order of the fused QKV rows. Also return the reason, which is empty if the names alone decide.
-
-    The official transformer and ComfyUI's differ in this order but have the same names and shapes, so the only
-    evidence is where the file came from.
-    """
-    if naming.qkv is not None:
-        if override != "auto" and naming.part is Part.DIT:
-            raise H3Error(f"qkv_layout={override} does not apply to {path}, which stores q, k and v apart. Use auto.")
-        return naming.qkv, ""
-    if override != "auto":
-        return FusedOrder(override), "from qkv_layout"
-    if declared := declared_order(path, header.metadata):
-        return declared, "from its metadata"
-    if {"repo_id", "partition"} <= header.metadata.keys():
-        return FusedOrder.INTERLEAVED, "its metadata marks a merge of the official shards"
-    if path.is_dir() or settings.get(str, "", "_class_name") == "MiniMaxH3DiTModel":
-        return FusedOrder.INTERLEAVED, "as in the official folder"
-    if path.name.lower().startswith(("minimax_h3_fl2va", "minimax_h3_ref2va")):
-        return FusedOrder.STACKED, "from its file name, which is ComfyUI's"
-    return FusedOrder.STACKED, "assumed, as in ComfyUI's files; if the clip is noise, set qkv_layout=interleaved"

@@ -8,6 +8,8 @@ from ..architecture import Part
 from ..errors import H3Error
 from .comfy_folders import find_set, is_models_folder, subfolder
 from .json_config import Settings, positive
+from .key_maps import networks_in
+from .safetensors_file import read_header
 from .variants import FL2VA, REF2VA, variants_in_name
 
 VARIANTS = ("auto", FL2VA, REF2VA)
@@ -75,14 +77,14 @@ def is_release_folder(folder: Path) -> bool:
 def find(model: Path, variant: str, given: Collection[Part] = ()) -> FolderContents:
     """Locate H3's networks under `model`.
 
-    `model` is the release's root, one variant's folder, a diffusers folder, ComfyUI's models folder, or a transformer.
+    `model` is the release's root, one variant's folder, a diffusers folder, ComfyUI's models folder, or one file.
     A models folder is not searched for the parts in `given`, for which the user has named files.
     """
     if not model.exists():
         raise H3Error(f"{model} does not exist. Give the path of a MiniMax-H3 folder or transformer file, or demo.")
     variants = {folder: _declared_variant(folder, usual) for folder, usual in _transformer_folders(model).items()}
     if not variants:
-        return FolderContents(find_set(model, variant, given) if is_models_folder(model) else {Part.DIT: model})
+        return FolderContents(find_set(model, variant, given) if is_models_folder(model) else _parts_of_file(model))
     matching = [folder for folder, declared in variants.items() if variant in ("auto", declared)]
     if not matching:
         raise H3Error(f"{model} has no {variant} transformer. Download it, or set variant to auto.")
@@ -97,6 +99,12 @@ def find(model: Path, variant: str, given: Collection[Part] = ()) -> FolderConte
     video_shift = _declared_shift(transformer.parent, "scheduler", "video")
     audio_shift = _declared_shift(transformer.parent, "audio_scheduler", "audio")
     return FolderContents(paths, variants[transformer], (video_shift, audio_shift), roots)
+
+
+def _parts_of_file(model: Path) -> dict[Part, Path]:
+    """Map the transformer to `model`, and with it each other network that an all-in-one checkpoint holds."""
+    networks = networks_in(read_header(model).tensors) if model.is_file() else {}
+    return dict.fromkeys(networks if Part.DIT in networks else [Part.DIT], model)
 
 
 def has_reference_transformer(model: Path) -> bool:

@@ -38,7 +38,10 @@ class HeaderView:
         name = next((name for name in names if name in self.tensors), names[0])
         stored = self.tensors.get(name)
         if stored is None or len(stored.shape) <= axis or 0 in stored.shape:
-            raise H3Error(f"{self.path} has no usable {names[0]}. It is incomplete or not H3's; download it again.")
+            raise H3Error(
+                f"{self.path} has no usable {names[0]}, so it is only a part of an H3 network or a variant that H3 "
+                "Pool does not know. Use a file that docs/weights.md lists."
+            )
         scheme = self.schemes.get(name.removesuffix(".weight"))
         if axis == 1 and scheme is not None:
             return stored.shape[axis] * FORMATS[scheme.format].values_per_byte

@@ -1,11 +1,11 @@
 """Each published layout's tensor names, and how they translate to our internal names.
 
-To support a new layout, add an entry to NAMINGS.
+To support a new layout, add an entry to NAMINGS. Any of them may lie under a prefix, as in an all-in-one checkpoint.
 """
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from ..architecture import CONDITIONING_LAYER, Part
@@ -31,14 +31,24 @@ class Naming:
     unused: str | None = None  # a regular expression for the internal names of tensors that H3 never reads
     qkv: FusedOrder | None = FusedOrder.STACKED  # None if files with these names come in more than one order
     swiglu_order: FusedOrder = FusedOrder.STACKED  # the order of SwiGLU's gate and value
+    prefix: str = ""  # what one file puts before all of this network's names
+    other_prefixes: tuple[str, ...] = ()  # those of the other networks in that file
 
     def translate(self, name: str) -> str | None:
-        """Return a tensor's internal name, or None if H3 never reads it."""
+        """Return a tensor's internal name, or None if it is another network's or H3 never reads it."""
+        if not name.startswith(self.prefix) or name.startswith(self.other_prefixes) or is_attention_hint(name):
+            return None
+        name = name.removeprefix(self.prefix)
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         if self.unused is not None and re.match(self.unused, name):
             return None
         return name
+
+
+def is_attention_hint(name: str) -> bool:
+    """Return whether a tensor is ComfyUI's note of a block's preferred attention kernel. It holds no weights."""
+    return name.endswith(".comfy_attention.config")
 
 
 def _separate_qkv(fused: str) -> tuple[tuple[str, str], ...]:
@@ -49,6 +59,7 @@ def _separate_qkv(fused: str) -> tuple[tuple[str, str], ...]:
 # The parts of Qwen3-VL that come after the hidden state that H3 reads.
 _LATER_LAYERS = "|".join(str(layer) for layer in range(CONDITIONING_LAYER, 100))
 _AFTER_CONDITIONING = rf"lm_head\.|language_model\.(norm|layers\.({_LATER_LAYERS}))\."
+_QWEN_RENAMES = ((r"^model\.(?=visual\.|language_model\.)", ""), (r"^model\.", "language_model."))
 
 DIFFUSERS_DIT = Naming(
     Part.DIT,
@@ -78,14 +89,6 @@ DIFFUSERS_DIT = Naming(
 )
 NAMINGS = (
     Naming(Part.DIT, "native", "video_patch_proj.weight", qkv=None),
-    Naming(
-        Part.DIT,
-        "native",
-        "model.diffusion_model.video_patch_proj.weight",
-        ((r"^model\.diffusion_model\.", ""),),
-        qkv=None,
-    ),
-    Naming(Part.DIT, "native", "diffusion_model.video_patch_proj.weight", ((r"^diffusion_model\.", ""),), qkv=None),
     DIFFUSERS_DIT,
     Naming(
         Part.VIDEO_VAE, "native", "decoder.x_embedder.weight", unused=r"decoder\.mask_token", qkv=FusedOrder.INTERLEAVED
@@ -114,19 +117,28 @@ NAMINGS = (
         Part.TEXT_ENCODER,
         "transformers",
         "model.visual.deepstack_merger_list.0.norm.weight",
-        ((r"^model\.", ""),),
+        _QWEN_RENAMES,
         _AFTER_CONDITIONING,
     ),
     Naming(
         Part.TEXT_ENCODER,
         "ComfyUI",
         "visual.deepstack_merger_list.0.norm.weight",
-        ((r"^model\.", "language_model."),),
+        _QWEN_RENAMES,
         _AFTER_CONDITIONING,
     ),
 )
 
 
-def recognise(names: Collection[str]) -> Naming | None:
-    """Return the layout that a file with these tensor names has, or None if it holds no network of H3's."""
-    return next((naming for naming in NAMINGS if naming.telltale in names), None)
+def networks_in(names: Collection[str]) -> dict[Part, Naming]:
+    """Return the layout of each of H3's networks that a file with these tensor names holds."""
+    found: dict[Part, Naming] = {}
+    for naming in NAMINGS:
+        telltales = [name for name in names if f".{name}".endswith(f".{naming.telltale}")]
+        if telltales and naming.part not in found:
+            found[naming.part] = replace(naming, prefix=min(telltales, key=len).removesuffix(naming.telltale))
+    prefixes = {naming.prefix for naming in found.values()}
+    return {
+        part: replace(naming, other_prefixes=tuple(other for other in prefixes if not naming.prefix.startswith(other)))
+        for part, naming in found.items()
+    }

@@ -167,7 +167,7 @@ def _describe_other_file(opening: bytes) -> str:
     for magic, description in _OTHER_FILE_TYPES:
         if start.startswith(magic):
             return description
-    return "not a safetensors file. Choose a .safetensors file, or download it again"
+    return "not a safetensors file, whatever its name. Choose a .safetensors file"
 
 
 def _parse_entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:

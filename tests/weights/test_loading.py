@@ -1,7 +1,6 @@
 """Wrong files and odd folders, all judged before a worker starts."""
 
 import json
-import logging
 import random
 import shutil
 
@@ -12,7 +11,6 @@ from safetensors.torch import load_file
 from h3_core import H3, H3Error
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.safetensors_file import Mapper, read_header
 from support import layouts
 
@@ -137,26 +135,6 @@ def test_the_variant_picks_a_folders_transformer(folder):
         "ref2va",
     )
     assert other.components[Part.DIT].path.parent.name == "Ref2VA" and len(other.components) == 4
-
-
-@pytest.mark.parametrize(
-    ("name", "metadata", "override", "order", "reason"),
-    [
-        ("minimax_h3_ref2va_bf16", None, "auto", FusedOrder.STACKED, "file name"),
-        ("mine", None, "auto", FusedOrder.STACKED, "assumed"),
-        ("minimax_h3_fl2va_bf16", {"repo_id": "x", "partition": "FL2VA"}, "auto", FusedOrder.INTERLEAVED, "metadata"),
-        ("mine", {"qkv_layout": "grouped"}, "auto", FusedOrder.INTERLEAVED, "metadata"),
-        ("mine", {"qkv_layout": "stacked"}, "interleaved", FusedOrder.INTERLEAVED, "from qkv_layout"),
-    ],
-)
-def test_the_row_order_comes_from_the_strongest_clue_and_is_logged(
-    single_files, tmp_path, caplog, name, metadata, override, order, reason
-):
-    path = layouts.save(tmp_path / f"{name}.safetensors", load_file(single_files["model"]), metadata)
-    with caplog.at_level(logging.INFO, "h3_pool"):
-        checkpoint = load(path, qkv_layout=override)
-    assert checkpoint.components[Part.DIT].qkv is order and reason in caplog.text.partition("QKV")[2].partition(");")[0]
-    assert checkpoint.variant == ("ref2va" if "ref2va" in name else "fl2va")
 
 
 def test_a_models_folder_gives_the_files_whose_headers_fit(single_files, tmp_path):

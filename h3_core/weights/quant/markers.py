@@ -80,7 +80,8 @@ def _parse_scheme(path: Path, layer: str, options: Any, tensors: dict[str, Store
     group = options.get("convrot_groupsize", 256) if options.get("convrot") else 1
     if not _fits_format(format_name, group, tensors[f"{layer}.weight"], scale, input_scale):
         raise H3Error(
-            f"{path} marks {layer} as {format_name}, but its tensors or options do not fit that. Download it again."
+            f"{path} marks {layer} as {format_name}, but its tensors or options do not fit that format as H3 Pool "
+            "knows it. Use a file that docs/weights.md lists."
         )
     return Scheme(
         format=format_name,
