@@ -10,7 +10,7 @@ from typing import Any
 
 import folder_paths
 
-from ...h3_core.architecture import PUBLISHED_DIT
+from ...h3_core.architecture import PUBLISHED_DIT, Part
 from ...h3_core.checkpoint import demo
 from ...h3_core.weights.safetensors_file import read_header
 from .graph import Node
@@ -41,7 +41,10 @@ def _use_demo_parts(loader: Node) -> None:
     replaced = []
     for part in PARTS:
         name = loader.inputs.get(part.value, AUTO)
-        if isinstance(name, str) and (is_default(part, name) or name not in choices(part)):
+        if name == AUTO or loader.is_linked(part.value):
+            continue
+        # A real VAE does fit the demo, so one that the user has picked by hand stays.
+        if part is Part.TEXT_ENCODER or is_default(part, name) or name not in choices(part):
             loader.inputs[part.value] = AUTO
             replaced.append(part.title)
     if replaced:

@@ -13,7 +13,7 @@ from .model_files import path_of
 from .part_files import PARTS, candidates, is_default, named_after_h3, own_parts, part_files, problem_with
 
 # The nodes that write to ComfyUI's output folder under their `filename_prefix`.
-SAVERS = ("SaveVideo", "SaveWEBM", "SaveImage", "SaveAudio", "H3PoolSaveLatents", "H3PoolFilm")
+SAVERS = ("SaveVideo", "SaveWEBM", "SaveImage", "SaveAudio", "H3PoolSaveLatents")
 
 
 def check_graph() -> None:
