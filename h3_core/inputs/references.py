@@ -8,8 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,9 +16,12 @@ from torch import Tensor
 from ..errors import H3Error, positive_number, whole_number
 from ..geometry import (
     AUDIO_HOP,
+    CHUNK_FRAMES,
     FPS,
     MAX_ASPECT_RATIO,
     MAX_SIDE,
+    MAX_TOKENS,
+    SAMPLE_RATE,
     SIDE_STEP,
     TAIL_FRAMES,
     ClipShape,
@@ -28,6 +30,7 @@ from ..geometry import (
 )
 from ..media import audio as audio_io
 from ..media import video
+from ..media.footage import File, Footage, is_file
 from ..media.images import Picture, resized, rgb
 from ..model.text_encoder.tokenizer import labels
 
@@ -38,8 +41,6 @@ MAX_OF_KIND = {IMAGE: 9, VIDEO: 3, AUDIO: 3}
 MAX_REFERENCES = 12
 OFFICIAL_SHORT_EDGE = 2048  # what the official pipeline resizes reference images to
 MAX_VIDEO_PIXELS = 2**31  # in all the frames of one video, after resizing
-
-File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +69,13 @@ class Reference:
         """
         if not isinstance(waveform_or_path, (Tensor, np.ndarray, str, os.PathLike)):
             raise H3Error(f"A reference's sound is given as {waveform_or_path!r:.60}. Give a waveform or a path.")
-        if _is_file(waveform_or_path) and sample_rate is not None:
-            raise H3Error(f"{waveform_or_path} has a sample rate of its own. Leave sample_rate unset.")
+        if is_file(waveform_or_path) and sample_rate is not None:
+            raise H3Error(f"{waveform_or_path} has a sample rate of its own. Give it without sample_rate.")
         return Reference(AUDIO, waveform_or_path, rate=sample_rate)
 
     @staticmethod
     def video(
-        frames_or_path: Sequence[Picture] | Tensor | np.ndarray | File,
+        frames_or_path: Footage,
         fps: float | None = None,
         audio: Any = None,
         short_edge: int | None = None,
@@ -94,10 +95,6 @@ class Reference:
         short_edge = _checked_short_edge(short_edge)
         rate = None if fps is None else positive_number("fps", fps)
         return Reference(VIDEO, frames_or_path, short_edge, rate, soundtrack)
-
-
-def _is_file(source: object) -> bool:
-    return isinstance(source, (str, os.PathLike))
 
 
 def _as_soundtrack(audio: Any) -> Reference | bool:
@@ -122,6 +119,7 @@ class PreparedReference:
 
     pixels: Tensor | None = None  # uint8: [H, W, 3], or [T, H, W, 3] at 24 frames a second
     sound: Tensor | None = None  # [2, N] at 32 kHz
+    notices: tuple[str, ...] = ()  # how it differs from what the user gave
 
     @property
     def kinds(self) -> list[str]:
@@ -149,65 +147,91 @@ def check_counts(references: Sequence[Reference]) -> None:
         raise H3Error(f"There are {len(references)} references, and H3 takes {MAX_REFERENCES} in all. Remove some.")
 
 
+class _Planned(NamedTuple):
+    """A reference whose size is known. None of its frames has been kept yet."""
+
+    reference: Reference
+    name: str  # in messages
+    size: tuple[int, int] = (0, 0)  # (width, height) after resizing; a sound has none
+    frames: int = 1
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of its picture's latents. The VAE takes a video's first 17k+5 frames."""
+        frames = self.frames if self.frames == 1 else self.frames - (self.frames - TAIL_FRAMES) % CHUNK_FRAMES
+        return ClipShape(*self.size, frames).video_tokens
+
+
 def fit_references(
-    references: Sequence[Reference], shape: ClipShape, poll: video.Poll
+    references: Sequence[Reference], shape: ClipShape, poll: video.Poll, keyframes: int = 0
 ) -> tuple[PreparedReference, ...]:
-    """Read and resize the references. One that is longer than the clip loses its end."""
+    """Read and resize the references of a clip that has this many keyframes. One that outlasts it loses its end."""
     check_counts(references)
-    if {reference.kind for reference in references} == {AUDIO}:
-        raise H3Error("H3 was not trained on sound as the only reference. Add an image or a video reference.")
-    return tuple(_fit(reference, shape, f"Reference {number}", poll) for number, reference in enumerate(references, 1))
+    if not keyframes and {reference.kind for reference in references} == {AUDIO}:
+        raise H3Error("H3 was not trained on sound as the only condition. Add an image or a video, or a keyframe.")
+    plans = [_plan(reference, shape, f"Reference {number}", poll) for number, reference in enumerate(references, 1)]
+    # The prompt's tokens and those of sounds are few, and are counted once they are encoded.
+    _, rows, columns = shape.grid
+    tokens = shape.video_tokens + shape.audio_tokens + keyframes * rows * columns + sum(plan.tokens for plan in plans)
+    if tokens > MAX_TOKENS:
+        raise H3Error(
+            f"With its conditions, a clip of {shape} has over {tokens:,} tokens, and the limit is {MAX_TOKENS:,}. Use "
+            "fewer, shorter or smaller references."
+        )
+    prepared = tuple(_load(plan, shape, poll) for plan in plans)
+    for reference in prepared:
+        for notice in reference.notices:
+            log.warning("%s", notice)
+    return prepared
 
 
-def _fit(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> PreparedReference:
+def _plan(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> _Planned:
     poll()
     if reference.kind == AUDIO:
-        return PreparedReference(sound=_load_audio(reference, shape, name))
+        return _Planned(reference, name)
     if reference.kind == IMAGE:
-        image = rgb(reference.source)
-        return PreparedReference(resized(image, _target_size(reference, shape, name, image.size)))
-    return PreparedReference(_load_frames(reference, shape, name, poll), _load_soundtrack(reference, shape, name))
-
-
-def _load_frames(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> Tensor:
-    size = partial(_target_size, reference, shape, name)
-    if _is_file(reference.source):
-        frames, truncated = video.from_file(reference.source, reference.rate, shape.frames, size, poll)
-    else:
-        frames, truncated = video.from_frames(reference.source, reference.rate or FPS, shape.frames, size, poll)
-    if len(frames) < TAIL_FRAMES:
+        return _Planned(reference, name, _target_size(reference, shape, name, rgb(reference.source).size))
+    info = video.probe(reference.source, reference.rate, max(shape.frames, TAIL_FRAMES), poll)
+    if info.frames < TAIL_FRAMES:
         raise H3Error(
-            f"{name} lasts {len(frames)} frame(s) at {FPS} a second, and a video needs {TAIL_FRAMES}. Give a longer "
+            f"{name} lasts {info.frames} frame(s) at {FPS} a second, and a video needs {TAIL_FRAMES}. Give a longer "
             "one, or give a frame of it as an image."
         )
-    if truncated:
-        log.warning("%s is longer than the clip, so only its first %.2f s are used.", name, shape.frames / FPS)
-    return frames
+    return _Planned(reference, name, _target_size(reference, shape, name, info.size), info.frames)
 
 
-def _load_soundtrack(reference: Reference, shape: ClipShape, name: str) -> Tensor | None:
+def _load(plan: _Planned, shape: ClipShape, poll: video.Poll) -> PreparedReference:
+    poll()
+    reference, name = plan.reference, plan.name
+    if reference.kind == AUDIO:
+        return _load_audio(reference, shape, name)
+    if reference.kind == IMAGE:
+        return PreparedReference(resized(rgb(reference.source), plan.size))
+    read = video.read(reference.source, plan.size, plan.frames, fps=reference.rate, poll=poll)
+    notices = (*read.notices, _cut_notice(name, plan.frames)) if read.truncated else read.notices
     if isinstance(reference.soundtrack, Reference):
-        return _load_audio(reference.soundtrack, shape, f"The sound of {name.lower()}")
-    if reference.soundtrack and _is_file(reference.source):
-        _, video_start = video.first_frame(reference.source)
-        return audio_io.from_file(reference.source, shape.frames / FPS, video_start)
-    return None
+        given = _load_audio(reference.soundtrack, shape, f"The sound of {name.lower()}")
+        return PreparedReference(read.frames, given.sound, notices + given.notices)
+    own = audio_io.of_video(reference.source, 0, max(shape.frames, plan.frames)) if reference.soundtrack else None
+    return PreparedReference(read.frames, own, notices)
 
 
-def _load_audio(reference: Reference, shape: ClipShape, name: str) -> Tensor:
-    def read(seconds: float) -> Tensor | None:
-        if _is_file(reference.source):
-            return audio_io.from_file(reference.source, seconds)
-        return audio_io.from_waveform(reference.source, reference.rate, seconds)
-
+def _load_audio(reference: Reference, shape: ClipShape, name: str) -> PreparedReference:
     seconds = shape.frames / FPS
-    audio = read(seconds)
-    longer = read(seconds + 0.1)  # only to learn whether the source goes on
-    if audio is None or longer is None or audio.shape[1] < AUDIO_HOP:
+    with_margin = seconds + 0.1  # to learn whether the source goes on
+    if is_file(reference.source):
+        source = audio_io.original_of_file(reference.source, with_margin)
+    else:
+        source = audio_io.original_of_waveform(reference.source, reference.rate, with_margin)
+    if source is None or source.samples.shape[1] / source.rate < AUDIO_HOP / SAMPLE_RATE:
         raise H3Error(f"{name} has no sound, or less than 25 ms of it. Give another.")
-    if longer.shape[1] > audio.shape[1] + AUDIO_HOP:
-        log.warning("%s is longer than the clip, so only its first %.2f s are used.", name, seconds)
-    return audio
+    is_cut = source.samples.shape[1] / source.rate > seconds + AUDIO_HOP / SAMPLE_RATE
+    sound = audio_io.from_waveform(*source, seconds)
+    return PreparedReference(sound=sound, notices=(_cut_notice(name, shape.frames),) if is_cut else ())
+
+
+def _cut_notice(name: str, frames: int) -> str:
+    return f"{name} is longer than the clip, so only its first {frames / FPS:.2f} s are used."
 
 
 def _target_size(reference: Reference, shape: ClipShape, name: str, size: tuple[int, int]) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,18 +12,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import H3Error, whole_number
-from ..geometry import SAMPLE_RATE
+from ..geometry import FPS, SAMPLE_RATE
 from .containers import opened
+from .footage import File, Footage, is_webp, start_time
+from .resample import resample
 
 MAX_CHANNELS = 8
-# torchaudio's resampling filter grows with the product of the two rates, each divided by their common factor.
-MAX_FILTER_SIZE = 2**22
 
 Waveform = Tensor | np.ndarray
 
 
+class Sound(NamedTuple):
+    """Stereo sound at its own sample rate."""
+
+    samples: Tensor  # float32 [2, N]
+    rate: int
+
+    def for_vae(self) -> Tensor:
+        """Return it at 32 kHz."""
+        return resample(self.samples, self.rate, SAMPLE_RATE)
+
+
 def from_waveform(waveform: Waveform, rate: int | None, seconds: float) -> Tensor:
     """Convert the first `seconds` of a waveform shaped [N], [C, N], [N, C] or [1, C, N] to [2, N] at 32 kHz."""
+    return original_of_waveform(waveform, rate, seconds).for_vae()
+
+
+def from_file(path: File, seconds: float) -> Tensor | None:
+    """Read the first `seconds` of a file's audio as [2, N] at 32 kHz, or return None if it has no audio."""
+    sound = original_of_file(path, seconds)
+    return sound.for_vae() if sound else None
+
+
+def of_video(footage: Footage, first: int, frames: int) -> Tensor | None:
+    """Read the sound under `frames` frames of a video from `first` on, as [2, N] at 32 kHz. None if there is none."""
+    sound = original_of_video(footage, frames, first)
+    return sound.for_vae() if sound else None
+
+
+def original_of_waveform(waveform: Waveform, rate: int | None, seconds: float) -> Sound:
+    """Do what `from_waveform` does, but keep the sample rate."""
     rate = whole_number("sample_rate", SAMPLE_RATE if rate is None else rate, 1000, 768_000)
     audio = waveform.detach().cpu() if isinstance(waveform, Tensor) else torch.from_numpy(waveform.copy())
     audio = _channels_first(audio)[:, : int(seconds * rate)]
@@ -34,32 +62,65 @@ def from_waveform(waveform: Waveform, rate: int | None, seconds: float) -> Tenso
     audio = audio.float()
     if len(audio) > 2:
         audio = _limit_peak(_to_stereo([_av_frame(audio, rate)], rate))
-    return _resample(audio.expand(2, -1), rate)
+    return Sound(audio.expand(2, -1).contiguous(), rate)
 
 
-def from_file(path: str | os.PathLike[str], seconds: float, start: float | None = None) -> Tensor | None:
-    """Read the first `seconds` of a file's audio as [2, N] at 32 kHz, or return None if it has no audio.
+def original_of_video(footage: Footage, frames: int, first: int = 0) -> Sound | None:
+    """Do what `of_video` does, but keep the sample rate. Frames count at 24 a second."""
+    if not isinstance(footage, (str, os.PathLike)) or is_webp(footage):
+        return None
+    return original_of_file(footage, frames / FPS, start_time(footage) + first / FPS)
 
-    `start` is the time in the file at which its video begins. The audio is padded or cut to begin then too.
-    """
+
+def original_of_file(path: File, seconds: float, start: float | None = None) -> Sound | None:
+    """Do what `from_file` does, but keep the sample rate. The sound is padded or cut to begin at timestamp `start`."""
+    track = _choose_track(path)
+    if track is None:
+        return None
     with opened(path) as container:
-        stream = container.streams.best("audio")
-        if stream is None:
-            return None
-        frames = container.decode(stream)
-        first = next(frames, None)
-        if first is None:
-            return None
+        frames = container.decode(audio=track)
+        first = next(frames)
         rate = first.sample_rate
-        channels = first.layout.nb_channels
-        delay = 0  # in samples; negative if the audio begins before the video
-        if start is not None and first.time is not None:
-            delay = round(min(first.time - start, seconds) * rate)
-        audio = _to_stereo(chain([first], frames), rate, enough_samples=seconds * rate - delay)
-    if channels > 2:
+        delay = 0  # in samples; negative if the audio begins before `start`
+        if start is not None:
+            delay = round(min((first.time or 0.0) - start, seconds) * rate)
+        audio = _to_stereo(chain([first], frames), rate, skip=max(0, -delay), enough_samples=seconds * rate - delay)
+    if not audio.numel():
+        return None
+    if first.layout.nb_channels > 2:
         audio = _limit_peak(audio)
-    audio = F.pad(audio, (delay, 0)) if delay >= 0 else audio[:, -delay:]
-    return from_waveform(audio, rate, seconds) if audio.numel() else None
+    return original_of_waveform(F.pad(audio, (max(0, delay), 0)), rate, seconds)
+
+
+def _choose_track(path: File) -> int | None:
+    """Return the number of the sound track that a player would choose, among those that FFmpeg can decode.
+
+    Phones record spatial audio in a codec that FFmpeg lacks, beside an ordinary track.
+    """
+    import av
+
+    with opened(path) as container:
+        best = container.streams.best("audio")
+        ranks = [
+            (av.stream.Disposition.default in stream.disposition, best is not None and stream.index == best.index)
+            for stream in container.streams.audio
+        ]
+    undecodable = 0
+    for track in sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True):
+        with opened(path) as container:
+            try:
+                if container.streams.audio[track].codec_context is None:
+                    undecodable += 1
+                elif next(container.decode(audio=track), None) is not None:
+                    return track
+            except av.FFmpegError:
+                undecodable += 1
+    if undecodable:
+        raise H3Error(
+            f"FFmpeg cannot decode the sound of {path}. Convert it to AAC or WAV, or leave a video's sound out "
+            "(audio=False, or soundtrack off on the node)."
+        )
+    return None
 
 
 def _channels_first(waveform: Tensor) -> Tensor:
@@ -85,12 +146,14 @@ def _av_frame(audio: Tensor, rate: int) -> Any:
     return frame
 
 
-def _to_stereo(frames: Iterable[Any], rate: int, enough_samples: float = math.inf) -> Tensor:
-    """Join PyAV frames into [2, N] at `rate`. Reading stops once there are `enough_samples`."""
+def _to_stereo(frames: Iterable[Any], rate: int, skip: int = 0, enough_samples: float = math.inf) -> Tensor:
+    """Join PyAV frames into [2, N] at `rate`, without the first `skip` samples. It stops after `enough_samples`."""
     pieces = [torch.empty(2, 0)]
     samples = 0
     for frame in _ffmpeg_resample(frames, rate):
-        pieces.append(torch.from_numpy(frame.to_ndarray().copy()).expand(2, -1))
+        if samples + frame.samples > skip:
+            piece = frame.to_ndarray()[:, max(0, skip - samples) :]
+            pieces.append(torch.from_numpy(piece.copy()).expand(2, -1))
         samples += frame.samples
         if samples >= enough_samples:
             break
@@ -116,20 +179,3 @@ def _audio_format(frame: Any) -> tuple[int, str, str, int]:
 def _limit_peak(audio: Tensor) -> Tensor:
     """Scale audio down if it exceeds -1..1, as it may after a downmix, which adds channels up."""
     return audio / audio.abs().max().clamp(min=1)
-
-
-def _resample(audio: Tensor, rate: int) -> Tensor:
-    """Resample to 32 kHz with torchaudio, like the official pipeline.
-
-    FFmpeg takes over where torchaudio is missing or its filter would be huge.
-    """
-    if rate == SAMPLE_RATE:
-        return audio.contiguous()
-    if rate * SAMPLE_RATE <= MAX_FILTER_SIZE * math.gcd(rate, SAMPLE_RATE) ** 2:
-        try:
-            from torchaudio.transforms import Resample
-        except (ImportError, OSError, RuntimeError):
-            pass  # absent, or built for another torch
-        else:
-            return Resample(rate, SAMPLE_RATE)(audio.contiguous())
-    return _to_stereo([_av_frame(audio, rate)], SAMPLE_RATE)

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from ..errors import H3Error
+from ..errors import H3Error, as_path
 
 
 @contextmanager
@@ -17,7 +16,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     """
     import av
 
-    file = Path(path).expanduser().absolute()
+    file = as_path("A video's or sound's path", path).absolute()
     # A file's tags need not be UTF-8. PyAV 19 accepts such tags by itself, and no longer has this argument.
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:

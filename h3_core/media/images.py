@@ -1,20 +1,47 @@
 """Reading a picture, whether a file, a PIL image or an array, as upright 8-bit RGB."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ..errors import H3Error
+from ..errors import H3Error, as_path
+from .heif import is_heif, read_heif
 
 Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
+MAX_UNCROPPED_AREA = 4  # as a multiple of the cropped one. A 9:16 picture in a 16:9 clip has 3.2.
+PILLOW_ERRORS = (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError)
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Tensor:
     """Resize to `size`, (width, height), with the official pipeline's filter, and return uint8 [H, W, 3]."""
     return torch.from_numpy(np.array(image.resize(size, Image.Resampling.LANCZOS)))
+
+
+def cropped(image: Image.Image, size: tuple[int, int]) -> Tensor:
+    """Scale an image to cover `size`, (width, height), and return its centre as uint8 [H, W, 3].
+
+    The official pipeline scales all of it and then crops. Pillow rounds a little differently when it scales only the
+    part that is kept, so that is done for just the thin pictures whose whole would dwarf the result.
+    """
+    width, height = size
+    scale = max(width / image.width, height / image.height)
+    scaled_width = max(width, round(image.width * scale))
+    scaled_height = max(height, round(image.height * scale))
+    left = (scaled_width - width) // 2
+    top = (scaled_height - height) // 2
+    if scaled_width * scaled_height <= MAX_UNCROPPED_AREA * width * height:
+        return resized(image, (scaled_width, scaled_height))[top : top + height, left : left + width].contiguous()
+    box = (
+        left * image.width / scaled_width,
+        top * image.height / scaled_height,
+        (left + width) * image.width / scaled_width,
+        (top + height) * image.height / scaled_height,
+    )
+    return torch.from_numpy(np.array(image.resize(size, Image.Resampling.LANCZOS, box)))
 
 
 def rgb(picture: Picture) -> Image.Image:
@@ -29,11 +56,20 @@ def rgb(picture: Picture) -> Image.Image:
             return _from_array(torch.from_numpy(picture.copy()))
         if isinstance(picture, Image.Image):
             return _from_image(picture)  # PIL loads lazily, so this too may fail on a file
-        with Image.open(picture) as image:
-            return _from_image(image)
-    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+        return _from_file(as_path("A picture's path", picture))
+    except PILLOW_ERRORS as error:
         name = f" {picture}" if isinstance(picture, (str, os.PathLike)) else ""
-        raise H3Error(f"Cannot read the picture{name}: {error}. Give a PNG, JPEG or WebP file.") from None
+        raise H3Error(f"Cannot read the picture{name}: {error}. Give a PNG, JPEG, WebP or HEIC file.") from None
+
+
+def _from_file(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            return _from_image(image)
+    except UnidentifiedImageError:
+        if not is_heif(path):
+            raise
+    return _from_image(read_heif(path))
 
 
 def _from_image(picture: Image.Image) -> Image.Image:

@@ -1,104 +1,102 @@
-"""Reading the start of a video, from a file or a list of pictures, as upright frames at 24 a second."""
+"""Reading part of a video as a player shows it, at 24 frames a second and at a given size."""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ..errors import H3Error
 from ..geometry import FPS
-from .containers import opened
-from .images import Picture, resized, rgb
+from .footage import File, Footage, SourceFrame, opened_footage
+from .images import cropped, resized
 
-Sizer = Callable[[tuple[int, int]], tuple[int, int]]  # maps the source's (width, height) to the size to resize it to
 Poll = Callable[[], None]  # is called often, and raises to cancel: a large video takes a minute to read and resize
 
+ANY_LENGTH = 10**8  # frames, which is over a month
 
-class SourceFrame(NamedTuple):
-    """A frame of the source, at the source's frame rate."""
 
-    load: Callable[[], Image.Image]  # deferred, since many frames are dropped
-    end: float  # when it stops being shown, in 24ths of a second from the start
+class VideoInfo(NamedTuple):
+    size: tuple[int, int]  # (width, height), as it is shown
+    frames: int  # its length at 24 frames a second
+    fps: float  # its own rate
 
 
 class Video(NamedTuple):
     frames: Tensor  # uint8 [T, H, W, 3]
-    truncated: bool  # the source was longer than `max_frames`
+    first: int  # where they begin in the source, in frames at 24 a second
+    truncated: bool  # the source goes on after them
+    notices: tuple[str, ...] = ()
 
 
-def from_frames(frames: Sequence[Picture], fps: float, max_frames: int, size: Sizer, poll: Poll) -> Video:
-    """Convert pictures that play at `fps`."""
-    source = (SourceFrame(partial(rgb, frame), (index + 1) * (FPS / fps)) for index, frame in enumerate(frames))
-    return _resample(source, max_frames, size, poll)
-
-
-def from_file(path: str | os.PathLike[str], fps: float | None, max_frames: int, size: Sizer, poll: Poll) -> Video:
-    """Read a video file by its frames' timestamps, so that a variable frame rate works. `fps` overrides them."""
-    with opened(path) as container:
-        stream = _video_stream(path, container)
-        stream.codec_context.thread_type = "AUTO"
-        return _resample(_decode(container, stream, fps), max_frames, size, poll)
-
-
-def first_frame(path: str | os.PathLike[str]) -> tuple[tuple[int, int], float]:
-    """Return the upright (width, height) of a file's first frame, and that frame's timestamp in seconds."""
-    with opened(path) as container:
-        frame = next(container.decode(_video_stream(path, container)), None)
-        if frame is None:
-            raise H3Error(f"{path} has no frames. Give a whole video file.")
-        return _upright(frame).size, frame.time or 0.0
-
-
-def _video_stream(path: str | os.PathLike[str], container: Any) -> Any:
-    if (stream := container.streams.best("video")) is None:
-        raise H3Error(f"{path} has no picture. Give it as an audio reference instead.")
-    return stream
-
-
-def _decode(container: Any, stream: Any, fps: float | None) -> Iterator[SourceFrame]:
-    """Yield a stream's frames. A frame ends when the next begins, so each is yielded only once the next is decoded."""
-    usual_duration = 1 / float(fps or stream.average_rate or stream.guessed_rate or FPS)
-    frames = container.decode(stream)
-    current = next(frames, None)
-    if current is None:
-        return
-    first_timestamp = current.time or 0.0
-    elapsed = 0.0
-    for following in frames:
-        if fps or following.time is None:
-            elapsed += usual_duration
-        else:
-            elapsed = following.time - first_timestamp
-        yield SourceFrame(partial(_upright, current), round(elapsed * FPS, 6))
-        current = following
-    last_duration = usual_duration if fps or not current.duration else float(current.duration * stream.time_base)
-    yield SourceFrame(partial(_upright, current), round((elapsed + last_duration) * FPS, 6))
-
-
-def _upright(frame: Any) -> Image.Image:
-    # PyAV 16 uses a frame's colour range only if it is passed in. It uses the frame's colour matrix only if another
-    # one is asked for, and which one does not matter for RGB.
-    image = frame.to_image(src_color_range=frame.color_range, dst_colorspace="ITU601")
-    return image.rotate(90 * round(frame.rotation / 90), expand=True)  # PyAV and PIL both measure anticlockwise
-
-
-def _resample(source: Iterable[SourceFrame], max_frames: int, size: Sizer, poll: Poll) -> Video:
-    """Repeat or drop frames to reach 24 a second, as FFmpeg's fps filter does, and resize them. Nothing is blended."""
-    frames: list[Tensor] = []
-    target_size = None
-    for frame in source:
-        poll()
-        repeats = math.floor(frame.end + 0.5) - len(frames)  # up to the output frame that is nearest to its end
-        if repeats > 0:
-            image = frame.load()
-            target_size = target_size or size(image.size)
-            frames += [resized(image, target_size)] * min(repeats, max_frames + 1)
-            if len(frames) > max_frames:
+def probe(footage: Footage, fps: float | None = None, limit: int = ANY_LENGTH, poll: Poll = lambda: None) -> VideoInfo:
+    """Find a video's size and its exact length, counting no further than `limit` frames. `fps` overrides its rate."""
+    length = 0
+    with opened_footage(footage, fps, needed_from=limit / FPS) as source:
+        for frame in source.frames:
+            poll()
+            length = max(length, _frames_until_end_of(frame))
+            if length >= limit:
                 break
-    pixels = torch.stack(frames[:max_frames]) if frames else torch.empty(0, 0, 0, 3)
-    return Video(pixels, truncated=len(frames) > max_frames)
+    return VideoInfo(source.size, min(length, limit), source.fps)
+
+
+def read(
+    footage: Footage,
+    size: tuple[int, int],
+    max_frames: int,
+    *,
+    first: int = 0,
+    fps: float | None = None,
+    crop: bool = False,
+    poll: Poll = lambda: None,
+) -> Video:
+    """Read up to `max_frames` frames at `size`, (width, height). A negative `first` counts from the end.
+
+    Frames are repeated or dropped to reach 24 a second, as FFmpeg's fps filter does it, and nothing is blended. Each is
+    stretched to `size`, or with `crop` scaled to cover it. That happens as it is decoded, so only the result is kept.
+    """
+    length = probe(footage, fps, ANY_LENGTH if first < 0 else first + max_frames + 1, poll).frames
+    first = max(0, length + first) if first < 0 else first
+    pixels = _empty_frames(max(0, min(max_frames, length - first)), size)
+    fit = cropped if crop else resized
+    filled = 0
+    with opened_footage(footage, fps, needed_from=first / FPS) as source:
+        for frame in source.frames:
+            poll()
+            stop = min(_frames_until_end_of(frame) - first, len(pixels))
+            if stop > filled:
+                pixels[filled:stop] = fit(frame.load(), size)
+                filled = stop
+            if filled == len(pixels):
+                break
+    notices: tuple[str, ...] = ()
+    if source.hdr:
+        name = os.path.basename(str(footage))
+        notices = (f"{name} is HDR ({source.hdr}), and H3 works in SDR, so its highlights are compressed.",)
+    return Video(pixels[:filled], first, length > first + filled, notices)
+
+
+def first_frame(path: File) -> tuple[tuple[int, int], float]:
+    """Return the (width, height) at which a file is shown, and its frame rate."""
+    info = probe(path, limit=1)
+    return info.size, info.fps
+
+
+def _frames_until_end_of(frame: SourceFrame) -> int:
+    """Count the frames at 24 a second up to the one that is nearest to the end of a source frame."""
+    return math.floor(round(frame.end * FPS, 6) + 0.5)
+
+
+def _empty_frames(count: int, size: tuple[int, int]) -> Tensor:
+    width, height = size
+    try:
+        return torch.empty(count, height, width, 3, dtype=torch.uint8)
+    except RuntimeError:  # which is how torch reports that an allocation failed
+        gibibytes = count * height * width * 3 / 2**30
+        raise H3Error(
+            f"{count} frames of {width}x{height} take {gibibytes:.1f} GiB, and that much memory is not free. Use a "
+            "shorter video or a smaller size."
+        ) from None

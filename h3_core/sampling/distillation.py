@@ -165,7 +165,7 @@ def _fixed_schedule(
         if given not in (None, required):
             raise H3Error(
                 f"{name} is {given!r}, but {spec.source} was distilled for {required:g} only. Use {required:g}, or "
-                f"leave {name} unset (0 on the node)."
+                f"leave {name} at its default (0 on the node)."
             )
     if sigmas is None:
         return trained
@@ -181,6 +181,6 @@ def _fixed_schedule(
         listed = ", ".join(f"{sigma:.4g}" for sigma in trained.sigmas)
         raise H3Error(
             f"{spec.source} was distilled for its own {trained.steps} steps only, at sigmas {listed}. Leave sigmas "
-            "unset, or give those or a run of them."
+            "out, or give those or a run of them."
         )
     return replace(nearest, sigmas=asked.sigmas)

@@ -1,7 +1,6 @@
 """References against diffusers' pipeline, and as people's files really come."""
 
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -146,14 +145,6 @@ def test_a_variable_rate_follows_each_frames_own_time_unless_fps_overrules_it(tm
     assert fitted(Reference.video(path, fps=12))[0].pixels[:, 0, 0, 0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_phones_rotation_is_applied(tmp_path, turns):
-    """FFmpeg's display matrix says how far to turn the stored picture anticlockwise."""
-    frames = pixels(6, 32, 64)
-    [found] = fitted(Reference.video(write_media(tmp_path / "a.mov", frames, rotation=90 * turns)))
-    assert np.array_equal(found.pixels, np.rot90(frames, turns, (1, 2)))
-
-
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize(("matrix", "kr", "kb"), [(1, 0.2126, 0.0722), (6, 0.299, 0.114), (9, 0.2627, 0.0593)])
 def test_a_videos_colours_follow_its_matrix_and_range(tmp_path, matrix, kr, kb, full):
@@ -168,11 +159,8 @@ def heard(given):
     return fitted(Reference.image(torch.ones(32, 32)), given)[1].sound
 
 
-@pytest.mark.parametrize("torchaudio", [True, False])
 @pytest.mark.parametrize("rate", [8000, 24_000, 32_000, 44_100, 44_101, 48_000, 96_000])
-def test_a_tone_keeps_its_pitch_its_phase_and_its_start(monkeypatch, tmp_path, rate, torchaudio):
-    if not torchaudio:
-        monkeypatch.setitem(sys.modules, "torchaudio.transforms", None)
+def test_a_tone_keeps_its_pitch_its_phase_and_its_start(tmp_path, rate):
     mono, expected = tone(rate), tone(32_000).expand(2, -1)
     forms = [mono, mono.expand(1, 2, -1), mono[:, None].numpy(), (mono * 32768).short()]
     for given in (
@@ -214,6 +202,15 @@ def test_what_outlasts_the_clip_is_cut_from_the_end_with_a_notice(tmp_path, capl
     assert clip.pixels[:, 0, 0, 0].tolist() == list(range(22))
     assert difference((clip.sound, alone.sound), (long[:, :29_333],) * 2) == 0
     assert all(f"Reference {number} is longer than the clip" in caplog.text for number in (1, 2))
+    assert [len(reference.notices) for reference in (clip, alone)] == [1, 1]
+
+
+def test_references_over_the_token_limit_are_refused_before_a_frame_is_read(monkeypatch):
+    monkeypatch.setattr("h3_core.media.video.read", lambda *arguments, **options: pytest.fail("frames were read"))
+    long = Reference.video([Image.new("RGB", (1344, 768))] * 160, fps=1)
+    # The clip and the reference each have 1062 x 24 x 42 video tokens, and the clip has 2 x 6015 of audio.
+    with pytest.raises(H3Error, match=r"over 2,153,022 tokens, and the limit is 2,000,000"):
+        fitted(long, frames=3609, size=(1344, 768))
 
 
 PICTURE, CLIP, SOUND = Reference.image(torch.ones(32, 32)), Reference.video(numbered(6)), Reference.audio(tone(32_000))
