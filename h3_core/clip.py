@@ -1,27 +1,97 @@
 """A finished clip."""
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .geometry import Latents
-from .media.mp4 import Mp4Writer, output_path
+from .errors import H3Error, PathLike
+from .geometry import SAMPLE_RATE, ClipShape, Latents
+from .media.output import Output, checked_output
+from .media.writer import ClipWriter, Sound
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class LazyFrames:
+    """Frames that are not in memory. `stream` decodes them, and passes on each batch with the count so far."""
+
+    shape: ClipShape
+    stream: Callable[[Callable[[Tensor, int], object]], None]
+
+    def gather(self) -> Tensor:
+        """Return all the frames, [T, H, W, 3]."""
+        shape = self.shape
+        try:
+            video = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32, device="cpu")
+        except RuntimeError:
+            raise H3Error(f"The frames of {shape} do not fit in memory. Use save, which does not keep them.") from None
+        self.stream(lambda frames, done: video[done - len(frames) : done].copy_(frames))
+        return video
+
+
 class Clip:
     """A generated video with its stereo audio, the latents that they were decoded from, and the run's report."""
 
-    video: Tensor  # [T, H, W, 3] in 0..1, at 24 frames a second
-    audio: Tensor  # [2, N] in -1..1, at 32 kHz
-    latents: Latents
-    report: dict[str, Any]
+    def __init__(
+        self,
+        video: Tensor | LazyFrames,
+        audio: Tensor,
+        latents: Latents,
+        report: dict[str, Any],
+        soundtrack: Sound | None = None,
+    ) -> None:
+        self._frames = video
+        self.audio = audio  # [2, N] in -1..1, at 32 kHz
+        self.latents = latents
+        self.report = report
+        self.soundtrack = soundtrack  # the original samples of a pinned sound, which files get in place of `audio`
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write an MP4 file with H.264 and AAC, and return its path. The file appears only once it is complete."""
-        with Mp4Writer(output_path(path), self.audio, self.video.shape) as writer:
-            writer.add(self.video)
-        return writer.finish()
+    @property
+    def video(self) -> Tensor:
+        """The frames, [T, H, W, 3] in 0..1, at 24 a second. If they went straight to a file, they decode again."""
+        if isinstance(self._frames, LazyFrames):
+            self._frames = self._frames.gather()
+        return self._frames
+
+    @cached_property
+    def shape(self) -> ClipShape:
+        """The width, height and number of frames, which are known without decoding."""
+        if isinstance(self._frames, LazyFrames):
+            return self._frames.shape
+        frames, height, width = self._frames.shape[:3]
+        return ClipShape(width, height, frames)
+
+    def save(self, path: PathLike, quality: str | None = None, bit_depth: int | None = None) -> Path:
+        """Write the format that the suffix names. The file appears only once it is complete.
+
+        Returns its path, which for PNG frames is that of the first.
+        """
+        return self.write(checked_output(path, quality, bit_depth))
+
+    def write(self, output: Output, on_frames: Callable[[int, int], None] = lambda done, total: None) -> Path:
+        """Save to an output that has been checked. `on_frames` gets the progress of any decoding, in frames."""
+        sound = self.soundtrack or Sound(self.audio, SAMPLE_RATE)
+        with ClipWriter(output, self.shape, sound.rate, self.report.get("recipe")) as writer:
+            writer.add_sound(sound.waveform)
+            if writer.takes_frames:
+                self._add_frames(writer, on_frames)
+        return output.first_file(self.shape.frames)
+
+    def _add_frames(self, writer: ClipWriter, on_frames: Callable[[int, int], None]) -> None:
+        if isinstance(self._frames, Tensor):
+            writer.add_frames(self._frames)
+            return
+
+        def add(frames: Tensor, done: int) -> None:
+            writer.add_frames(frames)
+            on_frames(done, self.shape.frames)
+
+        self._frames.stream(add)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Copy or pickle the clip with its frames, because the means of decoding them belongs to this process."""
+        return Clip, (self.video, self.audio, self.latents, self.report, self.soundtrack)

@@ -66,11 +66,6 @@ def test_so_does_an_interrupted_save_and_until_the_end_the_name_holds_the_old_fi
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_another_container_is_refused(made, tmp_path):
-    with pytest.raises(H3Error, match=r"ends in \.mp4"):
-        made.save(tmp_path / "clip.webm")
-
-
 def test_generate_writes_the_same_file_as_it_decodes_and_keeps_a_clip_that_it_cannot_write(pools, checkpoint, tmp_path):
     h3, options = runs.on(pools(1), checkpoint), {"width": 64, "height": 32, "frames": 56, "steps": 1}
     clip = h3.generate("Cats", **options, output=tmp_path / "early.mp4")
