@@ -58,10 +58,10 @@ def test_a_heic_that_is_cut_short_is_named(tmp_path, without_plug_in):
 
 @pytest.mark.parametrize(
     ("size", "scaled", "tolerance"),
-    [((50, 120), (96, 230), 0), ((333, 100), (213, 64), 0), ((20, 200), (96, 960), 1), ((700, 70), (640, 64), 1)],
+    [((50, 120), (96, 230), 0), ((333, 100), (213, 64), 0), ((20, 200), (96, 960), 2), ((700, 70), (640, 64), 2)],
 )
 def test_cropping_gives_the_pixels_of_scaling_the_whole_picture_first(size, scaled, tolerance):
-    """The values keep clear of 0 and 255, where Pillow clips between two passes whose order it chooses."""
+    """Pillow rounds and clips to 8 bits between two passes, whose order it chooses. Each order is up to 1 off."""
     image = Image.fromarray(np.random.default_rng(0).integers(80, 176, (*size[::-1], 3), dtype=np.uint8))
     left, top = (scaled[0] - 96) // 2, (scaled[1] - 64) // 2
     expected = np.array(image.resize(scaled, Image.Resampling.LANCZOS), int)[top : top + 64, left : left + 96]
