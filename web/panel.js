@@ -1,23 +1,18 @@
 // The pool panel. Everything that comes from the server is set as text, never as HTML.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { words } from "./words.js";
+import { element } from "./shared.js";
+import { warningsOfOpenWorkflow } from "./notes.js";
+import { switchLoaders } from "./switch.js";
+import { say } from "./words.js";
 
 const POLL_MS = 500;
 
-const say = (key, ...values) => {
-  const language = app.extensionManager.setting.get("Comfy.Locale")?.startsWith("zh") ? "zh" : "en";
-  return (words[language][key] ?? key).replace(/\{(\d)\}/g, (_, index) => values[index]);
-};
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children.filter(Boolean));
-  return made;
+function size(bytes) {
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  if (bytes >= 2 ** 20) return `${Math.round(bytes / 2 ** 20)} MiB`;
+  return bytes ? `${Math.ceil(bytes / 2 ** 10)} KiB` : "0";
 }
-
-const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
 
 function duration(seconds) {
   if (seconds < 59.5) return say("seconds", seconds.toFixed(seconds < 1 ? 2 : seconds < 10 ? 1 : 0));
@@ -55,11 +50,21 @@ function worker({ device, model, state, used, weights, capacity }) {
     element("div", "h3-row", element("b", "", device), element("span", `h3-is-${state}`, say(`worker.${state}`))),
     model && model.toLowerCase() !== device && element("div", "h3-dim", model),
     capacity && bar(used / capacity),
-    capacity && element("div", "h3-dim", say("memory", gib(used), gib(capacity), gib(weights))),
+    capacity && element("div", "h3-dim", say("memory", size(used), size(capacity), size(weights))),
   );
 }
 
-function lastRun({ seconds = {}, last_run: run }) {
+// A problem's message ends with its remedy, which no longer applies once new workers have taken over.
+function lostWorkers({ problem, outcome }) {
+  if (!problem) return null;
+  if (outcome === "failed" || !outcome) return section("problem", element("pre", "", problem));
+  const [cause] = problem.split(/(?<=\.)\s/);
+  return section("recovered", element("pre", "", cause));
+}
+
+const warning = ({ title, text }) => element("p", "", element("b", "", `${title}: `), text);
+
+function lastRun({ outcome, seconds = {}, last_run: run }) {
   const stages = ["start", "encode", "load", "sample", "decode"].filter((stage) => stage in seconds);
   const cached = new Set(run?.cached_steps);
   const steps = Array.from({ length: cached.size && cached.size + run.computed_steps.length }, (_, step) =>
@@ -67,6 +72,7 @@ function lastRun({ seconds = {}, last_run: run }) {
   );
   return section(
     "last",
+    outcome && row(say("outcome"), element("b", `h3-is-${outcome}`, say(`outcome.${outcome}`))),
     ...stages.map((stage) => row(say(`stage.${stage}`), duration(seconds[stage]))),
     cached.size && row(say("cached"), say("cachedOf", cached.size, steps.length, Math.round(100 * run.blocks_saved))),
     cached.size && element("div", "h3-steps", ...steps),
@@ -74,10 +80,11 @@ function lastRun({ seconds = {}, last_run: run }) {
   );
 }
 
-const sections = (status) =>
+const sections = (status, warnings) =>
   [
     now(status),
-    section("problem", status.problem && element("pre", "", status.problem)),
+    lostWorkers(status),
+    section("warnings", ...warnings.map(warning)),
     section("workers", ...status.workers.map(worker)),
     section("setup", ...["layout", "attention", "transport"].map((name) => row(say(name), status[name]))),
     lastRun(status),
@@ -86,7 +93,11 @@ const sections = (status) =>
 function mount(container) {
   const body = element("div", "h3-body");
   const stop = element("button", "h3-stop");
-  const panel = element("div", "h3-pool-panel", element("h2", "", "H3 Pool"), body, stop);
+  const heading = element("h3", "");
+  const toPool = element("button", "h3-to-pool");
+  const toStock = element("button", "h3-to-stock");
+  const workflow = element("section", "", heading, toPool, toStock);
+  const panel = element("div", "h3-pool-panel", element("h2", "", "H3 Pool"), workflow, body, stop);
   let shown = "";
 
   async function show(route, options) {
@@ -96,16 +107,22 @@ function mount(container) {
     } catch {
       status = { state: "unreachable", workers: [] };
     }
-    const latest = JSON.stringify([status, say("stop")]);
+    const warnings = warningsOfOpenWorkflow();
+    const latest = JSON.stringify([status, warnings, say("stop")]);
     const selecting = !getSelection().isCollapsed && body.contains(getSelection().anchorNode); // to copy an error
     if (latest === shown || selecting) return;
     shown = latest;
-    body.replaceChildren(...sections(status));
+    body.replaceChildren(...sections(status, warnings));
+    heading.textContent = say("workflow");
+    toPool.textContent = say("toPool");
+    toStock.textContent = say("toStock");
     stop.textContent = say("stop");
     stop.title = say("stopHelp");
-    stop.disabled = ["stopped", "unreachable"].includes(status.state);
+    stop.disabled = ["stopped", "unreachable"].includes(status.state) && status.outcome !== "running";
   }
 
+  toPool.onclick = () => switchLoaders({ back: false });
+  toStock.onclick = () => switchLoaders({ back: true });
   stop.onclick = () => show("stop", { method: "POST" });
   container.replaceChildren(panel);
   (async () => {

@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.checkpoint import as_path
-from ..errors import H3Error
+from ..errors import H3Error, as_path
 from ..workflows.switch import Entry, Switched, switch_loaders
 
 SUMMARY = "switch a saved ComfyUI workflow's H3 loaders to the pool's, or back"

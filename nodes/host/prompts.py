@@ -1,0 +1,51 @@
+"""What ComfyUI's queue knows of the prompts that use the pool: which one runs, and how the latest one ended."""
+
+from typing import Any, NamedTuple
+
+from server import PromptServer
+
+HISTORY_DEPTH = 50  # how many finished prompts are searched for one that used the pool
+ENDINGS = {"execution_success": "finished", "execution_interrupted": "cancelled", "execution_error": "failed"}
+
+_stopped_prompt: str | None = None  # the ID of the last one that the stop button ended
+
+
+class Prompt(NamedTuple):
+    """One queued run of a workflow."""
+
+    id: str
+    workflow_id: str | None  # of the workflow in the browser, if it came from one
+    uses_pool: bool
+
+
+def _prompt_of(queue_item: tuple[Any, ...]) -> Prompt:
+    _, prompt_id, graph, extra_data, *_ = queue_item
+    workflow = (extra_data.get("extra_pnginfo") or {}).get("workflow")
+    workflow_id = workflow.get("id") if isinstance(workflow, dict) else None
+    return Prompt(prompt_id, workflow_id, any(node["class_type"].startswith("H3Pool") for node in graph.values()))
+
+
+def running_prompt() -> Prompt | None:
+    """Return the prompt that ComfyUI is running, if it has any of H3 Pool's nodes."""
+    running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
+    return next((prompt for prompt in map(_prompt_of, running) if prompt.uses_pool), None)
+
+
+def cancel(prompt: Prompt) -> None:
+    """Cancel a prompt as ComfyUI's own button does, unless it has ended meanwhile."""
+    global _stopped_prompt
+    _stopped_prompt = prompt.id
+    PromptServer.instance.prompt_queue.interrupt_if_running(prompt.id)
+
+
+def latest_outcome() -> str | None:
+    """Return `running`, `finished`, `cancelled` or `failed` for the latest prompt that used the pool."""
+    if running_prompt():
+        return "running"
+    for entry in reversed(PromptServer.instance.prompt_queue.get_history(max_items=HISTORY_DEPTH).values()):
+        prompt = _prompt_of(entry["prompt"])
+        if prompt.uses_pool and entry["status"]:
+            outcome = next((ENDINGS[event] for event, _ in entry["status"]["messages"] if event in ENDINGS), None)
+            # A node whose workers are stopped under it ends with an error.
+            return "cancelled" if outcome == "failed" and prompt.id == _stopped_prompt else outcome
+    return None
