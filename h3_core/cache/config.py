@@ -73,10 +73,14 @@ class CacheConfig:
         if unused := " and ".join(name for name in given if name in others):
             if self.method == SPECTRUM:
                 raise H3Error(
-                    f"Spectrum does not use {unused}, which only Cache-DiT has. Leave that unset, or choose another "
-                    "preset. Spectrum's settings are warmup, window, window_growth and mask."
+                    f"Spectrum does not use {unused}, which only Cache-DiT has. Leave that at its default (-1 on "
+                    "the node), or choose another preset. Spectrum's settings are warmup, window, window_growth and "
+                    "mask."
                 )
-            raise H3Error(f"Only Spectrum uses {unused}. Leave that unset, or choose the preset spectrum.")
+            raise H3Error(
+                f"Only Spectrum uses {unused}. Leave that at its default (-1 on the node), or choose the preset "
+                "spectrum."
+            )
 
     @staticmethod
     def preset(name: str) -> CacheConfig:

@@ -31,7 +31,7 @@ def requested_pattern(
     if recipe.sparse and config.method != methods.VSA:
         raise H3Error(
             f"The sparse method is {config.method}, but {recipe.source} was trained with a sparse attention of its "
-            "own. Leave sparse unset to get that, or use the method vsa."
+            "own. Remove the sparse setting or node to get that, or use the method vsa."
         )
     if config.method == methods.RAINFUSION:
         _check_rainfusion(vendor)
@@ -40,8 +40,8 @@ def requested_pattern(
         notes.append(f"The sparse method {config.method} does not use {' or '.join(idle)}.")
     if recipe.sparse:
         notes.append(
-            f"ComfyUI's form of vsa replaces the sparse attention that {recipe.source} was trained with. Leave sparse "
-            "unset to get that."
+            f"ComfyUI's form of vsa replaces the sparse attention that {recipe.source} was trained with. Remove the "
+            "sparse setting or node to get that."
         )
     elif config.method == methods.VSA:
         notes.append(f"{recipe.source} was trained with dense attention, so vsa will cost more quality than sol.")

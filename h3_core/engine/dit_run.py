@@ -25,6 +25,16 @@ class Timestep:
     times: tuple[float, ...]  # of each kind of token
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What the ranks answered to one forward."""
+
+    velocity: Latents  # of the tokens; the next forward overwrites it
+    decision: Decision  # of the cache
+    seconds: float  # that the slowest rank computed
+    changed_files: tuple[str, ...]  # weights that were overwritten since the last forward
+
+
 class DiTRun:
     """A run on one generation of workers. Each slot holds a sequence of its own, such as a prompt or its negative."""
 
@@ -51,11 +61,7 @@ class DiTRun:
     def begin(self, slot: int, conditioning: Conditioning, shape: ClipShape) -> None:
         self.shards[slot] = self.workers.group.call(requests.BeginSequence(slot, conditioning, shape))
 
-    def predict(self, slot: int, x: Latents, at: Timestep, expected_seconds: float) -> tuple[Latents, Decision, float]:
-        """Return the tokens' velocities, the cache's decision, and the seconds that the slowest rank computed.
-
-        The next call overwrites the velocities.
-        """
+    def predict(self, slot: int, x: Latents, at: Timestep, expected_seconds: float) -> Outcome:
         group = self.workers.group
         by_rank = [
             requests.Predict(
@@ -68,7 +74,8 @@ class DiTRun:
             self._velocity = Latents(x.video.new_empty(x.video.shape), x.audio.new_empty(x.audio.shape))
         finite(torch.cat([reply.video for reply in replies], out=self._velocity.video), "transformer")
         finite(torch.cat([reply.audio for reply in replies], out=self._velocity.audio), "transformer")
-        return self._velocity, replies[0].decision, max(reply.seconds for reply in replies)
+        changed_files = tuple(file for reply in replies for file in reply.changed_files)
+        return Outcome(self._velocity, replies[0].decision, max(reply.seconds for reply in replies), changed_files)
 
     def end(self) -> None:
         """End the run without waiting: after a cancel, the workers may still be inside a step."""

@@ -64,7 +64,7 @@ class ExecutionConfig:
     parallel: search.ParallelConfig = field(default_factory=search.ParallelConfig)
     attention: str = "auto"
     dtype: str = "auto"
-    memory: tuple[int, ...] = ()  # bytes: for all ranks, for each, or unset
+    memory: tuple[int, ...] = ()  # bytes: for all ranks, for each, or for none
 
     def check_memory(self, devices: int) -> None:
         if len(self.memory) not in (0, 1, devices):
@@ -91,8 +91,8 @@ class ExecutionConfig:
         if self._needs_ring(devices, dit):
             raise H3Error(
                 f"{asker} needs sparse attention, which does not run under Ring: it chooses among all the keys, and "
-                "Ring shows a rank only some at a time. Leave the degrees unset, or give the devices "
-                "to ulysses and tensor."
+                "Ring shows a rank only some at a time. Leave the degrees at their defaults (0 on the node), or give "
+                "the devices to ulysses and tensor."
             )
 
     def _needs_ring(self, devices: int, dit: DiTConfig) -> bool:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from ..architecture import Part
 from ..attention.config import AttentionConfig
-from ..attention.pattern import DENSE, Pattern
+from ..attention.pattern import DENSE, Pattern, Segment
 from ..attention.sparse.config import SparseConfig
 from ..attention.sparse.vsa import VSA, FastVSA
 from ..attention.sparse.vsa_tiles import TILE_SHAPES
@@ -12,15 +14,18 @@ from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..errors import H3Error, finite_number, one_of, whole_number
+from ..inputs.control import Control, EncodedControl
 from ..model.conditioning import Conditioning
 from ..runtime.devices import Vendor
 from ..sampling import samplers
 from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for
 from ..sampling.noise import MAX_SEED
 from ..sampling.schedule import Schedule
+from ..weights.file_watch import files_of
 from ..weights.lora.adapter import Adapter
 from .attention_params import fast_pattern, requested_pattern
 from .execution import FAST, SPARSE, ExecutionConfig
+from .workload import RunSummary
 
 UNTRAINED = VSA(64, 0.9)  # for a model that was trained dense
 
@@ -41,7 +46,9 @@ class SamplingParams:
     sparse: SparseConfig | None = None
     loras: Iterable[Lora] | None = None
     cache: CacheConfig | None = None
+    controls: Iterable[Control | EncodedControl] | None = None
     denoise: float | None = None
+    warnings: Iterable[str] = ()  # the caller's own, such as how it fitted its inputs, for the report
     external_sampler: bool = False  # another program's `sampler` steps, on `sigmas` that need not fall
 
 
@@ -65,15 +72,34 @@ class ResolvedParams:
         cache = self.cache
         return cache if cache and cache.most_saved(self.schedule.steps, self.checkpoint.dit.blocks) else None
 
-    def warnings(self, conditioning: Conditioning) -> list[str]:
-        """Return the notices, and one more if the model was trained for another task than this conditioning's."""
+    @property
+    def files(self) -> set[Path]:
+        """The weights files that sampling reads."""
+        return files_of([self.checkpoint.components[Part.DIT]], self.loras)
+
+    def summary(self, segments: Sequence[Segment], sequences: int = 1) -> RunSummary:
+        """Describe the run to the planner. `segments` are those of the longest of its sequences."""
+        return RunSummary(segments, self.attention, self.loras, self.working_cache, sequences)
+
+    def with_warnings(self, *warnings: str) -> "ResolvedParams":
+        return replace(self, notices=tuple(dict.fromkeys((*self.notices, *warnings))))
+
+    def warnings(self, conditioning: Conditioning | None = None) -> list[str]:
+        """Return what may cost quality, as far as it is known before sampling.
+
+        Given the conditioning, it also says if the model was trained for another task.
+        """
         warnings = list(self.notices)
+        if conditioning is None:
+            return warnings
         variant = self.checkpoint.variant
         task = TEXT
         if conditioning.references:
             task = REFERENCES
         elif conditioning.keyframes:
             task = KEYFRAMES
+        if conditioning.references and all(reference.video is None for reference in conditioning.references):
+            warnings.append("H3 was not trained on sound as the only reference, so it may follow that sound loosely.")
         if self.recipe.task not in (None, task):
             warnings.append(f"{self.recipe.source} was distilled for {self.recipe.task}, and this run has {task}.")
         elif (task, variant) in ((KEYFRAMES, "ref2va"), (REFERENCES, "fl2va")):
@@ -93,13 +119,16 @@ def resolve_params(
     else:
         shifts = params.video_shift, params.audio_shift
         schedule = schedule_for(recipe, lora_recipes, params.steps, params.sigmas, *shifts, params.denoise)
-    notes = [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
+    notes = list(params.warnings)
+    notes += [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
     notes += [
         f"{lora.source} does not get its own steps, because {recipe.source} has a fixed schedule."
         for lora in lora_recipes
         if recipe.fixed and lora.base_sigmas and lora is not recipe
     ]
     sampler = _sampler(params, recipe)
+    if params.controls:
+        raise H3Error("ControlNets cannot be applied yet. Remove them.")
 
     cache = params.cache
     if not isinstance(cache, CacheConfig | None):
@@ -127,7 +156,7 @@ def resolve_params(
         loras=adapters,
         cache=cache,
         attention=AttentionConfig(execution.dense_backend, pattern),
-        notices=tuple(notes),
+        notices=tuple(dict.fromkeys(notes)),
     )
 
 
@@ -138,7 +167,7 @@ def _sampler(params: SamplingParams, recipe: DistillSpec) -> str:
     if sampler != "euler" and recipe.heads:
         raise H3Error(
             f"sampler is {sampler}, but the PDD heads of {recipe.source} are exact only under Euler. Use euler, or "
-            "leave sampler unset (auto on the node)."
+            "leave sampler at its default (auto on the node)."
         )
     return sampler
 
@@ -163,7 +192,10 @@ def _refuse_vsa_settings(params: SamplingParams, execution: ExecutionConfig) -> 
     if execution.attention == SPARSE:
         given.append(f"attention={SPARSE}")
     if given:
-        raise H3Error(f"Both sparse and {given[0]} set the sparse attention. Leave one of them unset.")
+        raise H3Error(
+            f"Both sparse and {given[0]} set the sparse attention. Remove the sparse setting or node, or "
+            f"leave {given[0].partition('=')[0]} at its default."
+        )
 
 
 def _vsa(params: SamplingParams, recipe: DistillSpec, by_name: bool, notes: list[str]) -> VSA | None:
@@ -172,13 +204,16 @@ def _vsa(params: SamplingParams, recipe: DistillSpec, by_name: bool, notes: list
     if sparsity is not None and not 0 <= finite_number("vsa_sparsity", sparsity) < 1:
         raise H3Error(f"vsa_sparsity is {sparsity}. Give a number from 0 to below 1.")
     if keep is not None and recipe.ref_keep_rate is None:
-        raise H3Error(f"vsa_ref_keep_rate is for FastH3's PDD checkpoint, and {recipe.source} is not it. Unset it.")
+        raise H3Error(
+            f"vsa_ref_keep_rate is for FastH3's PDD checkpoint, and {recipe.source} is not it. Leave it at its "
+            "default (-1 on the node)."
+        )
     if keep is not None and not 0 < finite_number("vsa_ref_keep_rate", keep) < 1:
         raise H3Error(f"vsa_ref_keep_rate is {keep}. Give a number between 0 and 1.")
     if tile is not None and whole_number("vsa_tile_size", tile, 64, 256) not in TILE_SHAPES:
         raise H3Error(f"vsa_tile_size is {tile}. Choose 64, 128 or 256.")
     if recipe.tile and tile not in (None, recipe.tile):
-        raise H3Error(f"vsa_tile_size is {tile}, but {recipe.source} was trained with {recipe.tile}. Leave it unset.")
+        raise H3Error(f"vsa_tile_size is {tile}, but {recipe.source} was trained with {recipe.tile}. Use that.")
     if not recipe.sparse:
         if sparsity is None and tile is None and not by_name:
             return None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,31 +24,17 @@ from ..planner.search import ParallelConfig
 from ..pool.pool import Pool, RestartHistory, Workers
 from ..rpc.run_config import RunConfig
 from ..sampling.noise import with_noised_conditions
+from ..weights.file_watch import FileWatch
 from .dit_run import DiTRun, Timestep
 from .execution import ExecutionConfig
 from .params import ResolvedParams
 from .report import run_report
+from .sequences import SLOTS, PackedSequence, SequenceSlots
 from .workload import ModelSummary, RunSummary
 
 log = logging.getLogger("h3_pool")
 
-SLOTS = 8  # sequences that stay planned on the workers at once
 PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is computed step by step
-
-
-@dataclass
-class _Sequence:
-    """One packed sequence of the run: a prompt, its negative, or one clip of a batch."""
-
-    conditioning: Conditioning
-    shape: ClipShape
-    batch_item: int
-    slot: int
-    step: int = -1  # the last one predicted
-
-    @property
-    def tokens(self) -> int:
-        return self.conditioning.tokens(self.shape)
 
 
 class Session:
@@ -55,11 +42,16 @@ class Session:
 
     def __init__(self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams) -> None:
         self.sampling = sampling
+        self.decisions: dict[int, Decision] = {}  # the cache's, by step, in the first call: the positive prompt's
+        self.last_decision = Decision(False)  # in the latest call
         self._pool = pool
         self._execution = execution
-        self._sequences: list[_Sequence] = []  # the latest used is last
+        self._sequences = SequenceSlots()
+        self._warnings: list[str] = []
+        self._files = FileWatch(sampling.files)
         self._run: DiTRun | None = None
-        self._decisions: list[Decision] = []  # of the first sequence, which under guidance is the positive prompt
+        self._planned_for: RunSummary | None = None  # what the workers have left room for
+        self._most_tokens = 0
         self._forward_seconds: list[float] = []
         self._restarts = 0
         self._restart_history = RestartHistory()
@@ -84,10 +76,23 @@ class Session:
     def forwards(self) -> int:
         return len(self._forward_seconds)
 
-    def predict(self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: int = 0) -> Latents:
+    @property
+    def warnings(self) -> list[str]:
+        """Everything so far that may cost quality, or that departs from the settings."""
+        return list(self._warnings)
+
+    def warn(self, *warnings: str) -> None:
+        """Log each warning that is new to this run, and add it to the report."""
+        for warning in warnings:
+            if warning not in self._warnings:
+                self._warnings.append(warning)
+                log.warning("%s", warning)
+
+    def predict(self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: Hashable = 0) -> Latents:
         """Return the velocities, `clean − noise`, at any sigma. A cache and PDD heads allow only the next planned one.
 
-        `batch_item` tells apart the clips of a batch, which share their conditioning.
+        `batch_item` tells apart the calls of one step that may share their conditioning, such as the clips of a batch
+        or context windows. Each has a cache of its own.
         """
         shape = ClipShape.of(x)
         velocity = self.predict_tokens(conditioning, shape, latents_to_tokens(x), sigma, batch_item=batch_item)
@@ -100,39 +105,54 @@ class Session:
         x: Latents,
         video_sigma: float,
         audio_sigma: float | None = None,
-        batch_item: int = 0,
+        batch_item: Hashable = 0,
+        replay: bool = False,
     ) -> Latents:
-        """Do the same for latents in the form of the DiT's tokens. The next call overwrites the result."""
+        """Do the same for latents in the form of the DiT's tokens. The next call overwrites the result.
+
+        A `replay` repeats an earlier process's step only to refill the cache, and is no step of this run.
+        """
         schedule = self.sampling.schedule
-        sequence = self._sequence(conditioning, shape, batch_item)
         step = schedule.step_at(video_sigma)
-        self._check_order(sequence, step)
+        is_planned = step is not None
         if step is None:  # a second-order sampler is between two steps
             step = max(0, sum(sigma > video_sigma for sigma in schedule.sigmas[:-1]) - 1)
         else:
             video_sigma = schedule.sigmas[step]  # to the last bit, so that its modulation is found in the table
             self._pool.activity.advance(step)
+        sequence = self._sequence(conditioning, shape, batch_item, step)
+        self._check_order(replay or (is_planned and sequence.last_steps.get(batch_item) in (None, step - 1)))
         times = conditioning.timesteps(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
         attempt = partial(self._predict, sequence, x, Timestep(step, video_sigma, times))
-        velocity, decision = self._pool.run_with_restarts(attempt, self._restart_history)
-        if sequence.slot == 0:
-            self._decisions.append(decision)
-        sequence.step = step
+        try:
+            velocity, self.last_decision = self._pool.run_with_restarts(attempt, self._restart_history)
+        finally:  # a changed file may also be why the step failed
+            self._warn_of_changes(self._files.newly_changed(), step)
+        if not replay:
+            self.decisions.setdefault(step, self.last_decision)
+            sequence.last_steps[batch_item] = step
         return velocity
 
     def report(self) -> dict[str, Any]:
         assert self._run is not None
         sample_seconds = time.perf_counter() - self._started - self._load_seconds
-        return run_report(self.sampling, self._run, self._decisions) | {
+        return run_report(self.sampling, self._run, list(self.decisions.values())) | {
             "forwards": self.forwards,
-            "tokens": max(sequence.tokens for sequence in self._sequences),
+            "tokens": self._most_tokens,
+            "warnings": self.warnings,
             "restarts": self._restarts,
             "seconds": {"load": self._load_seconds, "sample": sample_seconds},
             "forward_seconds": list(self._forward_seconds),
         }
 
-    def _check_order(self, sequence: _Sequence, step: int | None) -> None:
-        in_order = step is not None and (sequence.step < 0 or step == sequence.step + 1)
+    def _warn_of_changes(self, files: tuple[str, ...], step: int) -> None:
+        for file in files:
+            self.warn(
+                f"{file} was overwritten during this run, by step {step + 1}. From there on the clip may mix its old "
+                "weights with its new ones. Run it again, with a copy of the file if another program is writing to it."
+            )
+
+    def _check_order(self, in_order: bool) -> None:
         has_pdd_heads = self.sampling.recipe.heads is not None
         if not in_order and (has_pdd_heads or self.sampling.working_cache):
             raise H3Error(
@@ -140,44 +160,61 @@ class Session:
                 "and this sampler calls it more often or between steps. Use euler."
             )
 
-    def _sequence(self, conditioning: Conditioning, shape: ClipShape, batch_item: int) -> _Sequence:
-        """Return the sequence for this call. A new one takes a free slot, or that of the least recently used."""
-        known = self._sequences
-        for index, sequence in enumerate(known):
-            same_clip = sequence.shape == shape and sequence.batch_item == batch_item
-            if same_clip and _same(sequence.conditioning, conditioning):
-                known.append(known.pop(index))
-                return sequence
+    def _sequence(
+        self, conditioning: Conditioning, shape: ClipShape, batch_item: Hashable, step: int
+    ) -> PackedSequence:
+        """Return the sequence for this call. Without a cache, the items of a batch share one."""
+        has_cache = self.sampling.working_cache is not None
+        cache_owner = batch_item if has_cache else None
+        if sequence := self._sequences.find(conditioning, shape, cache_owner):
+            return sequence
         conditioning.check(self.sampling.checkpoint.dit, shape)
-        slot = len(known) if len(known) < SLOTS else known.pop(0).slot
+        self.warn(*self.sampling.warnings(conditioning))
+        sequence = self._sequences.add(conditioning, shape, cache_owner, step)
+        self._most_tokens = max(self._most_tokens, sequence.tokens)
         if self._run is not None:
-            self._run.shards.pop(slot, None)
-        known.append(_Sequence(conditioning, shape, batch_item, slot))
-        return known[-1]
+            self._run.shards.pop(sequence.slot, None)
+        if has_cache and self._sequences.overflowed:
+            self.warn(
+                f"Each step has more than {SLOTS} prompts, clips or windows. The cache serves {SLOTS - 1} of them, and "
+                "the others are computed at every step."
+            )
+        return sequence
 
-    def _predict(self, sequence: _Sequence, x: Latents, at: Timestep, workers: Workers) -> tuple[Latents, Decision]:
+    def _predict(
+        self, sequence: PackedSequence, x: Latents, at: Timestep, workers: Workers
+    ) -> tuple[Latents, Decision]:
         run = self._run
         if run is None or run.workers is not workers or sequence.slot not in run.shards:
             started = time.perf_counter()
             with self._pool.activity.stage("load"):
                 run = self._begin(sequence, workers)
             self._load_seconds += time.perf_counter() - started
-        velocity, decision, seconds = run.predict(sequence.slot, x, at, self._expected_step_seconds)
-        self._expected_step_seconds = max(self._expected_step_seconds, seconds)
-        self._forward_seconds.append(seconds)
-        return velocity, decision
+        outcome = run.predict(sequence.slot, x, at, self._expected_step_seconds)
+        self._expected_step_seconds = max(self._expected_step_seconds, outcome.seconds)
+        self._forward_seconds.append(outcome.seconds)
+        self._warn_of_changes(outcome.changed_files, at.step)
+        return outcome.velocity, outcome.decision
 
-    def _begin(self, sequence: _Sequence, workers: Workers) -> DiTRun:
-        """Plan the run, load the DiT if these workers lack it, and set the sequence up on them."""
-        sampling = self.sampling
-        longest = max(self._sequences, key=lambda known: known.tokens)
-        segments = longest.conditioning.segments(longest.shape)
-        summary = RunSummary(segments, sampling.attention, sampling.loras, sampling.working_cache, len(self._sequences))
-        kernels, plan = self._execution.plan(workers, ModelSummary.of(sampling.checkpoint), summary)
+    def _begin(self, sequence: PackedSequence, workers: Workers) -> DiTRun:
+        """Set the sequence up on these workers, after loading the DiT or leaving more room if that is needed."""
+        longest = self._sequences.longest
+        summary = self.sampling.summary(longest.conditioning.segments(longest.shape), len(self._sequences))
+        run = self._run
+        if run is None or run.workers is not workers or summary != self._planned_for:
+            run = self._load(summary, sequence, workers)
+            self._planned_for = summary
+        run.begin(sequence.slot, with_noised_conditions(sequence.conditioning, self.sampling.seed), sequence.shape)
+        return run
+
+    def _load(self, summary: RunSummary, sequence: PackedSequence, workers: Workers) -> DiTRun:
+        """Plan the run, and have the workers keep as many blocks as its activations leave room for."""
+        kernels, plan = self._execution.plan(workers, ModelSummary.of(self.sampling.checkpoint), summary)
         self._expected_step_seconds = max(self._expected_step_seconds, plan.seconds)
+        self.warn(*kernels.notices)
         if self._run is None:
             self._run = DiTRun(workers, self._run_config(plan.layout, workers), kernels)
-            self._announce(self._run, longest, plan)
+            self._announce(self._run, sequence, plan)
             # Another layout would round differently, and could not share the blocks that are loaded.
             self._execution = replace(self._execution, parallel=ParallelConfig(**vars(plan.layout)))
         elif self._run.workers is not workers:
@@ -192,7 +229,6 @@ class Session:
             run.load(self._planned_times(sequence.conditioning), self._pdd_mix(), activation_bytes)
         if streamed := max(rank.streamed_blocks for rank in run.loaded):
             log.info("%d blocks stream from host memory.", streamed)
-        run.begin(sequence.slot, with_noised_conditions(sequence.conditioning, sampling.seed), sequence.shape)
         return run
 
     def _run_config(self, layout: Layout, workers: Workers) -> RunConfig:
@@ -206,10 +242,9 @@ class Session:
             cache=self.sampling.working_cache,
         )
 
-    def _announce(self, run: DiTRun, sequence: _Sequence, plan: Estimate) -> None:
+    def _announce(self, run: DiTRun, sequence: PackedSequence, plan: Estimate) -> None:
         schedule, layout = self.sampling.schedule, plan.layout
-        for warning in (*self.sampling.warnings(sequence.conditioning), *run.kernels.notices, *plan.warnings):
-            log.warning("%s", warning)
+        self.warn(*plan.warnings)
         if run.kernels.could_be_faster:
             _suggest_fast_attention()
         details = sequence.shape, sequence.tokens, layout, run.kernels.label, run.config.dtype
@@ -244,16 +279,3 @@ def _suggest_fast_attention() -> None:
         "This run uses exact attention. These devices have a faster kernel that costs some fidelity: choose "
         "attention=fast, or --fast on the command line."
     )
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Compare by value, because ComfyUI's samplers copy the conditioning for every call."""
-    if one is other or type(one) is not type(other):
-        return one is other
-    if isinstance(one, Tensor):
-        return bool(one.equal(other))
-    if is_dataclass(one):
-        return _same(tuple(vars(one).values()), tuple(vars(other).values()))
-    if isinstance(one, tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return bool(one == other)

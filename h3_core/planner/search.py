@@ -54,7 +54,7 @@ class ParallelConfig:
         if config.ring not in (None, 1):
             raise H3Error(
                 f"head_chunks is {head_chunks} and ring is {ring}, but their transfers can deadlock together. Leave "
-                "one of them unset."
+                "one of them at its default (0 on the node)."
             )
         return replace(config, ring=1)
 
@@ -97,7 +97,7 @@ def layouts(devices: int, heads: int, parallel: ParallelConfig, ring_allowed: bo
         given = ", ".join(f"{name}={value}" for name, value in fixed.items() if value)
         raise H3Error(
             f"{given} does not fit {devices} device(s): tensor x ulysses x ring must equal the device count. "
-            "Change the degrees or the devices, or leave the degrees unset."
+            "Change the degrees or the devices, or leave the degrees at their defaults (0 on the node)."
         )
     candidates = [layout for layout in candidates if layout.tensor * layout.ulysses <= heads]
     if not candidates:

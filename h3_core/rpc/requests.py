@@ -176,6 +176,7 @@ class Prediction:
     audio: Tensor
     decision: Decision  # of the step cache
     seconds: float  # that the DiT took
+    changed_files: tuple[str, ...] = ()  # the worker's copies of weights that were overwritten since the last step
 
 
 @dataclass(frozen=True)

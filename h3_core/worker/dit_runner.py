@@ -22,6 +22,7 @@ from ..parallel.tensor_parallel import TPShard
 from ..rpc import requests
 from ..rpc.run_config import RunConfig
 from ..runtime.devices import Device
+from ..weights.file_watch import FileWatch, files_of
 from ..weights.loader import Weights
 from ..weights.lora.sharding import Patches
 from . import rates
@@ -44,6 +45,7 @@ class _Run:
     adaln: AdaLNTable
     dense: Attend
     ops: ops_registry.ChosenOps
+    files: FileWatch
     sequences: dict[int, _Sequence] = field(default_factory=dict)  # by slot
 
     def describe(self) -> requests.LoadedDiT:
@@ -93,7 +95,9 @@ class DiTRunner:
         config, models, device = request.config, self._models, self._device
         entry = models[config.model]
         dit_config, weights = entry.read(config.dtype)
-        weights = replace(weights, patches=Patches([models.adapter(lora, dit_config) for lora in config.loras]))
+        loras = [models.adapter(lora, dit_config) for lora in config.loras]
+        weights = replace(weights, patches=Patches(loras))
+        files = FileWatch(files_of([entry.component], loras))
         _, dense = attention_registry.choose(
             config.attention.kernel,
             device,
@@ -113,7 +117,8 @@ class DiTRunner:
         models.retry_on_oom(lambda: adaln.plan(request.times), blocks)
 
         ops = models.retry_on_oom(lambda: ops_registry.choose(device, config.dtype, dit_config), blocks)
-        self._loaded = _Run(config, DiT(dit_config, weights, blocks, request.pdd_mix), weights, adaln, dense, ops)
+        dit = DiT(dit_config, weights, blocks, request.pdd_mix)
+        self._loaded = _Run(config, dit, weights, adaln, dense, ops, files)
         return self._loaded.describe()
 
     def reserve(self, request: requests.ReserveMemory) -> requests.LoadedDiT:
@@ -162,7 +167,8 @@ class DiTRunner:
 
         if run.config.layout.place(self._groups.rank).tensor:  # the first of its tensor group returns the same tokens
             video, audio = video[:0], audio[:0]
-        return requests.Prediction(video.cpu(), audio.cpu(), cache.decision if cache else Decision(False), seconds)
+        decision = cache.decision if cache else Decision(False)
+        return requests.Prediction(video.cpu(), audio.cpu(), decision, seconds, run.files.newly_changed())
 
     def end(self, request: requests.EndRun) -> None:
         self.drop_run()

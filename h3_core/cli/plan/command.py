@@ -52,7 +52,7 @@ class _Request:
 
     def resolve(self, devices: int, vendor: Vendor) -> tuple[ResolvedParams, RunSummary]:
         params = resolve_params(self.params, self.model.checkpoint, self.execution, devices, vendor)
-        return params, RunSummary(self.segments, params.attention, params.loras, params.working_cache)
+        return params, params.summary(self.segments)
 
 
 @dataclass(frozen=True)
