@@ -17,7 +17,7 @@ from ..cache.decision import Decision
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
 from ..model.conditioning import Conditioning
-from ..model.packing import latents_to_tokens, tokens_to_latents
+from ..model.packing import latents_to_tokens, tokens_to_latents, with_fresh_padding
 from ..parallel.layout import Layout
 from ..planner.cost_model import Estimate
 from ..planner.search import ParallelConfig
@@ -123,7 +123,7 @@ class Session:
         sequence = self._sequence(conditioning, shape, batch_item, step)
         self._check_order(replay or (is_planned and sequence.last_steps.get(batch_item) in (None, step - 1)))
         times = conditioning.timesteps(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
-        attempt = partial(self._predict, sequence, x, Timestep(step, video_sigma, times))
+        attempt = partial(self._predict, sequence, with_fresh_padding(x, shape), Timestep(step, video_sigma, times))
         try:
             velocity, self.last_decision = self._pool.run_with_restarts(attempt, self._restart_history)
         finally:  # a changed file may also be why the step failed

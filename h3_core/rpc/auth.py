@@ -16,7 +16,7 @@ from .channel import Channel
 LISTEN_VARIABLE = "H3_POOL_LISTEN"
 SECRET_VARIABLE = "H3_POOL_SECRET"
 MIN_SECRET = 16  # characters
-GREETING = b"h3-pool2"  # the digit is the protocol's version
+GREETING = b"h3-pool3"  # the digit is the protocol's version
 HANDSHAKE_SECONDS = 10.0
 NONCE_BYTES = 32
 PROOF_BYTES = 32  # an HMAC-SHA256

@@ -18,6 +18,7 @@ from ..attention.config import AttentionConfig
 from ..cache.decision import Decision
 from ..geometry import ClipShape
 from ..model.conditioning import Conditioning
+from ..model.text_encoder.tokenizer import Prompt
 from ..parallel.mesh import Groups, Membership
 from ..runtime.devices import DeviceFacts
 from ..weights.component import Address
@@ -210,7 +211,7 @@ class EncodeText(Request[tuple[Tensor, Tensor]]):
     model: Address
     tokenizer: str
     dtype: torch.dtype
-    prompt: str
+    prompt: Prompt
     shown: tuple[Tensor | None, ...]  # the images and videos that precede the prompt, and None for a sound
 
 
@@ -222,7 +223,7 @@ class EncodeVideo(Request[Tensor | None]):
     state = "encoding"
     model: Address
     dtype: torch.dtype
-    pixels: Tensor  # uint8 [3, T, H, W]
+    pixels: Tensor  # [3, T, H, W], uint8 or floating-point in 0..1
     turn: int  # the chunk's place in the clip
 
 
@@ -235,7 +236,7 @@ class DecodeVideo(Request[Tensor | None]):
     model: Address
     dtype: torch.dtype
     int8_attention: bool  # where the device has it
-    latents: Tensor  # [24, 7, h, w]
+    latents: Tensor  # [24, 7, h, w], or [24, 1, h, w] for a still
     turn: int  # the window's place in the clip
 
 
