@@ -119,7 +119,7 @@ def resolve_params(
     else:
         shifts = params.video_shift, params.audio_shift
         schedule = schedule_for(recipe, lora_recipes, params.steps, params.sigmas, *shifts, params.denoise)
-    notes = list(params.warnings)
+    notes = [*checkpoint.notices, *params.warnings]
     notes += [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
     notes += [
         f"{lora.source} does not get its own steps, because {recipe.source} has a fixed schedule."
