@@ -1,13 +1,52 @@
-"""MiniMax-H3 on a pool of GPUs or NPUs. This package knows nothing of ComfyUI."""
+"""MiniMax-H3 on a pool of GPUs or NPUs. This package knows nothing of ComfyUI.
 
-from .attention.sparse.config import SparseConfig
-from .cache.config import CacheConfig
-from .checkpoint.loras import Lora
-from .clip import Clip
-from .errors import H3Error
-from .geometry import Latents
-from .inputs.conditions import Keyframe
-from .inputs.references import Reference
-from .pipeline import H3
+Its names are imported on first use. Importing torch takes seconds, and the command line must be ready for Ctrl-C first.
+"""
 
-__all__ = ["H3", "CacheConfig", "Clip", "H3Error", "Keyframe", "Latents", "Lora", "Reference", "SparseConfig"]
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .attention.sparse.config import SparseConfig
+    from .cache.config import CacheConfig
+    from .checkpoint.loras import Lora
+    from .clip import Clip
+    from .errors import H3Error
+    from .inputs.conditions import Keyframe
+    from .inputs.references import Reference
+    from .latents import Latents
+    from .pipeline import H3
+
+_MODULES = {
+    "CacheConfig": "cache.config",
+    "Clip": "clip",
+    "H3": "pipeline",
+    "H3Error": "errors",
+    "Keyframe": "inputs.conditions",
+    "Latents": "latents",
+    "Lora": "checkpoint.loras",
+    "Reference": "inputs.references",
+    "SparseConfig": "attention.sparse.config",
+}
+
+__all__ = [
+    "H3",
+    "CacheConfig",
+    "Clip",
+    "H3Error",
+    "Keyframe",
+    "Latents",
+    "Lora",
+    "Reference",
+    "SparseConfig",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

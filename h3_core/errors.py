@@ -29,6 +29,10 @@ class WorkersLostError(H3Error):
     """A worker died, froze or failed, and the pool has stopped. New workers may well succeed."""
 
 
+class WorkerDiedError(WorkersLostError):
+    """A worker's process ended or froze, as opposed to reporting an error."""
+
+
 class WorkerBugError(H3Error):
     """A worker hit an error in H3 Pool's own code, and the pool has stopped. New workers would only repeat it."""
 
@@ -90,7 +94,9 @@ def as_path(name: str, value: object) -> Path:
     # Symbolic links are not resolved: Hugging Face's cache links each file to a blob whose name says nothing.
     path = Path(os.path.abspath(os.path.expanduser(value)))
     try:
-        path.exists()  # this raises for a name that is too long, or a folder that may not be entered
-    except OSError as error:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass  # whoever needs the file knows the remedy
+    except OSError as error:  # the name is too long, or its folder may not be entered
         raise H3Error(f"{name} is {path!s:.200}, which cannot be used: {error.strerror}. Give another path.") from None
     return path

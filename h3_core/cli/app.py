@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import H3Error, as_path
-from . import convert, doctor, download, flags, generate, plan, tune, worker
-
-INTERRUPTED = 130  # the shell's exit code for Ctrl-C
+from . import INTERRUPTED, convert, doctor, download, flags, generate, plan, tune, worker
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,21 @@
 
 import logging
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkersLostError, one_of
-from ..parallel.mesh import TRANSPORTS, Membership
-from ..planner.hardware import Card, Hardware
+from ..errors import H3Error, OutOfMemoryError, WorkerDiedError, WorkersLostError, one_of
+from ..parallel.mesh import TRANSPORTS
 from ..rpc import requests
 from ..rpc.auth import Rendezvous
-from ..runtime.devices import REMOTE, DeviceFacts, Vendor, library_of, resolve_devices, vendor_of
+from ..runtime.devices import REMOTE, library_of, resolve_devices
+from .joining import Workers, introduce, join, transport_for
 from .progress import Activity
 from .scratch import Scratch
 from .startup import start_workers
@@ -26,63 +24,22 @@ from .worker_group import WorkerGroup
 
 log = logging.getLogger("h3_pool")
 
-# Time limits.
-DEVICE_SECONDS = 300.0  # for a driver to start
-TRANSPORT_SECONDS = 90.0  # for a transport to start and pass its probe
 DRAIN_SECONDS = 120.0  # for an abandoned request to finish; after that, restarting is likely to be quicker
 UNLOAD_SECONDS = 10.0  # short, because something is waiting for the memory, and killing the workers frees it too
 
-RESTARTS = 2  # the most in one run
+STARTED = "started"  # an empty file in the scratch folder, which goes if the workers' files there do
+RESTARTS = 2  # the most without progress between them
 
 T = TypeVar("T")
 
 
 @dataclass
 class RestartHistory:
-    """The errors through which one run has lost its workers so far."""
+    """How one run has lost its workers so far."""
 
-    errors: list[type[WorkersLostError]] = field(default_factory=list)
-
-    @property
-    def shortages(self) -> int:
-        """How many of them were for lack of memory."""
-        return self.errors.count(OutOfMemoryError)
-
-
-@dataclass(frozen=True)
-class Workers:
-    """The running workers of a pool, with what was learnt about them as they started."""
-
-    group: WorkerGroup
-    facts: tuple[DeviceFacts, ...]  # by rank
-    machines: tuple[int, ...]  # the number of each rank's machine
-    transport: str
-    link: float  # bytes a second between ranks on one machine
-    network: float  # bytes a second between all the ranks
-    # The attention kernel that each rank chose, for each kind of run. It is kept across restarts.
-    kernels: dict[object, Sequence[str | None]]
-
-    def hardware(self) -> Hardware:
-        """Describe the devices for the planner.
-
-        Memory is measured anew each time, because other programs, ComfyUI among them, take it and give it back.
-        """
-        states = self.group.call(requests.MeasureMemory(), DEVICE_SECONDS)
-        places = [(machine, facts.device) for machine, facts in zip(self.machines, self.facts, strict=True)]
-        cards = []
-        for rank, (facts, state) in enumerate(zip(self.facts, states, strict=True)):
-            free = None
-            if state.device is not None:  # ranks that share a device divide what is free and what they hold
-                sharing = [other.device for other, place in zip(states, places, strict=True) if place == places[rank]]
-                free = (state.device[0] + sum(memory[1] for memory in sharing if memory)) // len(sharing)
-            machine, ram = self.machines[rank], state.host_available
-            card = Card(facts.model, free, facts.tflops, machine, facts.upload, ram, int8=facts.int8)
-            cards.append(replace(card, int8_tops=facts.int8_tops, memory_rate=facts.memory_rate))
-        return Hardware(tuple(cards), self.link, self.network, overlaps=not self.on_cpu)
-
-    @property
-    def on_cpu(self) -> bool:
-        return vendor_of(self.facts[0].device) is Vendor.CPU
+    in_a_row: int = 0  # restarts since the run last made progress
+    shortages: int = 0  # restarts, of all so far, that were for lack of memory
+    done: int = 0  # the steps or frames that were finished at the last restart
 
 
 class _Resources:
@@ -95,6 +52,18 @@ class _Resources:
         self.stopped = False  # `Pool.stop` was called since the current use of the pool began
         self._owner_pid = os.getpid()
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the pool's owner, with which it shares the workers' connections."""
+        return os.getpid() != self._owner_pid
+
+    def check_owner(self) -> None:
+        if self.inherited:
+            raise H3Error(
+                "This H3 belongs to the process that this one was forked from. Use it there, or call H3.load in this "
+                "process."
+            )
+
     def poll(self, user_poll: Callable[[], None]) -> None:
         """Raise if the pool was closed or stopped, or if `user_poll` raises to cancel."""
         if self.released:  # perhaps by another thread, while this one starts workers
@@ -104,12 +73,12 @@ class _Resources:
         user_poll()
 
     def release(self) -> None:
-        if os.getpid() != self._owner_pid:  # a forked child is exiting, and these are its parent's
-            return
         self.released = True
         self.clear()
 
     def clear(self) -> None:
+        if self.inherited:
+            return
         group, self.group = self.group, None
         scratch, self.scratch = self.scratch, None
         if group is not None:
@@ -148,14 +117,17 @@ class Pool:
         self.turn = threading.RLock()  # held by the thread that is using the pool
         self.activity = Activity()
         self.restarts = 0  # how often the pool has replaced lost workers, in any stage of any job
+        self.nested_stages = 0  # how many stages have run inside a sampling run, each of which may displace its weights
+        self._sampling = False
         self._resources = _Resources()
         weakref.finalize(self, self._resources.release)
 
     @property
     def scratch(self) -> Path:
         """A private temporary folder. It is removed with the pool, even if this process is killed."""
+        self._resources.check_owner()
         scratch = self._resources.scratch = self._resources.scratch or Scratch()
-        scratch.path.mkdir(mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have removed it
+        scratch.restore()
         return scratch.path
 
     def __enter__(self) -> "Pool":
@@ -192,7 +164,9 @@ class Pool:
 
     def unload(self) -> None:
         """Free the weights and keep the workers. The next use loads them again. A pending cancel does not stop this."""
+        self._resources.check_owner()
         with self.turn:
+            self._refuse_inside_sampling("unload its weights")
             if (group := self._resources.group) is not None and group.running:
                 try:
                     group.wait(group.submit(requests.Unload()), UNLOAD_SECONDS, cancellable=False)
@@ -205,6 +179,7 @@ class Pool:
 
         `patience` multiplies the timeouts of any workers that this starts.
         """
+        self._resources.check_owner()
         with self.turn:
             self._forget_earlier_stop()
             if (workers := self.workers) is not None:
@@ -222,11 +197,38 @@ class Pool:
 
     @contextmanager
     def stage(self, name: str, total: int = 0) -> Iterator[None]:
-        """Reserve the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests."""
+        """Reserve the pool for one stage of a job. `stop` ends the stage, even if it comes between two requests.
+
+        A sampling run's callback may encode and decode, but the workers hold only one sampling run at a time.
+        """
+        self._resources.check_owner()
         with self.turn:
             self._forget_earlier_stop()
-            with self.activity.stage(name, total):
-                yield
+            if self.activity.progress is None:
+                self._replace_workers_without_folder()
+            was_sampling = self._sampling
+            if name in ("start", "sample"):
+                self._refuse_inside_sampling("make another clip")
+            if was_sampling:
+                self.nested_stages += 1
+            self._sampling = was_sampling or name == "sample"
+            try:
+                with self.activity.stage(name, total):
+                    yield
+            finally:
+                self._sampling = was_sampling
+
+    def _refuse_inside_sampling(self, action: str) -> None:
+        """Raise if the thread that holds the turn is in a sampling run, and so is calling from its callback."""
+        if self._sampling:
+            raise H3Error(f"The pool cannot {action} from inside on_step. Do that after the run has returned.")
+
+    def _replace_workers_without_folder(self) -> None:
+        """Stop workers that may still need a removed folder: more than two meet there to form a new layout's groups."""
+        workers = self.workers
+        if workers is not None and not (self.scratch / STARTED).exists() and len(self.devices) > 2:
+            log.warning("Starting new workers, because the pool's temporary folder was removed.")
+            workers.group.stop()
 
     def _forget_earlier_stop(self) -> None:
         """Let a new use begin after a `stop`. Inside a stage the stop stays in force, so that it ends the stage."""
@@ -236,40 +238,58 @@ class Pool:
     def run_with_restarts(self, work: Callable[[Workers], T], restarts: RestartHistory | None = None) -> T:
         """Call `work`, and call it again on new workers if it loses them. The timeouts double at each restart.
 
-        Calls that pass the same `restarts` share one limit on the number of restarts.
+        Calls that pass the same `restarts` share one limit on the number of restarts. Progress resets it.
         """
-        errors = (restarts or RestartHistory()).errors
+        history = restarts or RestartHistory()
         while True:
             try:
-                with self.use(patience=2 ** len(errors)) as workers:
-                    return work(workers)
+                with self.use(patience=2**history.in_a_row) as workers:
+                    result = work(workers)
             except WorkersLostError as error:
-                self.activity.problem = str(error)
-                if len(errors) == RESTARTS:
-                    raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
-                errors.append(type(error))
-                self.restarts += 1
-                log.warning("Resuming on new workers (restart %d of %d). %s", len(errors), RESTARTS, error)
+                self._count_restart(history, error)
+            else:
+                history.in_a_row = 0
+                return result
 
-    def _start(self, patience: int) -> Workers:
+    def _count_restart(self, history: RestartHistory, error: WorkersLostError) -> None:
+        """Record the loss of the workers, or raise if new ones have been tried often enough."""
+        self.activity.problem = str(error)
+        if (progress := self.activity.progress) is not None and progress.done > history.done:
+            history.done = progress.done
+            history.in_a_row = 0
+        if history.in_a_row == RESTARTS:
+            raise type(error)(f"After {RESTARTS} restarts of the pool: {error}") from None
+        history.in_a_row += 1
+        history.shortages += isinstance(error, OutOfMemoryError)
+        self.restarts += 1
+        log.warning("Resuming on new workers (restart %d of %d). %s", history.in_a_row, RESTARTS, error)
+
+    def _start(self, patience: int, died_joining: bool = False) -> Workers:
+        """Start and join the workers. `died_joining` says that one of the last set died while they joined."""
         resources = self._resources
         wanted = self._transport
         poll = partial(resources.poll, self._poll)  # a method of ours would let the group keep the pool alive
         poll()
-        members = start_workers(self.devices, self._rendezvous, self.scratch, poll)
+        with suppress(OSError):  # a full disk only costs the next job a restart
+            (self.scratch / STARTED).touch()
+        members = start_workers(self.devices, self._rendezvous, self.scratch, poll, patience)
         group = resources.group = WorkerGroup(members, poll, patience)
         try:
-            facts, machines = _introduce(group)
+            facts, machines = introduce(group)
             transport = transport_for(wanted, facts, machines)
             try:
-                link, network = _join(group, machines, transport)
+                link, network = join(group, machines, transport)
             except H3Error as error:
                 if wanted != "auto" or transport == "host" or resources.released or resources.stopped:
                     raise
+                group.stop()  # a library that failed or hung leaves its processes unusable
+                if isinstance(error, WorkerDiedError) and not died_joining:  # one death does not prove it faulty
+                    self.restarts += 1
+                    log.warning("Starting the workers again. %s", error)
+                    return self._start(patience, died_joining=True)
                 log.warning(
                     "%s did not start, so the pool falls back to the host-staged transport. %s", transport, error
                 )
-                group.stop()  # a library that failed or hung leaves its processes unusable
                 self._transport = "host"
                 return self._start(patience)
         except BaseException:
@@ -279,59 +299,3 @@ class Pool:
         log.info("H3 Pool is up on %s, over %s.", devices, transport)
         kernels = self._workers.kernels if self._workers else {}
         return Workers(group, facts, machines, transport, link, network, kernels)
-
-
-def _introduce(group: WorkerGroup) -> tuple[tuple[DeviceFacts, ...], tuple[int, ...]]:
-    """Ask each worker about its device and label it for messages. Return the answers, and each rank's machine."""
-    for rank, member in enumerate(group.members):
-        member.label = f"Rank {rank}"
-    facts = tuple(group.call(requests.Describe(), DEVICE_SECONDS))
-    for member, rank_facts in zip(group.members, facts, strict=True):
-        device = rank_facts.device
-        member.label += f" ({device} on {member.machine})" if member.machine else f" ({device})"
-        if library_of(device) != library_of(facts[0].device):
-            raise H3Error(
-                f"{member.label} is another kind of device than {facts[0].device}. A pool uses devices of one kind."
-            )
-    names = list(dict.fromkeys(member.machine for member in group.members))
-    return facts, tuple(names.index(member.machine) for member in group.members)
-
-
-def transport_for(wanted: str, facts: Sequence[DeviceFacts], machines: Sequence[int]) -> str:
-    """Choose the transport. `auto` is the vendor's library, such as NCCL, where that can work, and else `host`."""
-    library = library_of(facts[0].device)
-    if library == "gloo" or len(facts) == 1 or wanted in ("gloo", "host"):
-        return library if wanted == "auto" else wanted
-    same_machine = [(facts[i], facts[j]) for i, j in permutations(range(len(facts)), 2) if machines[i] == machines[j]]
-    if not all(rank_facts.has_library for rank_facts in facts):
-        obstacle = f"this torch has no {library}"
-    elif any(a.device == b.device for a, b in same_machine):
-        obstacle = f"{library} cannot put two ranks on one device"
-    elif wanted == "auto" and len(set(machines)) == 1 and any(b.device not in a.peers for a, b in same_machine):
-        obstacle = "the devices have no peer access"
-    else:
-        return library
-    if wanted != "auto":
-        raise UnavailableError(f"transport={wanted} cannot be used: {obstacle}. Use transport=host.")
-    log.info("Using the host-staged transport: %s.", obstacle)
-    return "host"
-
-
-def _join(group: WorkerGroup, machines: tuple[int, ...], transport: str) -> tuple[float, float]:
-    """Form the process group, and return its speed in bytes a second: within a machine, and between all ranks."""
-    ranks = range(len(machines))
-    name = f"h3-pool-{secrets.token_hex(8)}"
-    key = secrets.token_hex(16)
-    store = group.call_first(requests.OpenStore(), TRANSPORT_SECONDS) if len(set(machines)) > 1 else None
-    memberships = [Membership(rank, machines, transport, name, key) for rank in ranks]
-    group.call([requests.JoinGroup(member, store) for member in memberships], TRANSPORT_SECONDS)
-
-    def speed(groups: Sequence[Sequence[int]]) -> float:
-        speeds = group.call(requests.ProbeLinks(tuple(map(tuple, groups))), TRANSPORT_SECONDS)
-        return min((speed for speed in speeds if speed), default=float("inf"))
-
-    overall = speed([tuple(ranks)])
-    if store is None:  # there is only one machine
-        return overall, overall
-    ranks_by_machine = [[rank for rank in ranks if machines[rank] == machine] for machine in sorted(set(machines))]
-    return speed(ranks_by_machine), overall

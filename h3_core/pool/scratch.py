@@ -37,8 +37,15 @@ class Scratch:
             _remove_orphans(prefix)
             self.path = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-"))
         except OSError as error:
-            raise H3Error(f"Cannot make a temporary folder: {error}. Free some space, or set TMPDIR.") from None
+            raise _no_folder(error) from None
         self._sweeper = Sweeper(self.path, SHARED_MEMORY / self.path.name)
+
+    def restore(self) -> None:
+        """Make the folder again if a cleaner of temporary files has removed it or its parent."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise _no_folder(error) from None
 
     def __enter__(self) -> Path:
         return self.path
@@ -48,6 +55,10 @@ class Scratch:
 
     def close(self) -> None:
         self._sweeper.close()
+
+
+def _no_folder(error: OSError) -> H3Error:
+    return H3Error(f"Cannot make a temporary folder: {error}. Free some space, or set TMPDIR.")
 
 
 def _remove_orphans(prefix: str) -> None:

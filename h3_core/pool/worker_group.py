@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NoReturn
 
-from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkerBugError, WorkersLostError
+from ..errors import H3Error, OutOfMemoryError, UnavailableError, WorkerBugError, WorkerDiedError, WorkersLostError
 from ..rpc.channel import Channel, MalformedMessageError
 from ..rpc.heartbeat import Heartbeat
 from ..rpc.messages import NO_CALL, Call, LogLine, Outcome, Response
@@ -190,7 +190,7 @@ class WorkerGroup:
             for member in self.members:  # counted in ticks, so that time spent suspended is not held against anyone
                 member.silence += TICK
                 if member.silence > SILENCE_SECONDS * self._patience:
-                    self._fail(_stalled([member], f"has been frozen for {member.silence:.0f} s"))
+                    self._fail(_stalled([member], f"has been frozen for {member.silence:.0f} s", WorkerDiedError))
             return
         rank, response = received
         if response.outcome not in ("done", "refused", "unavailable"):
@@ -232,7 +232,7 @@ class WorkerGroup:
 def _error_of(member: WorkerHandle, response: Response) -> H3Error:
     detail = response.value
     if response.outcome == "lost":
-        return WorkersLostError(
+        return WorkerDiedError(
             f"{member.label} is gone ({_exit_status(member.process) or detail}). If the system killed it, free "
             f"some RAM; its last output is in the console. Run again to start a new pool.{_crash_log(member)}"
         )
@@ -251,14 +251,16 @@ def _error_of(member: WorkerHandle, response: Response) -> H3Error:
     )
 
 
-def _stalled(late: Sequence[WorkerHandle], what: str) -> WorkersLostError:
+def _stalled(
+    late: Sequence[WorkerHandle], what: str, error_type: type[WorkersLostError] = WorkersLostError
+) -> WorkersLostError:
     """Return the error for workers that are late. Those that only wait for the others are not named."""
     blamed = [member for member in late if not member.heartbeat.exchanging] or late
     stacks = "".join(
         f"\n{member.label} is at:\n{member.heartbeat.stack}" for member in blamed if member.heartbeat.stack
     )
     names = ", ".join(member.label for member in blamed)
-    return WorkersLostError(f"{names} {what}. Check the device, then run again.{stacks}")
+    return error_type(f"{names} {what}. Check the device, then run again.{stacks}")
 
 
 def _crash_log(member: WorkerHandle) -> str:

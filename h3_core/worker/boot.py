@@ -19,6 +19,7 @@ if __name__ == "__main__":
     sys.modules["h3_core"] = importlib.util.module_from_spec(spec)
     gc.disable()  # importing torch makes much that stays and no garbage, and collecting takes a fifth of its time
     spec.loader.exec_module(sys.modules["h3_core"])
+    worker = importlib.import_module("h3_core.worker.main")
     gc.freeze()
     gc.enable()
-    importlib.import_module("h3_core.worker.main").main()
+    worker.main()

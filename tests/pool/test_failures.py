@@ -1,5 +1,6 @@
 """Real workers that die, freeze, fail or are cancelled. Nothing may hang, and the clip must be right."""
 
+import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,46 @@ def test_restarts_are_bounded_and_the_error_has_the_rank_the_device_and_the_trac
     assert re.match(r"(?s)After 2 restarts.*Rank 1 \(cpu\) failed.*Traceback.*an injected fault", str(raised.value))
     assert caplog.text.count("Resuming on new workers") == 2 and h3.pool.workers is None
     assert difference(runs.sample(h3)[0], one_rank()) < 1e-4
+
+
+def test_progress_resets_the_limit_on_restarts(h3, spy, monkeypatch):
+    clean, restarts = runs.sample(h3, steps=3)[0], h3.pool.restarts
+    monkeypatch.setattr("h3_core.pool.pool.RESTARTS", 1)
+    with ExitStack() as faults:
+        latents, _ = runs.sample(
+            h3, steps=3, on_step=lambda step: faults.enter_context(spy.fault("rms_norm", 1, "raise", 1))
+        )
+    assert difference(latents, clean) == 0 and h3.pool.restarts == restarts + 2
+
+
+def test_on_step_may_decode_but_not_sample_or_unload_and_neither_costs_a_restart(h3):
+    clean, before, previews = runs.sample(h3)[0], pids(h3.pool), []
+
+    def on_step(step):
+        previews.append(h3.decode(step.latents()))
+        for refused in (lambda: runs.sample(h3), lambda: h3.generate("Cats", **SMALL), h3.unload):
+            with pytest.raises(H3Error, match="from inside on_step"):
+                refused()
+
+    assert difference(runs.sample(h3, on_step=on_step)[0], clean) == 0 and pids(h3.pool) == before
+    assert difference(previews[-1], h3.decode(clean)) == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_refused_and_cannot_end_its_parents_workers(h3):
+    before = pids(h3.pool)
+    if (child := os.fork()) == 0:
+        refused = False
+        try:
+            h3.pool.stop()
+            h3.close()
+            h3.prepare(runs.SHAPE)
+        except H3Error as error:
+            refused = "forked" in str(error)
+        finally:
+            os._exit(0 if refused else 1)
+    assert os.waitpid(child, 0)[1] == 0 and pids(h3.pool) == before and h3.pool.scratch.exists()
 
 
 @pytest.mark.parametrize("mistake", ["in a handler", "in a request"])

@@ -35,7 +35,7 @@ def test_a_library_that_does_not_start_falls_back_to_the_host_transport(
     spy, checkpoint, one_rank, monkeypatch, caplog, action
 ):
     """gloo plays NCCL's part: it is the CPU's library, and takes the same path."""
-    monkeypatch.setattr("h3_core.pool.pool.TRANSPORT_SECONDS", 8.0)
+    monkeypatch.setattr("h3_core.pool.joining.TRANSPORT_SECONDS", 8.0)
     environment = dict(os.environ)
     with spy.fault("all_to_all_single", 1, action), Pool("cpu,cpu") as pool:
         latents, report = runs.sample(runs.on(pool, checkpoint))

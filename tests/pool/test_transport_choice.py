@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from h3_core import H3Error
-from h3_core.pool.pool import transport_for
+from h3_core.pool.joining import transport_for
 from h3_core.runtime.devices import DeviceFacts
 
 

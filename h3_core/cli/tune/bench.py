@@ -21,7 +21,8 @@ from ...planner.cost_model import Estimate, estimate
 from ...planner.hardware import Hardware
 from ...planner.search import ParallelConfig
 from ...planner.workload import Workload
-from ...pool.pool import Pool, transport_for
+from ...pool.joining import transport_for
+from ...pool.pool import Pool
 
 STEPS = 3  # the first one warms up, and the faster of the others counts
 PROMPT_TOKENS = 256
