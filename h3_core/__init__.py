@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .clip import Clip
     from .errors import H3Error
     from .inputs.conditions import Keyframe
+    from .inputs.continuation import Continuation
     from .inputs.references import Reference
     from .latents import Latents
     from .pipeline import H3
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "CacheConfig": "cache.config",
     "Clip": "clip",
+    "Continuation": "inputs.continuation",
     "H3": "pipeline",
     "H3Error": "errors",
     "Keyframe": "inputs.conditions",
@@ -33,6 +35,7 @@ __all__ = [
     "H3",
     "CacheConfig",
     "Clip",
+    "Continuation",
     "H3Error",
     "Keyframe",
     "Latents",

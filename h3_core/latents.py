@@ -41,8 +41,11 @@ class LatentsFile(NamedTuple):
     notes: dict[str, str]  # text, such as the recipe that made the latents
     extras: dict[str, Tensor]  # further tensors, such as a sampler's history
 
-    def write(self, path: PathLike) -> Path:
-        """Write the file, and return its path. An earlier file is replaced only when the new one is on the disk."""
+    def write(self, path: PathLike, partial: Path | None = None) -> Path:
+        """Write the file, and return its path. An earlier file is replaced only when the new one is on the disk.
+
+        Until then the new one is called `partial`, or by default has a random name.
+        """
         from safetensors.torch import save
 
         target = as_path("The path for the latents", path)
@@ -50,7 +53,7 @@ class LatentsFile(NamedTuple):
         # safetensors refuses tensors that share their memory or are not contiguous.
         copies = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
         data = save(copies, self.notes | {FORMAT_KEY: FORMAT_VERSION})
-        partial = target.parent / f".h3-{secrets.token_hex(4)}.partial"
+        partial = partial or target.parent / f".h3-{secrets.token_hex(4)}.partial"
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import H3Error, as_path
-from . import INTERRUPTED, convert, doctor, download, flags, generate, plan, tune, worker
+from . import INTERRUPTED, convert, decode, doctor, download, flags, generate, plan, tune, worker
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ def _run_doctor(arguments: argparse.Namespace) -> int:
 
 COMMANDS = {
     "generate": Command(generate.SUMMARY, generate.add_flags, generate.run),
+    "image": Command(generate.IMAGE_SUMMARY, generate.add_image_flags, generate.run_image),
+    "decode": Command(decode.SUMMARY, decode.add_flags, decode.run),
     "convert": Command(convert.SUMMARY, convert.add_flags, convert.run),
     "download": Command(
         "fetch the default weights from Hugging Face, after showing their size", _add_download_flags, _run_download

@@ -16,7 +16,9 @@ from ..checkpoint.fasth3 import HEAD_LAYOUTS
 from ..checkpoint.loras import Lora
 from ..engine.execution import ATTENTIONS, DTYPES, FAST
 from ..inputs.conditions import Keyframe
+from ..inputs.continuation import Continuation
 from ..inputs.references import OFFICIAL_SHORT_EDGE, Reference
+from ..media.formats import DEFAULT_QUALITY, QUALITIES
 from ..parallel.mesh import TRANSPORTS
 from ..planner.search import EXCHANGE_CHOICES
 from ..rpc.auth import LISTEN_VARIABLE
@@ -29,6 +31,7 @@ from ..weights.component import QKV_LAYOUTS
 Flags = dict[str, dict[str, Any]]
 LINK_GB = 12.0
 NETWORK_GB = 1.25
+MODEL_HELP = "a MiniMax-H3 or models folder, a transformer file, or demo, whose clips are noise"
 
 
 def add_groups(parser: argparse.ArgumentParser, **groups: Flags) -> None:
@@ -68,6 +71,20 @@ def _parse_reference(kind: str, text: str) -> Callable[[], Reference]:
     if path and short_edge.isdecimal():
         return partial(make, path, short_edge=int(short_edge))
     return partial(make, text)
+
+
+def _parse_continuation(text: str) -> Callable[[], Continuation]:
+    """Parse FILE[@FRAMES] into a function that makes the continuation, for the same reason."""
+    path, _, frames = text.rpartition("@")
+    return partial(Continuation, path, int(frames)) if path and frames.isdecimal() else partial(Continuation, text)
+
+
+def _parse_mask(text: str) -> float | str:
+    """Parse a number, or else take the text as a file's name."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _parse_lora(text: str) -> Lora:
@@ -115,6 +132,9 @@ FILES: Flags = {
     "qkv_layout": {"choices": QKV_LAYOUTS, "help": "row order of a single transformer file"},
     "head_layout": {"choices": HEAD_LAYOUTS, "help": "how a PDD checkpoint stores its heads"},
 }
+EMBEDDINGS: Flags = {
+    "embeddings": {"action": "append", "metavar": "FOLDER", "help": "where a prompt's embedding:NAME is; may repeat"}
+}
 DEVICES: Flags = {
     "devices": {"help": f"{EXAMPLES}; add '{REMOTE}' for each device that another machine brings"},
     "listen": {"metavar": "HOST:PORT", "help": f"where remote devices join (default: ${LISTEN_VARIABLE})"},
@@ -138,6 +158,7 @@ LAYOUT: Flags = {
     "memory": {"help": "each device's budget, like 14GiB or 14GiB,22GiB (default: what is free)"},
     **PRECISION,
 }
+DECODING: Flags = {name: LAYOUT[name] for name in ("attention", "transport", "memory", "dtype")}
 SIZE: Flags = {
     "width": {"type": int, "help": "pixels; give with --height"},
     "height": {"type": int, "help": "pixels; give with --width"},
@@ -153,11 +174,43 @@ CONDITIONS: Flags = {
         "metavar": "IMAGE[@FRAME]",
         "help": "frame 0 by default, -1 for the last; may repeat",
     },
+    "continuation": {
+        "type": _parse_continuation,
+        "action": "append",
+        "dest": "continuations",
+        "metavar": "FILE[@FRAMES]",
+        "help": "a video or saved latents, whose last 5, 22 or 39 frames start this clip (default: 22)",
+    },
     "reference_image": _reference_flag(
         "image", f"<Picture i>; shrunk to the clip's area, or officially at {OFFICIAL_SHORT_EDGE}"
     ),
     "reference_video": _reference_flag("video", "<Video k>, and its sound as <Audio j>"),
     "reference_audio": _reference_flag("audio", "<Audio j>"),
+}
+EDIT: Flags = {
+    "source": {"metavar": "FILE", "help": "a video, picture or saved latents to start from; it sets size and length"},
+    "denoise": {"type": float, "help": "how much of the source changes, from above 0 to 1 (default: 1)"},
+    "mask": {
+        "type": _parse_mask,
+        "metavar": "FILE",
+        "help": "a picture or video that is white where the source changes; or 0 to keep the whole picture",
+    },
+    "soundtrack": {"metavar": "FILE", "help": "a sound that the clip keeps; or the word source, for the source's own"},
+}
+GUIDANCE: Flags = {
+    "negative_prompt": {"help": "what to steer away from; it needs --cfg"},
+    "cfg": {"type": float, "help": "the guidance scale; any but 1 doubles each step's work (default: 1)"},
+}
+OUTPUT: Flags = {
+    "quality": {
+        "choices": QUALITIES,
+        "help": f"of the saved file (default: {DEFAULT_QUALITY}, where there is a choice)",
+    },
+    "bit_depth": {"type": int, "help": "of the saved picture, such as 8 or 10, or of a WAV's sound"},
+}
+KEEP: Flags = {
+    "save_latents": {"metavar": "FILE", "help": "also save the latents, to decode, continue or refine them later"},
+    "resume": {"metavar": "FILE", "help": "where each step is kept and the run goes on from (default: by the output)"},
 }
 SAMPLING: Flags = {
     "steps": {"type": int, "help": f"default: the LoRA's or the checkpoint's, else {STEPS}"},
@@ -223,7 +276,7 @@ DESCRIBED: Flags = {
     },
 }
 JOB = {  # the tables that describe one clip's job, by their headings in the help
-    "files": FILES | LORA,
+    "files": FILES | LORA | EMBEDDINGS,
     "size": SIZE,
     "conditions": CONDITIONS,
     "sampling": SAMPLING,

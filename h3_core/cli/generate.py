@@ -1,50 +1,80 @@
-"""`h3-pool generate` makes one clip."""
+"""`h3-pool generate` makes one clip, and `h3-pool image` one still."""
 
 import argparse
 import json
+from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint import demo
-from ..media.mp4 import output_path
+from ..clip import Clip
+from ..engine.job import NOT_FOR_STILLS
+from ..inputs.continuation import Continuation
+from ..media.output import checked_output
 from ..pipeline import H3
 from . import flags
 from .options import generate_options, load_options
+from .rescue import rescuing, resume_file_for
 
-SUMMARY = "make a clip with sound"
+SUMMARY = "make a clip with sound, or edit or continue one"
+IMAGE_SUMMARY = "make a still picture"
 
 # At H3's own size, even the demo takes many minutes on a CPU.
 DEMO_SHORT_EDGE = 192
 DEMO_FRAMES = 39
 
+GROUPS = flags.JOB | {"edit": flags.EDIT, "guidance": flags.GUIDANCE, "saving": flags.OUTPUT | flags.KEEP}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        required=True,
-        help="a MiniMax-H3 or models folder, a transformer file, or demo, whose clips are noise",
-    )
-    parser.add_argument("--prompt", required=True, help="what to show and what is heard; put speech in <d>...</d>")
-    parser.add_argument("--output", default="clip.mp4", help="default: clip.mp4")
-    flags.add_groups(parser, **flags.JOB)
+    _add_flags(parser, "what to show and what is heard; put speech in <d>...</d>", "clip.mp4", GROUPS)
+
+
+def add_image_flags(parser: argparse.ArgumentParser) -> None:
+    refused = (*NOT_FOR_STILLS, "continuation")
+    groups = {title: {name: table[name] for name in table if name not in refused} for title, table in GROUPS.items()}
+    _add_flags(parser, "what to show", "image.png", groups)
+
+
+def _add_flags(parser: argparse.ArgumentParser, prompt: str, output: str, groups: dict[str, flags.Flags]) -> None:
+    parser.add_argument("--model", required=True, help=flags.MODEL_HELP)
+    parser.add_argument("--prompt", required=True, help=prompt)
+    parser.add_argument("--output", default=output, help=f"its suffix chooses the format (default: {output})")
+    flags.add_groups(parser, **groups)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    target = output_path(arguments.output)
+    options = generate_options(arguments)
+    if arguments.model == demo.NAME:
+        options |= _demo_size(options) | _demo_length(options)
+    return _make(H3.generate, arguments, options)
+
+
+def run_image(arguments: argparse.Namespace) -> int:
     options = generate_options(arguments)
     if arguments.model == demo.NAME:
         options |= _demo_size(options)
-    with H3.load(arguments.model, **load_options(arguments)) as h3:
-        clip = h3.generate(arguments.prompt, **options, output=target)
+    return _make(H3.image, arguments, options)
+
+
+def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: dict[str, Any]) -> int:
+    output = checked_output(arguments.output, arguments.quality, arguments.bit_depth)
+    resume = resume_file_for(output, arguments.resume)
+    saving = flags.given(arguments, flags.OUTPUT) | {"output": output.path, "save_latents": arguments.save_latents}
+    with H3.load(arguments.model, **load_options(arguments)) as h3, rescuing(arguments, output, resume):
+        clip = method(h3, arguments.prompt, **options, **saving, resume=resume)
     print(json.dumps(clip.report))
-    print(f"Saved {target}")
+    print(f"Saved {output.first_file(clip.shape.frames)}")
     return 0
 
 
 def _demo_size(options: dict[str, Any]) -> dict[str, int]:
-    """Return a small size and a short length, for whichever of the two the user left open."""
-    size = {}
-    if not options.keys() & {"width", "height", "short_edge"}:
-        size["short_edge"] = DEMO_SHORT_EDGE
-    if not options.keys() & {"frames", "seconds"}:
-        size["frames"] = DEMO_FRAMES
-    return size
+    """Return a small size, unless the user gave one or an existing clip does."""
+    continues = any(isinstance(condition, Continuation) for condition in options["conditions"])
+    if continues or options.keys() & {"width", "height", "short_edge", "source"}:
+        return {}
+    return {"short_edge": DEMO_SHORT_EDGE}
+
+
+def _demo_length(options: dict[str, Any]) -> dict[str, int]:
+    """Return a short length, unless the user gave one or a source or soundtrack does."""
+    return {} if options.keys() & {"frames", "seconds", "source", "soundtrack"} else {"frames": DEMO_FRAMES}

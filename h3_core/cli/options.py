@@ -13,7 +13,7 @@ from . import flags
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments of `H3.load`."""
-    return flags.given(arguments, flags.FILES | flags.DEVICES | flags.LAYOUT)
+    return flags.given(arguments, flags.FILES | flags.EMBEDDINGS | flags.DEVICES | flags.LAYOUT)
 
 
 def execution_config(arguments: argparse.Namespace) -> ExecutionConfig:
@@ -29,9 +29,10 @@ def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments of `H3.generate` that describe the clip and how it is sampled."""
     keyframes = arguments.keyframe or []
     references = [make_reference() for make_reference in arguments.references or []]
+    continuations = [make_continuation() for make_continuation in vars(arguments).get("continuations") or []]
     return {
-        **flags.given(arguments, flags.SIZE | flags.SAMPLING),
-        "conditions": keyframes + references,
+        **flags.given(arguments, flags.SIZE | flags.SAMPLING | flags.EDIT | flags.GUIDANCE),
+        "conditions": keyframes + continuations + references,
         "loras": arguments.loras,
         "sparse": sparse_config(arguments),
         "cache": cache_config(arguments),

@@ -1,19 +1,23 @@
-"""A clip's conditions: keyframes, which it shows at given frames, and references."""
+"""A clip's inputs: keyframes, which it shows at given frames, its other conditions, and what an edit starts from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from ..errors import H3Error, whole_number
-from ..geometry import MAX_FRAMES, ClipShape, resolve_shape
-from ..media.images import Picture, resized, rgb
+from ..geometry import MAX_FRAMES, ClipShape, resolve_shape, still_shape
+from ..media.images import Picture, cropped, resized, rgb
 from ..media.video import Poll
+from .clips import AnyClip, FittedClip, open_clip
+from .continuation import Continuation, fit_continuation
+from .default_shape import with_length_of, with_size_of
+from .masks import AnyMask, fit_mask
 from .references import PreparedReference, Reference, fit_references
+from .soundtrack import AnySound, Soundtrack, fit_soundtrack, is_of_source, open_soundtrack, soundtrack_of
+from .source import fit_source
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,29 +31,101 @@ class Keyframe:
     frame: int = 0
 
 
-Condition = Keyframe | Reference
+Condition = Keyframe | Reference | Continuation
+ConditionT = TypeVar("ConditionT", Keyframe, Reference, Continuation)
 
 
 @dataclass(frozen=True)
 class PreparedInputs:
-    """A clip's shape, and its conditions fitted to it."""
+    """A clip's shape, and everything that it is made from, fitted to that shape."""
 
     shape: ClipShape
     keyframes: dict[int, Tensor]  # uint8 [H, W, 3] by frame, in time order
     references: tuple[PreparedReference, ...]
+    continuation: FittedClip | None = None
+    source: FittedClip | None = None
+    mask: Tensor | None = None  # over the video latents, [T, h, w]; 1 is generated anew
+    soundtrack: Soundtrack | None = None
+    keeps_source_sound: bool = False  # `soundtrack` is then None if that sound exists only as latents
+    notices: tuple[str, ...] = ()  # about what fitting changed
+
+    @property
+    def pins_sound(self) -> bool:
+        return self.keeps_source_sound or self.soundtrack is not None
 
 
-def prepare_inputs(conditions: Iterable[Condition] | None, poll: Poll = lambda: None, **size: Any) -> PreparedInputs:
-    """Resolve the clip's shape from `size`, the arguments of `resolve_shape`, and load the conditions to fit it."""
+def prepare_inputs(
+    conditions: Iterable[Condition] | None,
+    poll: Poll = lambda: None,
+    *,
+    source: AnyClip | None = None,
+    mask: AnyMask | None = None,
+    soundtrack: AnySound | None = None,
+    still: bool = False,
+    **size: Any,
+) -> PreparedInputs:
+    """Resolve the clip's shape from `size`, the arguments of `resolve_shape`, and load its inputs to fit it.
+
+    What `size` leaves open follows the source, the clip that is continued, the earliest keyframe and the soundtrack.
+    """
+    given = _listed(conditions)
+    keyframes = load_keyframes(_of_kind(given, Keyframe))
+    continuation = _only_continuation(given)
+    continued = continuation and open_clip("the clip to continue", continuation.clip, poll)
+    edited = None if source is None else open_clip("the source", source, poll)
+    keeps_source_sound = is_of_source(soundtrack)
+    sound = None if soundtrack is None or keeps_source_sound else open_soundtrack(soundtrack)
+    if mask is not None and edited is None:
+        raise H3Error("There is a mask, but no source for it to keep parts of. Give a source too.")
+
+    notices: list[str] = []
+    size = with_size_of(edited or continued, size, leading_size(keyframes), still)
+    shape = still_shape(**size) if still else resolve_shape(**with_length_of(edited, sound, size))
+    pictures = len(keyframes) + (continued is not None) + (edited is not None)
+    references = fit_references(_of_kind(given, Reference), shape, poll, pictures)
+    inputs = PreparedInputs(shape, fit_keyframes(keyframes, shape), references, keeps_source_sound=keeps_source_sound)
+    if continuation and continued:
+        inputs = replace(inputs, continuation=fit_continuation(continued, continuation.frames, shape, poll, notices))
+        _refuse_keyframes_in_overlap(inputs.keyframes, continuation.frames)
+    if edited and mask is not None:
+        inputs = replace(inputs, mask=fit_mask(mask, edited, shape, poll))
+    if keeps_source_sound:
+        inputs = replace(inputs, soundtrack=soundtrack_of(edited, shape))
+    elif sound:
+        inputs = replace(inputs, soundtrack=fit_soundtrack(sound, shape, notices))
+    if edited:
+        inputs = replace(inputs, source=fit_source(edited, shape, poll, notices))
+    return replace(inputs, notices=(*notices, *(notice for reference in references for notice in reference.notices)))
+
+
+def _listed(conditions: Iterable[Condition] | None) -> list[Condition]:
     if conditions is None:
-        conditions = []
+        return []
     given = list(conditions) if isinstance(conditions, Iterable) else [conditions]
     if not all(isinstance(condition, Condition) for condition in given):
-        raise H3Error("conditions must be a list of Keyframe and Reference, like [Keyframe(image, frame=0)].")
-    keyframes = load_keyframes([condition for condition in given if isinstance(condition, Keyframe)])
-    references = [condition for condition in given if isinstance(condition, Reference)]
-    shape = resolve_shape(**size, keyframe_size=leading_size(keyframes))
-    return PreparedInputs(shape, fit_keyframes(keyframes, shape), fit_references(references, shape, poll))
+        raise H3Error(
+            "conditions must be a list of Keyframe, Reference and Continuation, like [Keyframe(image, frame=0)]."
+        )
+    return given
+
+
+def _of_kind(conditions: Sequence[Condition], kind: type[ConditionT]) -> list[ConditionT]:
+    return [condition for condition in conditions if isinstance(condition, kind)]
+
+
+def _only_continuation(conditions: Sequence[Condition]) -> Continuation | None:
+    continuations = _of_kind(conditions, Continuation)
+    if len(continuations) > 1:
+        raise H3Error(f"There are {len(continuations)} continuations, and a clip can continue only one. Keep one.")
+    return next(iter(continuations), None)
+
+
+def _refuse_keyframes_in_overlap(keyframes: Iterable[int], overlap: int) -> None:
+    if (earliest := min(keyframes, default=overlap)) < overlap:
+        raise H3Error(
+            f"A keyframe is at frame {earliest}, but the first {overlap} frames come from the clip that is continued. "
+            f"Move it to frame {overlap} or later, or remove it."
+        )
 
 
 def load_keyframes(keyframes: Iterable[Keyframe]) -> list[tuple[int, Image.Image]]:
@@ -88,21 +164,6 @@ def fit_keyframes(keyframes: Sequence[tuple[int, Image.Image]], shape: ClipShape
         by_frame[position] = image
     fitted: dict[int, Tensor] = {}
     for position, image in sorted(by_frame.items()):
-        fit = resized if position == min(by_frame) else _scale_and_crop
+        fit = resized if position == min(by_frame) else cropped
         fitted[position] = fit(image, (shape.width, shape.height))
     return fitted
-
-
-def _scale_and_crop(image: Image.Image, size: tuple[int, int]) -> Tensor:
-    """Scale an image to cover `size`, then crop its centre.
-
-    `ImageOps.fit` crops first, which gives other pixels than the official pipeline.
-    """
-    width, height = size
-    scale = max(width / image.width, height / image.height)
-    scaled_width = max(width, round(image.width * scale))
-    scaled_height = max(height, round(image.height * scale))
-    left = (scaled_width - width) // 2
-    top = (scaled_height - height) // 2
-    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.LANCZOS)
-    return torch.from_numpy(np.array(scaled.crop((left, top, left + width, top + height))))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import H3Error
 from ..geometry import PATCH, Latents
 from ..model.conditioning import Conditioning
-from ..model.packing import latents_to_tokens
+from ..model.packing import latents_to_tokens, pad_mask
 from .samplers import Predict
 
 MASK_LEVELS = 256  # masks are quantised, since each distinct value costs a row of the AdaLN table
@@ -39,7 +39,9 @@ def masked(conditioning: Conditioning, video: Tensor | None, audio: Tensor | Non
 
     return replace(
         conditioning,
-        video_mask=per_token(video, "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH),
+        video_mask=per_token(
+            None if video is None else pad_mask(video), "1 c t (h p) (w q) -> (t h w)", p=PATCH, q=PATCH
+        ),
         audio_mask=per_token(audio, "1 c side t -> (side t)"),
     )
 
