@@ -1,7 +1,6 @@
 """The files that make up one H3, all checked from their headers before any worker starts."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,6 +9,8 @@ from typing import cast
 
 from ..architecture import AudioVAEConfig, DiTConfig, Part, TextEncoderConfig, VideoVAEConfig
 from ..errors import H3Error, one_of
+from ..errors import PathLike as PathLike
+from ..errors import as_path as as_path
 from ..sampling.distillation import REFERENCES, DistillSpec
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS, Component, open_component
@@ -18,8 +19,6 @@ from .audit import audit
 from .fasth3 import HEAD_LAYOUTS, read_recipe, recipe_notices
 
 log = logging.getLogger("h3_pool")
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,6 @@ class Checkpoint:
                 "or set tokenizer to that folder."
             )
         return self.components[part]
-
-
-def as_path(name: str, value: PathLike) -> Path:
-    """Return the argument called `name` as an absolute path, or raise if it is no path."""
-    if not isinstance(value, (str, os.PathLike)) or not str(value) or "\0" in str(value):
-        raise H3Error(f"{name} is {value!r}. Give the path of a file or folder.")
-    # Symbolic links are not resolved: Hugging Face's cache links each file to a blob whose name says nothing.
-    return Path(os.path.abspath(Path(value).expanduser()))
 
 
 def open_checkpoint(

@@ -19,7 +19,6 @@ from ..architecture import (
 )
 from ..errors import H3Error
 from .json_config import Settings, count, list_of, number, positive, size
-from .quant.formats import FORMATS
 from .quant.schemes import Scheme
 from .safetensors_file import Mapper, Stored
 
@@ -44,7 +43,7 @@ class HeaderView:
             )
         scheme = self.schemes.get(name.removesuffix(".weight"))
         if axis == 1 and scheme is not None:
-            return stored.shape[axis] * FORMATS[scheme.format].values_per_byte
+            return int(stored.shape[axis] * scheme.values_per_byte)
         return stored.shape[axis]
 
     def count_layers(self, prefix: str) -> int:

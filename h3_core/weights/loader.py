@@ -20,9 +20,9 @@ from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
 from .key_maps import FusedOrder
 from .lora.sharding import Patches
-from .quant.formats import FORMATS
+from .quant.formats import layer_classes
 from .quant.linear import QuantisedLinear
-from .quant.schemes import INT8, Scheme
+from .quant.schemes import Scheme
 from .safetensors_file import Mapper
 
 
@@ -67,7 +67,7 @@ class Inventory:
         self.shapes[name] = shape
         layer, _, suffix = name.rpartition(".")
         scheme = self.schemes.get(layer)
-        in_bytes = scheme is not None and suffix in FORMATS[scheme.format].byte_tensors
+        in_bytes = scheme is not None and suffix in scheme.byte_tensors
         return torch.empty(shape, dtype=torch.uint8 if in_bytes else torch.float32, device="meta")
 
     def forget(self, prefix: str) -> None:
@@ -184,17 +184,13 @@ class Weights:
 
     def _quantised(self, slices: Sequence[_Slice]) -> QuantisedLinear:
         scheme = self.source.schemes[self.prefix + slices[0].name]  # all have the same
+        layer_class = layer_classes()[scheme.format]
         parts = [
-            FORMATS[scheme.format].read(
-                scheme, self.at(part.name).stored, part.inputs, part.outputs, part.rows, part.columns
-            )
+            layer_class.read(scheme, self.at(part.name).stored, part.inputs, part.outputs, part.rows, part.columns)
             for part in slices
         ]
-        if len(parts) == 1:
-            return replace(parts[0].map(self._on_device), quant_kernels=self.quant_kernels)
-        codes = self._on_device(*(part.codes for part in parts))
-        scale = self._on_device(*(part.scale.expand(len(part.codes), 1) for part in parts))
-        return replace(parts[0], codes=codes, scale=scale, input_scale=None, quant_kernels=self.quant_kernels)
+        layer = parts[0].map(self._on_device) if len(parts) == 1 else layer_class.joined(parts, self._on_device)
+        return replace(layer, quant_kernels=self.quant_kernels)
 
     def _can_join(self, slices: Sequence[_Slice]) -> bool:
         """Whether several slices become one matrix. That costs nothing where they are copied to a device anyway."""
@@ -204,8 +200,8 @@ class Weights:
         [scheme] = schemes
         if scheme is None:
             return not self.in_place and len({part.of(self).dtype for part in slices}) == 1
-        has_kernel = bool(self.quant_kernels & (QuantKernels.INT8 | QuantKernels.ASCEND_INT8))
-        return scheme.format == INT8 and not scheme.smoothed and has_kernel
+        of_one_layer = len({part.name for part in slices}) == 1
+        return layer_classes()[scheme.format].can_join(scheme, self.quant_kernels, of_one_layer)
 
     def _base(self, slices: Sequence[_Slice], bias: bool) -> Linear:
         """Return the layer made of these slices, with its bias but without LoRAs."""

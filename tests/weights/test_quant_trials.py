@@ -105,7 +105,8 @@ def test_a_card_with_no_int8_kernel_warns_once_and_only_of_an_int8_file(posing, 
     device = posing(Vendor.NVIDIA)
     device.int8_obstacle = "Install that package."
     models = ModelCache(device, {})
-    int8 = layouts.save(tmp_path / "int8.safetensors", quantise.transformer(single_files["model"], "pruned int8"))
+    tensors = quantise.transformer(single_files["model"], "pruned int8")
+    int8 = layouts.save(tmp_path / "minimax_h3_fl2va_int8.safetensors", tensors)
     for path in (single_files["model"], int8, int8):
         models[open_checkpoint(path, {}).components[Part.DIT].address]
     [warning] = warnings_in(caplog)

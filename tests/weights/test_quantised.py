@@ -20,10 +20,10 @@ from h3_core.weights.safetensors_file import Mapper, read_header
 from support import ascend, difference, layouts, quantise, runs
 from support.formula import relative_error
 
-INPUTS, OUTPUTS = 768, 400  # three rotation groups, and scale tiles that end part-way
+INPUTS, OUTPUTS = 768, 416  # three rotation groups, and scale tiles that end part-way
 RANDOM = torch.Generator().manual_seed(0)
 WEIGHT, BIAS, X = (torch.randn(size, generator=RANDOM) for size in ((OUTPUTS, INPUTS), (OUTPUTS,), (32, INPUTS)))
-KINDS = ["int8", "plain int8", "fp8", "nvfp4"]
+KINDS = ["int8", "plain int8", "fp8", "nvfp4", *quantise.GROUPED, "w4a4", "mxfp8", "block fp8"]
 
 
 class OneLayer:
@@ -150,7 +150,10 @@ def test_older_ways_of_marking_a_layer_mean_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "w6a8_int8"}, "quantised as w6a8_int8.*Use an int8_convrot"),
+        ({"format": "awq_w4a16"}, "quantised as awq_w4a16.*Use an int8_convrot"),
+        ({"format": "w6a8_int8"}, "do not fit"),
+        ({"format": "convrot_w4a4", "linear_dtype": "int2"}, "do not fit"),
+        ({"format": "mxfp8"}, "do not fit"),
         (None, "an unnamed format"),
         ({"format": "nvfp4"}, "do not fit"),
         ({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 128}, "do not fit"),

@@ -1,14 +1,21 @@
-"""The class of each quantised format, by the name that ComfyUI's files give it."""
+"""Finds the quantised formats. Each is a subclass of `QuantisedLinear` with `names`, in any file of this folder."""
 
-from .float8 import Float8Linear
-from .int8 import Int8Linear
+import functools
+import importlib
+import inspect
+import pkgutil
+
+from .. import quant
 from .linear import QuantisedLinear
-from .nvfp4 import NVFP4Linear
-from .schemes import FLOAT8_E4M3, FLOAT8_E5M2, INT8, NVFP4
 
-FORMATS: dict[str, type[QuantisedLinear]] = {
-    INT8: Int8Linear,
-    NVFP4: NVFP4Linear,
-    FLOAT8_E4M3: Float8Linear,
-    FLOAT8_E5M2: Float8Linear,
-}
+
+@functools.cache
+def layer_classes() -> dict[str, type[QuantisedLinear]]:
+    """Return the class of each format, by the format's name."""
+    classes: dict[str, type[QuantisedLinear]] = {}
+    for file in pkgutil.iter_modules(quant.__path__):
+        module = importlib.import_module(f".{file.name}", quant.__name__)
+        for _, member in inspect.getmembers(module, inspect.isclass):
+            if member.__module__ == module.__name__ and issubclass(member, QuantisedLinear):
+                classes |= dict.fromkeys(member.names, member)
+    return classes

@@ -6,7 +6,7 @@ too, and their low-rank activations travel beside the codes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class Int8Input:
         return sum(self.lora.ranks) if self.lora else 0
 
     def _sections(self, tokens: int, dtype: torch.dtype) -> tuple[int, int, int]:
-        return int8_packet_sections(tokens, self.layer.codes.shape[1], self._rank, dtype.itemsize)
+        return int8_packet_sections(tokens, self.layer.inputs, self._rank, dtype.itemsize)
 
     def packet_length(self, tokens: int, dtype: torch.dtype) -> int:
         return sum(self._sections(tokens, dtype))
@@ -51,7 +51,7 @@ class Int8Input:
     def _views(self, packet: Tensor, tokens: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         """Return the packet's codes, its scales and its low-rank activations, without their padding."""
         codes, scales, low_rank = packet.split(self._sections(tokens, dtype))
-        width = self.layer.codes.shape[1]
+        width = self.layer.inputs
         return (
             codes[: tokens * width].view(tokens, width),
             scales.view(torch.float32)[:tokens, None],
@@ -73,9 +73,8 @@ class Int8Input:
         """Write the layer's result for a packet's tokens to `out` [tokens, outputs]."""
         codes, scales, low_rank = self._views(packet, len(out), out.dtype)
         if ops.int8_matmul is not None:
-            out.copy_(ops.int8_matmul(codes, scales, self.layer.codes, self.layer.scale, out.dtype))
+            out.copy_(ops.int8_matmul(codes, scales, self.layer.int8_weight(), self.layer.scale, out.dtype))
         else:  # The layer quantises the dequantised input again, which is lossless. It must not rotate it again.
-            unrotated = replace(self.layer, scheme=replace(self.layer.scheme, group=1))
-            unrotated(torch.mul(codes, scales, out=out.new_empty(codes.shape)), out)
+            self.layer.unrotated()(torch.mul(codes, scales, out=out.new_empty(codes.shape)), out)
         if self.lora is not None:
             self.lora.add_up_(out, low_rank)

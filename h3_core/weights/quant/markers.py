@@ -1,51 +1,60 @@
 """Reads which layers of a file are quantised, and how.
 
 ComfyUI has had three ways of recording that: a `comfy_quant` tensor of JSON beside each layer, one table in the file's
-metadata, and plain float8 weights with an optional `scaled_fp8` marker.
+metadata, and plain float8 weights with an optional `scaled_fp8` marker. Other tools' formats show in their tensors.
 """
 
+import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ...errors import H3Error
 from ..key_maps import Naming
 from ..safetensors_file import Stored, parse_json
-from .formats import FORMATS
-from .schemes import SCALAR_SHAPES, STORAGE, Scheme
+from .formats import layer_classes
+from .schemes import INT8, SCALAR_SHAPES, Scheme, StoredLayer
 
-FLOAT8_FORMATS = {dtype: name for name, dtype in STORAGE.items() if dtype.is_floating_point}
 MAX_MARKER_BYTES = 4096
-_OLD_SCALE_NAMES = {".scale_weight": ".weight_scale", ".scale_input": ".input_scale"}
+_OTHER_NAMES = {  # of ComfyUI's older files, and of optimum-quanto's, which WanGP publishes
+    ".scale_weight": ".weight_scale",
+    ".scale_input": ".input_scale",
+    ".weight._data": ".weight",
+    ".weight._scale": ".weight_scale",
+}
+
+Options = dict[str, Any]
 
 
 def take_schemes(path: Path, tensors: dict[str, Stored], metadata: dict[str, str], naming: Naming) -> dict[str, Scheme]:
     """Return the scheme of each quantised layer, by the layer's name.
 
-    This also edits `tensors`: it removes the markers, and renames old-style scales to their current names.
+    This also edits `tensors`: it removes the markers, and gives weights and scales the names that ComfyUI uses now.
     """
-    declared = _options_in_metadata(path, metadata, naming)
+    in_table = _options_in_metadata(path, metadata, naming)
+    in_markers = _take_quanto_layers(tensors) | _take_markers(path, tensors)
+    for_unmarked = _take_old_float8_marker(tensors)
     for name in list(tensors):
-        layer, dot, suffix = name.rpartition(".")
-        if suffix == "comfy_quant":
-            declared[layer] = parse_json(tensors.pop(name).first_bytes(MAX_MARKER_BYTES), f"{name} in {path}")
-        elif suffix == "scaled_fp8":
-            del tensors[name]
-        elif dot + suffix in _OLD_SCALE_NAMES:
-            tensors[layer + _OLD_SCALE_NAMES[dot + suffix]] = tensors.pop(name)
+        for other, current in _OTHER_NAMES.items():
+            if name.endswith(other):
+                tensors[name.removesuffix(other) + current] = tensors.pop(name)
 
-    schemes = {}
+    layers = defaultdict[str, dict[str, Stored]](dict)
     for name, stored in tensors.items():
-        if not name.endswith(".weight"):
-            continue
-        layer = name.removesuffix(".weight")
-        if layer in declared:
-            schemes[layer] = _parse_scheme(path, layer, declared[layer], tensors)
-        elif _looks_quantised(stored):
-            schemes[layer] = _parse_scheme(path, layer, {"format": FLOAT8_FORMATS.get(stored.dtype)}, tensors)
+        layer, _, suffix = name.rpartition(".")
+        layers[layer][suffix] = stored
+    schemes = {}
+    for layer, own in layers.items():
+        # A file that was dequantised may keep its table, so a weight of wider numbers is plain whatever that says.
+        if "weight" in own and _looks_quantised(own["weight"]):
+            declared = [options[layer] for options in (in_table, in_markers) if layer in options]
+            schemes[layer] = _scheme(path, layer, own, declared or [for_unmarked | _unmarked(own)])
     return schemes
 
 
-def _options_in_metadata(path: Path, metadata: dict[str, str], naming: Naming) -> dict[str, Any]:
+def _options_in_metadata(path: Path, metadata: dict[str, str], naming: Naming) -> dict[str, Options]:
     """Return the quantisation options that the metadata declares, by each layer's internal name."""
     if "_quantization_metadata" not in metadata:
         return {}
@@ -54,8 +63,36 @@ def _options_in_metadata(path: Path, metadata: dict[str, str], naming: Naming) -
         return {}
     declared = {}
     for layer, options in layers.items():
-        if weight_name := naming.translate(f"{layer}.weight"):
-            declared[weight_name.removesuffix(".weight")] = options
+        # The table's names may lack the prefix that the tensors have.
+        name = naming.translate(f"{layer}.weight") or naming.translate(f"{naming.prefix}{layer}.weight")
+        if name and isinstance(options, dict):
+            declared[name.removesuffix(".weight")] = options
+    return declared
+
+
+def _take_markers(path: Path, tensors: dict[str, Stored]) -> dict[str, Options]:
+    declared = {}
+    for name in [name for name in tensors if name.endswith(".comfy_quant")]:
+        text = tensors.pop(name).first_bytes(MAX_MARKER_BYTES)
+        declared[name.removesuffix(".comfy_quant")] = parse_json(text, f"{name} in {path}")
+    return declared
+
+
+def _take_old_float8_marker(tensors: dict[str, Stored]) -> Options:
+    """Return the options that a `scaled_fp8` marker gives to all layers. Two elements ask for full precision."""
+    markers = [tensors.pop(name) for name in list(tensors) if name.rpartition(".")[2] == "scaled_fp8"]
+    return {"full_precision_matrix_mult": any(math.prod(marker.shape) == 2 for marker in markers)}
+
+
+def _take_quanto_layers(tensors: dict[str, Stored]) -> dict[str, Options]:
+    """Describe optimum-quanto's int8 layers. They leave the activations alone, and their scales for those are 1."""
+    declared = {}
+    for name, stored in list(tensors.items()):
+        if name.endswith(".weight._data") and stored.dtype == torch.int8:
+            layer = name.removesuffix(".weight._data")
+            declared[layer] = {"format": INT8, "full_precision_matrix_mult": True}
+            tensors.pop(f"{layer}.input_scale", None)
+            tensors.pop(f"{layer}.output_scale", None)
     return declared
 
 
@@ -64,41 +101,34 @@ def _looks_quantised(weight: Stored) -> bool:
     return weight.dtype.itemsize == 1 and (not weight.dtype.is_floating_point or len(weight.shape) == 2)
 
 
-def _parse_scheme(path: Path, layer: str, options: Any, tensors: dict[str, Stored]) -> Scheme:
-    if not isinstance(options, dict):
-        options = {}
-    if isinstance(options.get("params"), dict):
-        options = options["params"] | options
-    format_name = str(options.get("format") or "an unnamed format")
-    if format_name not in STORAGE:
+def _unmarked(tensors: dict[str, Stored]) -> Options:
+    names = (layer_class.format_of_unmarked(StoredLayer(tensors, {})) for layer_class in layer_classes().values())
+    return {"format": next(filter(None, names), None)}
+
+
+def _scheme(path: Path, name: str, tensors: dict[str, Stored], declared: list[Options]) -> Scheme:
+    """Return the scheme of the first of the `declared` options that fit the tensors.
+
+    As in ComfyUI, the metadata's table comes before a layer's own marker. But a file that was quantised again may
+    have kept its source's table, and then only the marker fits.
+    """
+    layers = [StoredLayer(tensors, _with_nested_params(options)) for options in declared]
+    classes = layer_classes()
+    for layer in layers:
+        is_usable = len(layer.weight.shape) == 2 and layer.shape_of("input_scale") in (None, *SCALAR_SHAPES)
+        if is_usable and layer.format in classes and (scheme := classes[layer.format].scheme_of(layer)):
+            return scheme
+    format_name = layers[-1].format
+    if format_name not in classes:
         raise H3Error(
-            f"{path} is quantised as {format_name:.40}, which H3 Pool does not read. Use an int8_convrot, fp8_scaled "
-            "or NVFP4 file."
+            f"{path} is quantised as {format_name:.40}, which H3 Pool does not read. Use an int8_convrot, w6a8 or "
+            "GGUF file, or another that docs/weights.md lists."
         )
-    scale = tensors.get(f"{layer}.weight_scale")
-    input_scale = tensors.get(f"{layer}.input_scale")
-    group = options.get("convrot_groupsize", 256) if options.get("convrot") else 1
-    if not _fits_format(format_name, group, tensors[f"{layer}.weight"], scale, input_scale):
-        raise H3Error(
-            f"{path} marks {layer} as {format_name}, but its tensors or options do not fit that format as H3 Pool "
-            "knows it. Use a file that docs/weights.md lists."
-        )
-    return Scheme(
-        format=format_name,
-        group=int(group),
-        full_precision=bool(options.get("full_precision_matrix_mult")),
-        scale=None if scale is None else scale.shape,
-        input_scale=None if input_scale is None else input_scale.shape,
-        smoothed=f"{layer}.pre_quant_scale" in tensors,
+    raise H3Error(
+        f"{path} marks {name} as {format_name}, but its tensors or options do not fit that format as H3 Pool knows "
+        "it. Use a file that docs/weights.md lists."
     )
 
 
-def _fits_format(
-    format_name: str, group: Any, weight: Stored, scale: Stored | None, input_scale: Stored | None
-) -> bool:
-    """Return whether a layer's tensors and its ConvRot group size are valid for its format."""
-    if weight.dtype != STORAGE[format_name] or len(weight.shape) != 2:
-        return False
-    if input_scale is not None and input_scale.shape not in SCALAR_SHAPES:
-        return False
-    return FORMATS[format_name].fits(weight, scale, group)
+def _with_nested_params(options: Options) -> Options:
+    return options["params"] | options if isinstance(options.get("params"), dict) else options

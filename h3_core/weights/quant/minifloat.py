@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .schemes import NVFP4, STORAGE
+from .schemes import FLOAT8_E4M3, FLOAT8_E5M2, NVFP4
 
 NVFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-FLOAT8_BITS = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}  # of the exponent and of the mantissa
+FLOAT8_DTYPES = {FLOAT8_E4M3: torch.float8_e4m3fn, FLOAT8_E5M2: torch.float8_e5m2}
+FLOAT8_BITS = {FLOAT8_E4M3: (4, 3), FLOAT8_E5M2: (5, 2)}  # of the exponent and of the mantissa
 
 
 def looked_up(codes: Tensor, format: str) -> Tensor:
@@ -26,7 +27,7 @@ def _byte_values(format: str, device: torch.device) -> Tensor:
     """Tabulate what each byte stands for, [256, values in a byte]."""
     codes = torch.arange(256)
     if format != NVFP4:
-        return codes.to(torch.uint8).view(STORAGE[format]).float()[:, None].to(device)
+        return codes.to(torch.uint8).view(FLOAT8_DTYPES[format]).float()[:, None].to(device)
     nibbles = torch.tensor(NVFP4_VALUES + tuple(-value for value in NVFP4_VALUES))
     return torch.stack((nibbles[codes // 16], nibbles[codes % 16]), dim=1).to(device)  # the high nibble comes first
 

@@ -53,13 +53,13 @@ def _verify_kitchen(device: Device) -> None:
         _verify_folding(device)
     for kernel, function in KITCHEN_FUNCTIONS.items():
         if kernel in device.quant_kernels:
-            result = probe(f"comfy-kitchen's {function}", device, partial(_compiled_backend, function))
+            result = probe(f"comfy-kitchen's {function}", device, partial(compiled_backend, function))
             if isinstance(result, Failure):
                 device.quant_kernels &= ~kernel
                 log.warning("%s runs without comfy-kitchen's %s: %s", device.name, function, result.reason)
 
 
-def _compiled_backend(function: str, **arguments: object) -> str:
+def compiled_backend(function: str, **arguments: object) -> str:
     """Name the backend that comfy-kitchen gives this call. It takes plain torch without a word if no other loaded."""
     kitchen = import_kitchen()
     backend = str(kitchen.registry.get_capable_backend(function, arguments))
@@ -68,13 +68,18 @@ def _compiled_backend(function: str, **arguments: object) -> str:
     return backend
 
 
+def activation_dtype(device: Device) -> torch.dtype:
+    """Return the 16-bit dtype in which an NVIDIA card's kernels are tried."""
+    return torch.bfloat16 if device.generation >= 8 else torch.float16
+
+
 def _try_kitchen_int8(device: Device) -> str:
-    dtype = torch.bfloat16 if device.generation >= 8 else torch.float16
+    dtype = activation_dtype(device)
     trial = _Trial(device, dtype, QuantKernels.INT8)
     x = trial.random(TOKENS, 2 * WIDTH)
     layer = trial.layer
     arguments = {"weight": layer.codes, "weight_scale": layer.scale.view(-1), "bias": layer.bias, "out_dtype": dtype}
-    backend = _compiled_backend("int8_linear", x=trial.upload(x), convrot=True, convrot_groupsize=GROUP, **arguments)
+    backend = compiled_backend("int8_linear", x=trial.upload(x), convrot=True, convrot_groupsize=GROUP, **arguments)
     require_close(layer.int8_linear(trial.upload(x), input_act="swiglu"), trial.reference(swiglu(x)), TOLERANCE)
     return backend
 
