@@ -1,7 +1,7 @@
 """What a pool is doing and how far it has got, recorded for other threads to read."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,8 +34,9 @@ class Progress:
 
 
 class Activity:
-    """The record of a pool's latest job, which is one pass through the stages.
+    """The record of a pool's latest job.
 
+    A job is one pass through the stages, unless `job_id` names it. A ComfyUI prompt may encode and decode many times.
     A field is always replaced and never modified, so a reader needs no lock.
     """
 
@@ -45,6 +46,8 @@ class Activity:
         self.seconds: dict[str, float] = {}  # by stage
         self.last_run: dict[str, Any] | None = None  # the report of the job's sampling run
         self.problem: str | None = None  # why workers were last lost during the job
+        self.job_id: Callable[[], str | None] = lambda: None
+        self._last_job_id: str | None = None
         self._last_stage = STAGES[-1]
 
     @contextmanager
@@ -52,8 +55,7 @@ class Activity:
         """Track and time one stage. While a stage runs inside another, the outer one's clock stands still."""
         outer = self.progress
         started = time.monotonic()
-        begins_new_job = outer is None and STAGES.index(name) <= STAGES.index(self._last_stage)
-        if begins_new_job:
+        if outer is None and self._begins_new_job(name):
             self.seconds = {}
             self.problem = None
             self.last_run = None
@@ -67,6 +69,12 @@ class Activity:
             self.seconds = self.seconds | {name: self.seconds.get(name, 0.0) + (elapsed - in_inner_stages)}
             self.progress = None if outer is None else replace(outer, since=outer.since + elapsed)
             self._last_stage = name
+
+    def _begins_new_job(self, stage: str) -> bool:
+        earlier_id, self._last_job_id = self._last_job_id, self.job_id()
+        if self._last_job_id is None:
+            return STAGES.index(stage) <= STAGES.index(self._last_stage)
+        return self._last_job_id != earlier_id
 
     def advance(self, done: int, total: int | None = None) -> None:
         """Record that `done` units of the current stage are finished. Progress never moves backwards."""

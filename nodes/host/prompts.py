@@ -31,6 +31,11 @@ def running_prompt() -> Prompt | None:
     return next((prompt for prompt in map(_prompt_of, running) if prompt.uses_pool), None)
 
 
+def running_prompt_id() -> str | None:
+    prompt = running_prompt()
+    return prompt.id if prompt else None
+
+
 def cancel(prompt: Prompt) -> None:
     """Cancel a prompt as ComfyUI's own button does, unless it has ended meanwhile."""
     global _stopped_prompt
