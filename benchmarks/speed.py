@@ -14,6 +14,7 @@ from h3_core.attention import registry
 from h3_core.engine.params import SamplingParams
 from h3_core.errors import H3Error
 from h3_core.geometry import SAMPLE_RATE, ClipShape, Latents
+from h3_core.media.output import check_output
 from h3_core.pool.pool import Pool
 from h3_core.runtime.memory import GIB
 
@@ -174,11 +175,11 @@ def _request(bench: Bench, pool: Pool, mode: Mode) -> None:
     sigmas = [1 - step / REQUEST_STEPS for step in range(REQUEST_STEPS + 1)]
     h3 = mode.ours(bench, pool)
 
-    def ours(shape: ClipShape) -> Tensor:
+    def ours(shape: ClipShape) -> Clip:
         latents, _ = h3.sample(conditioning(bench.dit), shape, h3.sampling(mode.params(sigmas)))
-        return h3.finish(latents, {}, output).video
+        return h3.finish(latents, {}, check_output(output))
 
-    def theirs(predict: Forward, decoder: Decode, shape: ClipShape) -> Tensor:
+    def theirs(predict: Forward, decoder: Decode, shape: ClipShape) -> Clip:
         x = noise(bench.dit, shape)
         for sigma in sigmas[:-1]:  # Euler
             velocity = predict(x, sigma)
@@ -186,9 +187,9 @@ def _request(bench: Bench, pool: Pool, mode: Mode) -> None:
         clip = Clip(decoder(x.video), torch.zeros(2, SAMPLE_RATE), x, {})
         if output is not None:
             clip.save(output)
-        return clip.video
+        return clip
 
-    engines: dict[str, Callable[[ClipShape], Tensor]] = {OURS: ours}
+    engines: dict[str, Callable[[ClipShape], Clip]] = {OURS: ours}
     forwards = mode.theirs(bench)
     for peer in bench.peers:
         if peer.name in forwards:
@@ -196,7 +197,8 @@ def _request(bench: Bench, pool: Pool, mode: Mode) -> None:
             engines[peer.name] = partial(theirs, forwards[peer.name], decoder)
     for engine in engines.values():
         engine(WARM_UP_CLIP)
-    timings, results = bench.race({name: partial(engine, bench.sizes.decoded) for name, engine in engines.items()})
+    timings, clips = bench.race({name: partial(engine, bench.sizes.decoded) for name, engine in engines.items()})
+    results = {name: clip.video for name, clip in clips.items()}  # ours were not kept, so they decode again, untimed
     details = f"{bench.sizes.decoded}, {REQUEST_STEPS} steps, with the weights loaded"
     max_error = MAX_INEXACT_ERROR if mode.int8_weights else MAX_ERROR
     _compare(bench, f"Request, {mode.name}", details, timings, results, max_error)

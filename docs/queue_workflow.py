@@ -20,8 +20,30 @@ def call(url: str, body: object = None) -> bytes:
         return bytes(response.read())
 
 
-def set_input(workflow: dict[str, Any], names: tuple[str, ...], value: object) -> None:
-    matches = [(node["inputs"], name) for node in workflow.values() for name in names if name in node["inputs"]]
+def negative_nodes(workflow: dict[str, Any]) -> set[str]:
+    """Return the nodes whose first output, a text encoder's conditioning, serves only as a negative prompt."""
+
+    def links(node: str, negative: bool) -> list[tuple[str, int]]:
+        inputs = workflow[node]["inputs"].items()
+        given = [value for name, value in inputs if name.startswith("negative") == negative]
+        return [(link[0], link[1]) for link in given if isinstance(link, list) and link and link[0] in workflow]
+
+    def upstream(outputs: list[tuple[str, int]]) -> set[tuple[str, int]]:
+        found = set()
+        while outputs:
+            if (output := outputs.pop()) not in found:
+                found.add(output)
+                outputs += links(output[0], negative=False)
+        return found
+
+    behind_negatives = upstream([link for node in workflow for link in links(node, negative=True)])
+    others = workflow.keys() - {node for node, _ in behind_negatives}
+    used_otherwise = upstream([link for node in others for link in links(node, negative=False)])
+    return {node for node, output in behind_negatives - used_otherwise if output == 0}
+
+
+def set_input(nodes: list[dict[str, Any]], names: tuple[str, ...], value: object) -> None:
+    matches = [(node["inputs"], name) for node in nodes for name in names if name in node["inputs"]]
     if not matches:
         sys.exit(f"No node of this workflow has a {names[0]}. Leave --{names[0]} out.")
     for inputs, name in matches:
@@ -42,9 +64,12 @@ def run(arguments: argparse.Namespace) -> None:
     server, workflow = arguments.server.rstrip("/"), json.loads(arguments.workflow.read_bytes())
     if not isinstance(workflow, dict) or not all(isinstance(n, dict) and "inputs" in n for n in workflow.values()):
         sys.exit(f"{arguments.workflow} is not in API form. Use its twin in workflows/api, or ComfyUI's Export (API).")
-    for names, value in ((("prompt",), arguments.prompt), (("seed", "noise_seed"), arguments.seed)):
-        if value is not None:
-            set_input(workflow, names, value)
+    if arguments.prompt is not None:
+        set_input(
+            [workflow[node] for node in workflow.keys() - negative_nodes(workflow)], ("prompt",), arguments.prompt
+        )
+    if arguments.seed is not None:
+        set_input(list(workflow.values()), ("seed", "noise_seed"), arguments.seed)
     result = finished(server, json.loads(call(f"{server}/prompt", {"prompt": workflow}))["prompt_id"])
     if result["status"]["status_str"] != "success":
         sys.exit(result["status"]["messages"][-1][1].get("exception_message", "The job was cancelled."))
@@ -59,7 +84,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workflow", type=Path)
     parser.add_argument("--server", default="http://127.0.0.1:8188")
-    parser.add_argument("--prompt")
+    parser.add_argument("--prompt", help="replaces the prompt, and leaves a negative prompt as it is")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--output", type=Path, default=Path("clip.mp4"))
     try:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .checkpoint.loras import Lora
     from .clip import Clip
     from .errors import H3Error
+    from .film.film import Film
+    from .film.shots import Shot
     from .inputs.conditions import Keyframe
     from .inputs.continuation import Continuation
     from .inputs.references import Reference
@@ -22,12 +24,14 @@ _MODULES = {
     "CacheConfig": "cache.config",
     "Clip": "clip",
     "Continuation": "inputs.continuation",
+    "Film": "film.film",
     "H3": "pipeline",
     "H3Error": "errors",
     "Keyframe": "inputs.conditions",
     "Latents": "latents",
     "Lora": "checkpoint.loras",
     "Reference": "inputs.references",
+    "Shot": "film.shots",
     "SparseConfig": "attention.sparse.config",
 }
 
@@ -36,11 +40,13 @@ __all__ = [
     "CacheConfig",
     "Clip",
     "Continuation",
+    "Film",
     "H3Error",
     "Keyframe",
     "Latents",
     "Lora",
     "Reference",
+    "Shot",
     "SparseConfig",
 ]
 

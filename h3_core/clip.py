@@ -22,14 +22,19 @@ class LazyFrames:
     shape: ClipShape
     stream: Callable[[Callable[[Tensor, int], object]], None]
 
-    def gather(self) -> Tensor:
-        """Return all the frames, [T, H, W, 3]."""
+    def gather(self, on_frames: Callable[[int, int], object] = lambda done, total: None) -> Tensor:
+        """Return all the frames, [T, H, W, 3]. `on_frames` gets the progress in frames."""
         shape = self.shape
         try:
             video = torch.empty(shape.frames, shape.height, shape.width, 3, dtype=torch.float32, device="cpu")
         except RuntimeError:
             raise H3Error(f"The frames of {shape} do not fit in memory. Use save, which does not keep them.") from None
-        self.stream(lambda frames, done: video[done - len(frames) : done].copy_(frames))
+
+        def keep(frames: Tensor, done: int) -> None:
+            video[done - len(frames) : done] = frames
+            on_frames(done, shape.frames)
+
+        self.stream(keep)
         return video
 
 

@@ -21,12 +21,18 @@ from .engine.engine import Engine, Resume, resume_file
 from .engine.execution import ExecutionConfig
 from .engine.job import SETTINGS, Job
 from .errors import H3Error, PathLike, as_path
+from .film.film import Film
+from .film.making import OnProgress, make_film
+from .film.plan import FilmPlan
+from .film.shots import DEFAULT_OVERLAP, Shot
 from .geometry import Latents
 from .inputs.clips import AnyClip
 from .inputs.conditions import Condition
 from .inputs.control import Control
 from .inputs.masks import AnyMask
 from .inputs.soundtrack import AnySound
+from .media.output import check_output
+from .media.video import Poll
 from .planner.search import ParallelConfig
 from .pool.pool import Pool
 from .runtime.memory import Budget, budgets
@@ -195,6 +201,36 @@ class H3(Engine):
     ) -> Clip:
         """Make a still: a clip of one frame, without sound. It takes those of `generate`'s arguments that apply."""
         return self._make(self.check(prompt, still=True, **settings), on_step, resume)
+
+    def film(
+        self,
+        shots: Iterable[Shot | str],
+        *,
+        overlap: int = DEFAULT_OVERLAP,
+        output: PathLike | None = None,
+        quality: str | None = None,
+        bit_depth: int | None = None,
+        keep: PathLike | None = None,
+        on_step: OnStep | None = None,
+        on_progress: OnProgress = lambda done, total: None,
+        on_preview: Callable[[StepOutput], object] = lambda step: None,
+        poll: Poll = lambda: None,
+        **settings: Any,
+    ) -> Film:
+        """Make a film of any length, in which each shot continues the last `overlap` frames of the one before.
+
+        `settings` are those of `generate`, for all shots. Finished shots stay in the folder `keep`, by default beside
+        the `output`, and are not made again. Every shot is checked before a worker starts.
+        """
+
+        def report_step(step: StepOutput) -> None:
+            if on_step is not None:
+                on_step(step.index, step.latents())
+            on_preview(step)
+
+        target = check_output(output, quality, bit_depth)
+        plan = FilmPlan(self, shots, overlap, settings, target, poll)
+        return make_film(self, plan, target, keep, report_step, on_progress)
 
     def _make(self, job: Job, on_step: OnStep | None, resume: Resume | None) -> Clip:
         def report_step(step: StepOutput) -> None:

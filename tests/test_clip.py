@@ -1,10 +1,12 @@
 import math
+import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
-from h3_core import Clip, H3Error
+from h3_core import H3, Clip, H3Error
 from support import difference, runs
 from support.media import read_mp4
 
@@ -75,3 +77,15 @@ def test_generate_writes_the_same_file_as_it_decodes_and_keeps_a_clip_that_it_ca
             "Cats", **options, output=tmp_path / "gone" / "x.mp4", on_step=lambda *_: (tmp_path / "gone").rmdir()
         )
     assert difference(raised.value.clip.video, clip.video) == 0
+
+
+def test_frames_that_went_to_a_file_are_not_kept_and_decode_again_even_after_the_pool_has_ended(tmp_path):
+    options = {"width": 64, "height": 32, "frames": 39, "steps": 1}
+    with H3.load("demo", devices="cpu", progress=False) as h3:
+        expected = h3.generate("Cats", **options).video
+        early, late = (h3.generate("Cats", **options, output=tmp_path / "clip.wav") for _ in range(2))
+        assert not [value for value in vars(late).values() if isinstance(value, torch.Tensor) and value.ndim == 4]
+        assert early.video.equal(expected)
+    pool = weakref.ref(h3.pool)
+    del h3
+    assert pool() is None and pickle.loads(pickle.dumps(late)).video.equal(expected)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import H3Error, as_path
-from . import INTERRUPTED, convert, decode, doctor, download, flags, generate, plan, tune, worker
+from . import INTERRUPTED, batch, convert, decode, doctor, download, film, flags, generate, plan, remake, tune, worker
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ COMMANDS = {
     "generate": Command(generate.SUMMARY, generate.add_flags, generate.run),
     "image": Command(generate.IMAGE_SUMMARY, generate.add_image_flags, generate.run_image),
     "decode": Command(decode.SUMMARY, decode.add_flags, decode.run),
+    "film": Command(film.SUMMARY, film.add_flags, film.run),
+    "batch": Command(batch.SUMMARY, batch.add_flags, batch.run),
+    "remake": Command(remake.SUMMARY, remake.add_flags, remake.run),
     "convert": Command(convert.SUMMARY, convert.add_flags, convert.run),
     "download": Command(
         "fetch the default weights from Hugging Face, after showing their size", _add_download_flags, _run_download

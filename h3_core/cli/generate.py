@@ -44,9 +44,7 @@ def _add_flags(parser: argparse.ArgumentParser, prompt: str, output: str, groups
 
 def run(arguments: argparse.Namespace) -> int:
     options = generate_options(arguments)
-    if arguments.model == demo.NAME:
-        options |= _demo_size(options) | _demo_length(options)
-    return _make(H3.generate, arguments, options)
+    return _make(H3.generate, arguments, options | demo_defaults(arguments.model, options))
 
 
 def run_image(arguments: argparse.Namespace) -> int:
@@ -65,6 +63,11 @@ def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: d
     print(json.dumps(clip.report))
     print(f"Saved {output.first_file(clip.shape.frames)}")
     return 0
+
+
+def demo_defaults(model: str, options: dict[str, Any]) -> dict[str, int]:
+    """Return the size and length that a clip of the demo gets where `options` leave them open."""
+    return _demo_size(options) | _demo_length(options) if model == demo.NAME else {}
 
 
 def _demo_size(options: dict[str, Any]) -> dict[str, int]:

@@ -50,7 +50,7 @@ def rescuing(arguments: argparse.Namespace, output: Output, resume: ResumeFile) 
         if progress is None:
             raise
         clip = vars(error).get("clip")
-        if clip is not None and (saved := _save_elsewhere(clip, output)):
+        if clip is not None and (saved := save_elsewhere(clip, output)):
             resume.remove()
             advice = f"The finished clip was saved as {saved} instead."
         else:
@@ -61,8 +61,8 @@ def rescuing(arguments: argparse.Namespace, output: Output, resume: ResumeFile) 
         raise
 
 
-def _save_elsewhere(clip: Clip, output: Output) -> Path | None:
-    for path in _other_places(output.path):
+def save_elsewhere(clip: Clip, output: Output) -> Path | None:
+    for path in other_places(output.path):
         with suppress(H3Error):  # the next place may have room
             return clip.write(replace(output, path=path))
     return None
@@ -93,7 +93,7 @@ def _saved(progress: Progress, output: Output, resume: ResumeFile) -> Path | Non
     """Return the file that holds this progress, which is written elsewhere if the resume file cannot take it."""
     if resume.holds(progress):
         return resume.path
-    elsewhere = (path.with_name(path.name + RESUME_SUFFIX) for path in _other_places(output.path))
+    elsewhere = (path.with_name(path.name + RESUME_SUFFIX) for path in other_places(output.path))
     for path in (resume.path, *elsewhere):
         with suppress(H3Error):  # the next place may have room
             progress.save(path)
@@ -103,7 +103,7 @@ def _saved(progress: Progress, output: Output, resume: ResumeFile) -> Path | Non
     return None
 
 
-def _other_places(target: Path) -> list[Path]:
+def other_places(target: Path) -> list[Path]:
     """Return a new name like `target` in the working, home and temporary folders, those with room first."""
     free = {}
     for find in (Path.cwd, Path.home, tempfile.gettempdir):

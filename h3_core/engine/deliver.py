@@ -44,8 +44,7 @@ def deliver(
     `audio` takes the place of the decoded sound. `on_frames` gets the progress in frames.
     """
     shape = ClipShape.of(latents)
-    for part in VAES:
-        stages.checkpoint.need(part)
+    stages.checkpoint.need(Part.VIDEO_VAE)  # before the sound takes any time
     started = time.perf_counter()
     seconds = dict(report.get("seconds", {}))
     report = report | {"seconds": seconds}
@@ -100,7 +99,7 @@ class LaterDecoder:
             yield self._reopen(pool, execution)
 
     def _reopen(self, pool: Pool, execution: ExecutionConfig) -> Stages:
-        paths = {part: self._checkpoint.need(part).path for part in VAES}
+        paths = {part: network.path for part, network in self._checkpoint.components.items() if part in VAES}
         for part, path in paths.items():
             if path.is_relative_to(self._scratch):  # the demo's files went with the first pool's folder
                 paths[part] = demo.build(pool.scratch).parent / path.relative_to(self._scratch)

@@ -23,6 +23,7 @@ from ..clip import Clip
 from ..errors import as_path, is_integer, is_number
 from ..geometry import ClipShape, Latents
 from ..inputs.conditions import Keyframe
+from ..inputs.continuation import Continuation
 from ..inputs.references import Reference
 from ..media.tags import RECIPE_KEY
 from .execution import ExecutionConfig
@@ -137,6 +138,8 @@ class Recorder:
             return {IN_MEMORY: data_fingerprint(value)}
         if isinstance(value, Keyframe):
             return {"keyframe": self._media("A keyframe", value.image), "frame": _plain(value.frame)}
+        if isinstance(value, Continuation):
+            return {"continuation": self._media("A continuation", value.clip), "frames": _plain(value.frames)}
         if isinstance(value, Reference):
             return self._reference(value)
         if is_dataclass(value):

@@ -1,1 +1,1 @@
-"""Reading images, video and audio files, and writing MP4. It runs in the caller."""
+"""Reading images, video and audio files, and writing clips. It runs in the caller."""

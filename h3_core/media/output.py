@@ -48,6 +48,11 @@ class Output:
         bits = _bit_depth(file_format, PCM_CODECS, bit_depth)
         return cls(target, file_format, None, PCM_CODECS[bits], bits, quality)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that, with the path, give this output."""
+        return {"quality": self.quality, "bit_depth": self.bit_depth}
+
     def first_file(self, frames: int) -> Path:
         """Return the file that holds a clip of this many frames, or the first file if each frame gets its own."""
         is_sequence = self.format is PNG and (frames > 1 or FRAME_NUMBER.search(self.path.name))

@@ -11,6 +11,7 @@ from .containers import opened
 
 RECIPE_TAG = "comment"  # the one tag that every container has
 RECIPE_KEY = "h3_pool_recipe"  # it marks a recipe, and its value is the version of the recipe's format
+SAVED_AS = "saved_as"  # the key under which a file's recipe also has the file's quality and bit depth
 
 
 def read_tag(file: Path) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from ..runtime.temp_cleanup import Sweeper
 from .encoders import ContainerFile, PngFrames
 from .formats import PNG
 from .output import Output, SaveError, partial_path, remedy
+from .tags import SAVED_AS
 
 
 class Sound(NamedTuple):
@@ -42,7 +43,7 @@ class ClipWriter:
         self._output = output
         self._shape = shape
         self._sample_rate = sample_rate
-        self._recipe = json.dumps(recipe) if recipe else ""
+        self._recipe = json.dumps(recipe | {SAVED_AS: output.settings}) if recipe else ""
         self._waiting_sound = torch.empty(2, 0)
         self._frames_written = 0
         self._samples_written = 0

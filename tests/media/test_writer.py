@@ -25,6 +25,12 @@ def make_clip(frames=FRAMES, soundtrack=None):
     return Clip(video.expand(frames, 64, 96, 3), audio, None, {"recipe": RECIPE}, soundtrack)
 
 
+def recipe_in(path):
+    recipe = read_tag(path)
+    assert recipe.pop("saved_as").keys() == {"quality", "bit_depth"}
+    return recipe
+
+
 def read_sound(path, rate=None):
     with av.open(str(path)) as file:
         stream = file.streams.audio[0]
@@ -74,7 +80,7 @@ def test_each_container_holds_the_clip_in_sync_with_its_recipe(tmp_path, name, o
     sound, _ = read_sound(path, 32_000)
     lags = [float(sound[0, 4000 + lag : 5000 + lag] @ clip.audio[0, 4000:5000]) for lag in range(-1500, 1500)]
     assert lags.index(max(lags)) == 1500 and sound[1].abs().max() < 0.01
-    assert read_tag(path) == RECIPE
+    assert recipe_in(path) == RECIPE
     first = path.read_bytes()
     assert clip.save(path, **options).read_bytes() == first and list(tmp_path.iterdir()) == [path]
 
@@ -111,7 +117,7 @@ def test_a_wav_file_has_the_sound_alone_and_ends_with_the_last_frame(tmp_path, b
     clip = make_clip()
     path = clip.save(tmp_path / "a.wav", bit_depth=bit_depth)
     sound, rate = read_sound(path)
-    assert (rate, sound.shape[1], read_tag(path)) == (32_000, 29_333, RECIPE)
+    assert (rate, sound.shape[1], recipe_in(path)) == (32_000, 29_333, RECIPE)
     assert (sound - clip.audio[:, :29_333]).abs().max() <= 2 ** (1 - 8 * width)
     if bit_depth:  # Python's own reader knows only the plain header, which 24 bits do not get
         with wave.open(str(path)) as file:
@@ -141,7 +147,10 @@ def test_png_frames_are_numbered_with_their_sound_beside_them_and_replace_a_long
     names = [f"cat_{number:05}.png" for number in (1, 2, 3, 4, 5, 23)]
     assert sorted(path.name for path in tmp_path.iterdir()) == [*names, "cat_sound.wav"]
     with Image.open(tmp_path / "cat_00005.png") as image:
-        assert np.array_equal(image, (clip.video[4] * 255).round()) and json.loads(image.text["comment"]) == RECIPE
+        assert (
+            np.array_equal(image, (clip.video[4] * 255).round())
+            and json.loads(image.text["comment"]).items() > RECIPE.items()
+        )
     assert read_sound(tmp_path / "cat_sound.wav")[0].shape == (2, 6667)
 
 
@@ -155,7 +164,7 @@ def test_png_frames_follow_a_pattern_in_their_name_and_may_have_16_bits(tmp_path
 def test_a_still_is_one_png_of_any_size(tmp_path):
     still = Clip(torch.rand(1, 31, 47, 3), torch.zeros(2, 0), None, {"recipe": RECIPE})
     assert [still.save(tmp_path / "cat.png")] == list(tmp_path.iterdir()) == [tmp_path / "cat.png"]
-    assert read_tag(tmp_path / "cat.png") == RECIPE
+    assert recipe_in(tmp_path / "cat.png") == RECIPE
     with pytest.raises(H3Error, match="even sides"):
         still.save(tmp_path / "cat.mp4")
 

@@ -128,12 +128,14 @@ UNFINISHED = """if True:
     import os, sys, threading, torch
     from pathlib import Path
     from h3_core import H3
-    from h3_core.media.mp4 import Mp4Writer
+    from h3_core.geometry import ClipShape
+    from h3_core.media.output import Output
+    from h3_core.media.writer import ClipWriter
     from h3_core.parallel.comm import shm_barrier
     h3 = H3.load("demo", devices="cpu")
     threading.Thread(target=shm_barrier.ShmBarrier, args=(0, 2, "group", b"key", 8, h3.pool.scratch, 60)).start()
-    with Mp4Writer(Path(sys.argv[1], "clip.mp4"), torch.zeros(2, 1), (99, 32, 32)) as writer:
-        writer.add(torch.rand(98, 32, 32, 3))
+    with ClipWriter(Output.of(Path(sys.argv[1], "clip.mp4")), ClipShape(32, 32, 99), 32_000, None) as writer:
+        writer.add_frames(torch.rand(98, 32, 32, 3))
         print(h3.pool.scratch, flush=True)
         sys.stdin.read()
 """
