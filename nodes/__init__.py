@@ -4,10 +4,14 @@ from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
 from .cache import CacheDiT
+from .continuation import ContinueClip
 from .decode import Decode
+from .encode import Encode
 from .host.demo_graph import fit_to_demo
 from .host.routes import add_routes
+from .host.warnings import show_warnings_on_nodes
 from .keyframe import KeyframeCondition
+from .latents import LoadLatents, SaveLatents
 from .load import Load
 from .lora import H3Lora
 from .model import UseAsModel
@@ -15,12 +19,14 @@ from .reference import ReferenceCondition
 from .sampler import ParallelSampler
 from .sparse import SparseAttention
 from .text_encode import TextEncode
+from .upscale import Upscale
 
 
 class H3PoolExtension(ComfyExtension):
     async def on_load(self) -> None:
         add_routes(PromptServer.instance.routes)
         PromptServer.instance.add_on_prompt_handler(fit_to_demo)
+        show_warnings_on_nodes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
@@ -34,4 +40,9 @@ class H3PoolExtension(ComfyExtension):
             ParallelSampler,
             Decode,
             UseAsModel,
+            Encode,
+            ContinueClip,
+            Upscale,
+            SaveLatents,
+            LoadLatents,
         ]

@@ -1,15 +1,25 @@
 """The Decode Video+Audio node, which runs both VAEs' decoders on the pool."""
 
-from fractions import Fraction
+import logging
+from pathlib import Path
 from typing import Any
 
 import comfy.utils
-from comfy_api.latest import InputImpl, Types, io
+import folder_paths
+import torch
+from comfy_api.latest import io
+from torch import Tensor
 
-from ..h3_core.geometry import FPS, SAMPLE_RATE
-from .host import convert
+from ..h3_core.engine.fingerprints import data_fingerprint
+from ..h3_core.errors import H3Error
+from ..h3_core.geometry import FPS, SAMPLE_RATE, ClipShape, Latents
+from .host import convert, latent_files
 from .host.handle import Handle, acquire_engine
+from .host.kept_work import decoding
+from .host.media import to_audio, to_video
 from .host.schema import CATEGORY, aliases, h3_input
+
+log = logging.getLogger("h3_pool")
 
 
 class Decode(io.ComfyNode):
@@ -26,18 +36,75 @@ class Decode(io.ComfyNode):
                 io.Latent.Input("latent", tooltip="From Parallel Sampler, or from any sampler that ran H3."),
             ],
             outputs=[
-                io.Video.Output("video", tooltip="24 frames a second with sound, ready for Save Video."),
-                io.Image.Output("images", tooltip="The frames."),
-                io.Audio.Output("audio", tooltip="The sound: stereo, 32 kHz."),
+                io.Video.Output(
+                    "video",
+                    tooltip="24 frames a second with sound, ready for Save Video. A batch gives one video for each "
+                    "clip.",
+                    is_output_list=True,
+                ),
+                io.Image.Output("images", tooltip="The frames, of one clip after another. For a still, the picture."),
+                io.Audio.Output("audio", tooltip="The sound: stereo at 32 kHz, or a kept sound's original samples."),
             ],
         )
 
     @classmethod
     def execute(cls, h3: Handle, latent: dict[str, Any]) -> io.NodeOutput:
-        progress_bar = comfy.utils.ProgressBar(1)  # each update brings the real total
-        frames, waveform = acquire_engine(h3).decode(convert.from_latent(latent), progress_bar.update_absolute)
-        audio = {"waveform": waveform[None], "sample_rate": SAMPLE_RATE}
-        video = InputImpl.VideoFromComponents(
-            Types.VideoComponents(images=frames, audio=audio, frame_rate=Fraction(FPS))
-        )
-        return io.NodeOutput(video, frames, audio)
+        clips = convert.clips_of(convert.from_latent(latent))
+        ClipShape.of(clips[0])
+        try:
+            with decoding():
+                frames, waveforms = _decode(h3, clips)
+        except Exception as error:
+            whereabouts = _rescue(latent)
+            if isinstance(error, H3Error):
+                raise H3Error(f"{error} {whereabouts}") from error
+            log.warning("%s", whereabouts)
+            raise
+
+        audio = to_audio(waveforms, SAMPLE_RATE)
+        originals = [convert.soundtrack_of(latent, clip) for clip in clips]
+        if (original := originals[0]) is not None and all(originals):
+            audio = original | {"waveform": original["waveform"].repeat(len(clips), 1, 1)}
+        videos = [
+            to_video(own_frames, audio | {"waveform": waveform})
+            for own_frames, waveform in zip(frames.chunk(len(clips)), audio["waveform"].split(1), strict=True)
+        ]
+        return io.NodeOutput(videos, frames, audio)
+
+
+def _decode(h3: Handle, clips: list[Latents]) -> tuple[Tensor, Tensor]:
+    """Return all the clips' frames, [clips × T, H, W, 3], and their sounds, [clips, 2, N]."""
+    model = acquire_engine(h3)
+    shape = ClipShape.of(clips[0])
+    total = len(clips) * shape.frames
+    progress_bar = comfy.utils.ProgressBar(total)
+
+    def decode(index: int) -> tuple[Tensor, Tensor]:
+        earlier = index * shape.frames
+        frames, waveform = model.decode(clips[index], lambda done, _: progress_bar.update_absolute(earlier + done))
+        return frames, waveform if shape.frames > 1 else torch.zeros(2, SAMPLE_RATE // FPS)
+
+    if len(clips) == 1:
+        frames, waveform = decode(0)
+        return frames, waveform[None]
+    model.check_memory(ClipShape(shape.width, shape.height, total + shape.frames))
+    all_frames, waveforms = torch.empty(len(clips), shape.frames, shape.height, shape.width, 3), []
+    for index in range(len(clips)):
+        all_frames[index], waveform = decode(index)
+        waveforms.append(waveform)
+    return all_frames.flatten(0, 1), torch.stack(waveforms)
+
+
+def _rescue(latent: dict[str, Any]) -> str:
+    """Save latents that could not be decoded, and say how to go on from them."""
+    folder = Path(folder_paths.get_output_directory(), latent_files.FOLDER)
+    go_on = "Mend this and queue it again with the same seed: Parallel Sampler has kept its result."
+    try:
+        # A name follows the contents, so that failing again adds no file.
+        paths = [
+            file.write(folder / f"undecoded_{data_fingerprint(file.latents)}{latent_files.SUFFIX}")
+            for file in latent_files.as_files(latent, {})
+        ]
+    except H3Error as error:
+        return f"{go_on} {error}"
+    return f"{go_on} Load H3 Latents can also open it later, as {', '.join(map(latent_files.name_of, paths))}."

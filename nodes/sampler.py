@@ -1,24 +1,23 @@
 """The Parallel Sampler node, which runs our sampling loop with the DiT on the pool."""
 
+import logging
 from typing import Any
 
-import comfy.latent_formats
-import comfy.utils
-import latent_preview
 import torch
 from comfy_api.latest import io
 
 from ..h3_core.engine.params import SamplingParams
 from ..h3_core.errors import H3Error
-from ..h3_core.geometry import ClipShape, Latents
+from ..h3_core.sampling.guidance import MAX_CFG, Guidance
 from ..h3_core.sampling.noise import MAX_SEED
 from ..h3_core.sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from ..h3_core.sampling.schedule import AUDIO_SHIFT, MAX_STEPS, STEPS, VIDEO_SHIFT
-from ..h3_core.sampling.step_output import StepOutput
 from .host import convert
-from .host.handle import Handle, acquire_engine
-from .host.preflight import check_graph
+from .host.handle import Handle, engine
+from .host.sampling import sample_latent
 from .host.schema import CATEGORY, aliases, h3_input, tell
+
+log = logging.getLogger("h3_pool")
 
 AS_TRAINED = -1.0  # the default cannot be 0, which is a valid sparsity
 
@@ -38,6 +37,29 @@ def _shift_input(stream: str, usual: float) -> io.Input:
     )
 
 
+def seed_input(tooltip: str) -> io.Input:
+    return io.Int.Input("seed", default=0, min=0, max=MAX_SEED, control_after_generate=True, tooltip=tooltip)
+
+
+def steps_input() -> io.Input:
+    tooltip = f"0 is the LoRA's or the checkpoint's value, usually {STEPS}."
+    return io.Int.Input("steps", default=0, min=0, max=MAX_STEPS, optional=True, tooltip=tooltip)
+
+
+def sampler_input() -> io.Input:
+    tooltip = f"auto is the checkpoint's, usually {DEFAULT_SAMPLER}. res_multistep is second order at the same cost."
+    return io.Combo.Input("sampler", ["auto", *SAMPLERS], default="auto", optional=True, tooltip=tooltip)
+
+
+def cfg_input() -> io.Input:
+    tooltip = (
+        "Above 1, each step is steered away from the negative prompt, and takes twice as long. H3 is made to run at 1."
+    )
+    return io.Float.Input(
+        "cfg", default=1.0, min=0.0, max=MAX_CFG, step=0.1, optional=True, advanced=True, tooltip=tooltip
+    )
+
+
 class ParallelSampler(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -53,34 +75,17 @@ class ParallelSampler(io.ComfyNode):
                     "conditioning", tooltip="From Text Encode Qwen3-VL, or from ComfyUI's own H3 nodes."
                 ),
                 io.Latent.Input(
-                    "latent", tooltip="Sets the clip's size and length. It may hold a clip to start from, with a mask."
+                    "latent",
+                    tooltip="Sets the clip's size and length. It may hold a clip to start from, with a mask, or a "
+                    "batch.",
                 ),
-                io.Int.Input(
-                    "seed",
-                    default=0,
-                    min=0,
-                    max=MAX_SEED,
-                    control_after_generate=True,
-                    tooltip="Chooses the random noise that the clip grows from. The same seed and settings give the "
-                    "same clip, on any number of devices, and another seed gives another take. The noise is that of "
-                    "ComfyUI's own samplers.",
+                seed_input(
+                    "Chooses the random noise that the clip grows from. The same seed and settings give the same "
+                    "clip, on any number of devices, and another seed gives another take. The noise is that of "
+                    "ComfyUI's own samplers."
                 ),
-                io.Int.Input(
-                    "steps",
-                    default=0,
-                    min=0,
-                    max=MAX_STEPS,
-                    optional=True,
-                    tooltip=f"0 is the LoRA's or the checkpoint's value, usually {STEPS}.",
-                ),
-                io.Combo.Input(
-                    "sampler",
-                    ["auto", *SAMPLERS],
-                    default="auto",
-                    optional=True,
-                    tooltip=f"auto is the checkpoint's, usually {DEFAULT_SAMPLER}. res_multistep is second order at "
-                    "the same cost.",
-                ),
+                steps_input(),
+                sampler_input(),
                 _shift_input("video", VIDEO_SHIFT),
                 _shift_input("audio", AUDIO_SHIFT),
                 _fraction_input("vsa_sparsity", "The share of the video's tiles that sparse attention skips."),
@@ -107,6 +112,12 @@ class ParallelSampler(io.ComfyNode):
                     advanced=True,
                     tooltip="Turn off to continue from a sampler that stopped early, on the rest of its sigmas.",
                 ),
+                io.Conditioning.Input(
+                    "negative",
+                    optional=True,
+                    tooltip="What to avoid, from a second Text Encode. It acts only when cfg is not 1.",
+                ),
+                cfg_input(),
             ],
             outputs=[io.Latent.Output("latent", tooltip="For Decode Video+Audio, or for ComfyUI's own VAE decoders.")],
         )
@@ -127,14 +138,15 @@ class ParallelSampler(io.ComfyNode):
         sigmas: torch.Tensor | None = None,
         denoise: float = 1.0,
         add_noise: bool = True,
+        negative: list[Any] | None = None,
+        cfg: float = 1.0,
     ) -> io.NodeOutput:
-        initial = convert.from_latent(latent)
+        latent = convert.with_still_for_empty_image(latent, engine(h3).checkpoint.dit)
+        convert.from_latent(latent)
         if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # ComfyUI's samplers take no step here either
             return io.NodeOutput(latent)
-        check_graph()
-        model = acquire_engine(h3)
-        shape = ClipShape.of(initial)
-        conditions = convert.from_conditioning(conditioning)
+        if not add_noise and sigmas is None and denoise == 1:
+            raise H3Error("With add_noise off, the sampler must know where to go on. Connect sigmas, or lower denoise.")
         request = SamplingParams(
             seed=seed,
             steps=steps or None,
@@ -149,22 +161,23 @@ class ParallelSampler(io.ComfyNode):
             cache=h3.cache,
             sparse=h3.sparse,
         )
-        sampling = model.sampling(request, references=bool(conditions.references))
-        if not add_noise and sigmas is None and denoise == 1:
-            raise H3Error("With add_noise off, the sampler must know where to go on. Connect sigmas, or lower denoise.")
-        source = convert.to_source(latent, sampling.schedule, unfinished=not add_noise)
-        noise = None if add_noise else Latents(*map(torch.zeros_like, initial))
-        bar = comfy.utils.ProgressBar(sampling.schedule.steps)
-        previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
-
-        def show_progress(step: StepOutput) -> None:
-            preview = previewer.decode_latent_to_preview_image("JPEG", step.preview()) if previewer else None
-            bar.update_absolute(step.index + 1, step.total, preview)
-
-        latents, report = model.sample(conditions, shape, sampling, noise, show_progress, source)
-        result = latent | convert.from_sampler(latents, sampling.schedule)
+        prompt, guidance = convert.from_conditioning(conditioning), _guidance(negative, cfg)
+        result, reports = sample_latent(h3, request, prompt, guidance, latent, add_noise)
         if h3.cache_node is None:
             return io.NodeOutput(result)
-        summary = report["cache"]["summary"]
-        tell(h3.cache_node, summary)
-        return io.NodeOutput(result, ui={"text": [summary]})  # so that ComfyUI's /history keeps it
+        summaries = [report["cache"]["summary"] for report in reports]
+        tell(h3.cache_node, "\n".join(summaries))
+        return io.NodeOutput(result, ui={"text": summaries})  # so that ComfyUI's /history keeps them
+
+
+def _guidance(negative: list[Any] | None, cfg: float) -> Guidance | None:
+    if cfg == 1:
+        if negative is not None:
+            log.warning("The negative prompt has no effect at a cfg of 1. Raise cfg, which doubles each step's work.")
+        return None
+    if negative is None:
+        raise H3Error(
+            f"cfg is {cfg:g}, but there is no negative prompt to steer away from. Connect a second Text Encode to "
+            "negative, even with an empty prompt, or set cfg to 1."
+        )
+    return Guidance(convert.from_conditioning(negative), cfg)

@@ -1,25 +1,27 @@
 """The Text Encode Qwen3-VL node, which encodes the prompt and its conditions and makes an empty latent."""
 
+import logging
+from typing import Any
+
 import comfy.model_management
-import torch
 from comfy_api.latest import io
 
-from ..h3_core.architecture import Part
-from ..h3_core.geometry import FPS, MAX_FRAMES, MAX_SIDE, SIDE_STEP, Latents
-from ..h3_core.inputs.conditions import Condition, prepare_inputs
+from ..h3_core.architecture import DiTConfig, Part
+from ..h3_core.errors import H3Error
+from ..h3_core.geometry import ClipShape, Latents
+from ..h3_core.inputs.conditions import Condition, PreparedInputs, prepare_inputs
 from ..h3_core.inputs.references import labels_of
-from ..h3_core.model.text_encoder.tokenizer import check_prompt
-from ..h3_core.sampling.noise import latent_shapes
+from ..h3_core.model.conditioning import Conditioning
 from .host import convert
-from .host.handle import Handle, acquire_engine
+from .host.handle import Handle, acquire_engine, engine
+from .host.kept_work import Work
 from .host.preflight import check_graph
 from .host.schema import CATEGORY, ConditionsSocket, aliases, h3_input, tell
+from .host.size import size_arguments, size_inputs
 
-ASPECT_RATIOS = ["auto", "21:9", "16:9", "3:2", "4:3", "1:1", "3:4", "2:3", "9:16", "9:21"]
+log = logging.getLogger("h3_pool")
 
-
-def _pixels_input(name: str, tooltip: str) -> io.Input:
-    return io.Int.Input(name, default=0, min=0, max=MAX_SIDE, step=SIDE_STEP, optional=True, tooltip=tooltip)
+MAX_BATCH = 256
 
 
 class TextEncode(io.ComfyNode):
@@ -34,48 +36,46 @@ class TextEncode(io.ComfyNode):
             "1344x768, 5 seconds.",
             inputs=[
                 h3_input(),
-                io.String.Input("prompt", multiline=True, tooltip="What is seen and heard. Put speech in <d>...</d>."),
-                _pixels_input(
-                    "width", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."
+                io.String.Input(
+                    "prompt",
+                    multiline=True,
+                    tooltip="What is seen and heard. Put speech in <d>...</d>. embedding:NAME inserts a file from "
+                    "models/embeddings.",
                 ),
-                _pixels_input(
-                    "height", "A multiple of 32. Leave width and height at 0 to use aspect_ratio and short_edge."
+                *size_inputs(),
+                ConditionsSocket.Input(
+                    "conditions",
+                    optional=True,
+                    tooltip="From Keyframe Condition, Reference Condition or Continue Clip.",
+                ),
+                io.Latent.Input(
+                    "latent",
+                    optional=True,
+                    tooltip="A clip to edit, from Encode Video+Audio. It sets the size and length, and is passed on. "
+                    "A sound by itself sets only the length.",
+                ),
+                io.Boolean.Input(
+                    "still",
+                    default=False,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Make one picture without sound. Its sides need only be multiples of 16.",
                 ),
                 io.Int.Input(
-                    "frames",
-                    default=0,
-                    min=0,
-                    max=MAX_FRAMES,
+                    "batch_size",
+                    default=1,
+                    min=1,
+                    max=MAX_BATCH,
                     optional=True,
-                    tooltip="The clip's length in frames, at 24 a second. H3 makes 5, 22, 39 and so on in steps of "
-                    "17, so another number is rounded up: 124 is about 5 seconds, and 362 about 15. Leave it at 0 to "
-                    "use seconds.",
-                ),
-                io.Combo.Input(
-                    "aspect_ratio",
-                    ASPECT_RATIOS,
-                    default="auto",
-                    optional=True,
-                    tooltip="auto follows the earliest keyframe, else 16:9.",
-                ),
-                _pixels_input("short_edge", "Goes with aspect_ratio. 0 is 768, the size H3 was trained at."),
-                io.Float.Input(
-                    "seconds",
-                    default=0.0,
-                    min=0.0,
-                    max=MAX_FRAMES // FPS,
-                    step=0.5,
-                    optional=True,
-                    tooltip="The clip's length in seconds, rounded up by at most 0.7 to one that H3 can make. H3 was "
-                    "trained on 5 to 15. Leave it at 0 to use frames; with both at 0, the clip lasts about 5 seconds.",
-                ),
-                ConditionsSocket.Input(
-                    "conditions", optional=True, tooltip="From Keyframe Condition or Reference Condition."
+                    advanced=True,
+                    tooltip="How many takes to make of this prompt, each from its own noise.",
                 ),
             ],
             outputs=[
                 io.Conditioning.Output("conditioning", tooltip="In the form of ComfyUI's own H3 nodes."),
-                io.Latent.Output("latent", tooltip="An empty video and audio latent of the clip's size."),
+                io.Latent.Output(
+                    "latent", tooltip="An empty latent of the clip's size, or else the one that is connected."
+                ),
             ],
             hidden=[io.Hidden.unique_id],
         )
@@ -85,32 +85,59 @@ class TextEncode(io.ComfyNode):
         cls,
         h3: Handle,
         prompt: str,
-        width: int = 0,
-        height: int = 0,
-        frames: int = 0,
-        aspect_ratio: str = "auto",
-        short_edge: int = 0,
-        seconds: float = 0.0,
         conditions: tuple[Condition, ...] = (),
+        latent: dict[str, Any] | None = None,
+        still: bool = False,
+        batch_size: int = 1,
+        **size_widgets: Any,
     ) -> io.NodeOutput:
         check_graph()
-        inputs = prepare_inputs(
-            conditions,
-            comfy.model_management.throw_exception_if_processing_interrupted,
-            width=width or None,
-            height=height or None,
-            frames=frames or None,
-            aspect_ratio=aspect_ratio,
-            short_edge=short_edge or None,
-            seconds=seconds or None,
-        )
-        check_prompt(prompt)
-        model = acquire_engine(h3)
-        shape = inputs.shape
-        model.checkpoint.need(Part.TEXT_ENCODER)
+        size = size_arguments(size_widgets, still)
+        if latent is not None:
+            size, still = _size_of(latent, size, still)
+        poll = comfy.model_management.throw_exception_if_processing_interrupted
+        inputs = prepare_inputs(conditions, poll, still=still, **size)
+        for notice in inputs.notices:
+            log.warning("%s", notice)
         labels = " ".join(labels_of(inputs.references))
-        tell(cls.hidden.unique_id, f"{shape}\n{labels}".strip())
-        model.prepare(shape)
-        conditioning = model.encode(prompt, inputs.keyframes, inputs.references)
-        empty = Latents(*(torch.zeros(size) for size in latent_shapes(model.checkpoint.dit, shape)))
-        return io.NodeOutput(convert.to_conditioning(conditioning, shape), convert.to_latent(empty))
+        tell(cls.hidden.unique_id, f"{inputs.shape}\n{labels}".strip())
+        conditioning = convert.to_conditioning(_encode(h3, prompt, inputs), inputs.shape)
+        return io.NodeOutput(conditioning, _output_latent(latent, engine(h3).checkpoint.dit, inputs.shape, batch_size))
+
+
+def _size_of(latent: dict[str, Any], size: dict[str, Any], still: bool) -> tuple[dict[str, Any], bool]:
+    """Return the size arguments for the clip in a connected LATENT, and whether it is a still."""
+    shape = ClipShape.of(convert.clips_of(convert.from_latent(latent))[0])
+    is_still, any_size = shape.frames == 1, convert.ANY_SIZE in latent
+    if repeated := [name for name in size if not any_size or name in ("frames", "seconds")]:
+        default = "auto" if repeated[0] == "aspect_ratio" else 0
+        raise H3Error(
+            f"The connected latent is already {shape}. Set {repeated[0]} to {default} here, and change it on the node "
+            "that makes the latent."
+        )
+    if still and not is_still:
+        raise H3Error(f"still is on, but the connected latent is {shape}. Turn it off, or connect a still's latent.")
+    sides = size if any_size else {"width": shape.width, "height": shape.height}
+    return (sides if is_still else sides | {"frames": shape.frames}), is_still
+
+
+def _encode(h3: Handle, prompt: str, inputs: PreparedInputs) -> Conditioning:
+    pieces = engine(h3).read_prompt(prompt)  # before ComfyUI's models make way for ours
+    model = acquire_engine(h3)
+    model.prepare(inputs.shape)
+    media = inputs.keyframes, inputs.references, inputs.continuation
+    parts = [Part.TEXT_ENCODER, Part.VIDEO_VAE, Part.AUDIO_VAE] if any(media) else [Part.TEXT_ENCODER]
+    networks = [network for part, network in model.checkpoint.components.items() if part in parts]
+    work = Work(h3, networks, pieces, media)
+    conditioning: Conditioning = work.recall() or model.encode(prompt, *media)
+    work.keep(conditioning)
+    return conditioning
+
+
+def _output_latent(given: dict[str, Any] | None, dit: DiTConfig, shape: ClipShape, batch_size: int) -> dict[str, Any]:
+    if given is None:
+        return convert.empty_latent(dit, shape, batch_size)
+    latent, (video, audio) = dict(given), convert.from_latent(given)
+    if latent.pop(convert.ANY_SIZE, False):  # its mask is the same all over the picture, so it suits any size
+        video = convert.from_latent(convert.empty_latent(dit, shape)).video
+    return latent | convert.to_latent(convert.batch_of([Latents(video, audio)] * batch_size))

@@ -30,6 +30,13 @@ def fit_to_demo(request: dict[str, Any]) -> dict[str, Any]:
         elif node.type == "H3PoolLora" and _is_demo(node.loader()) and _is_for_real_model(node, "path", "loras"):
             _say(node, f"{node.inputs['path']} is left out, because the model is the demo.")
             _bypass(node)
+        elif (
+            node.type == "H3PoolControl"
+            and _is_demo(node.loader())
+            and _is_for_real_model(node, "file", "model_patches")
+        ):
+            _say(node, "The demo uses its own ControlNet.")
+            node.inputs["file"] = demo.NAME
     return request
 
 
@@ -54,7 +61,7 @@ def _use_demo_parts(loader: Node) -> None:
 def _is_for_real_model(node: Node, widget: str, folder: str) -> bool:
     """Return whether a widget names a file that is absent, or whose tensors have the real transformer's width."""
     name = node.inputs.get(widget)
-    if not isinstance(name, str):
+    if not isinstance(name, str) or name == demo.NAME:
         return False
     if name not in folder_paths.get_filename_list(folder):
         return True

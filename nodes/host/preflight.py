@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 
 import folder_paths
+from comfy_execution.utils import get_executing_context
 
 from ...h3_core.architecture import Part
 from ...h3_core.errors import H3Error
@@ -14,6 +15,7 @@ from .part_files import PARTS, candidates, is_default, named_after_h3, own_parts
 
 # The nodes that write to ComfyUI's output folder under their `filename_prefix`.
 SAVERS = ("SaveVideo", "SaveWEBM", "SaveImage", "SaveAudio", "H3PoolSaveLatents")
+STILL_SOURCES = ("EmptyLatentImage", "H3PoolLoadLatents")  # the latent that these give may be a still's
 
 
 def check_graph() -> None:
@@ -22,6 +24,15 @@ def check_graph() -> None:
     problems = [*_file_problems(nodes), *_output_problems(nodes)]
     if problems:
         raise H3Error("\n".join(problems))
+
+
+def will_be_decoded() -> bool:
+    """Return whether the running node's latent goes on to Decode Video+Audio."""
+    context = get_executing_context()
+    decodes = [node for node in nodes_that_will_run() if node.type == "H3PoolDecode"]
+    return context is not None and any(
+        context.node_id == node.id for decode in decodes for node in decode.chain("latent")
+    )
 
 
 def _file_problems(nodes: list[Node]) -> Iterator[str]:
@@ -57,12 +68,29 @@ def _remedy(part: Part, loader: Node) -> str:
 
 def _parts_needed(node: Node) -> set[Part]:
     """Return the networks, besides the transformer, that a node is sure to use."""
+    both_vaes = {Part.VIDEO_VAE, Part.AUDIO_VAE}
     match node.type:
         case "H3PoolTextEncode":
             return {Part.TEXT_ENCODER}.union(*map(_vaes_for_media, node.chain("conditions")))
+        case "H3PoolEncode":
+            return _vaes_for_media(node)
+        case "H3PoolUpscale" | "H3PoolControl":
+            return {Part.VIDEO_VAE}
         case "H3PoolDecode":
-            return {Part.VIDEO_VAE, Part.AUDIO_VAE}
+            return {Part.VIDEO_VAE} if _may_be_still(node) else both_vaes
+        case "H3PoolFilm":
+            return {Part.TEXT_ENCODER, *both_vaes}
     return set()
+
+
+def _may_be_still(decode: Node) -> bool:
+    """Return whether the latent that reaches a node may be a still's, which has no sound to decode."""
+    node: Node | None = decode
+    while node is not None:
+        if node.inputs.get("still") or node.type in STILL_SOURCES:
+            return True
+        node = node.source("latent") or node.source("latent_image")
+    return False
 
 
 def _vaes_for_media(node: Node) -> set[Part]:

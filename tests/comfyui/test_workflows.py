@@ -21,9 +21,12 @@ from support.layouts import SINGLE_FILES
 from support.media import read_mp4, tone, write_media
 from support.workers import eventually, mapped
 
-NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
+NAMES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
+# These have tests of their own, in test_editing.py and test_films.py.
+EDITS = ("restyle", "inpaint", "lip_sync", "draft_then_refine", "still", "controlnet", "extend", "film")
 DEMO = {"model": "demo", "text_encoder": "auto", "video_vae": "auto", "audio_vae": "auto"}
 TURBO = ("turbo_lora", "fast_text_to_video", "fast_image_to_video")
+WIDGET_TYPES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO", "COMFY_DYNAMICCOMBO_V3")
 SMALL = {"width": 96, "height": 64, "frames": 22}
 
 
@@ -51,8 +54,9 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
         schema = comfy.call(f"/object_info/{node['type']}")[node["type"]]["input"]
         sockets = {socket["name"]: links.get(socket["link"]) for socket in node["inputs"] if "widget" not in socket}
         values, inputs = iter(node.get("widgets_values", ())), {}
-        for key, (_, *options) in (schema["required"] | schema.get("optional", {})).items():
-            inputs[key] = sockets[key] if key in sockets else next(values)
+        for key, (kind, *options) in (schema["required"] | schema.get("optional", {})).items():
+            is_widget = isinstance(kind, list) or kind in WIDGET_TYPES
+            inputs[key] = next(values, None) if is_widget else sockets.get(key)  # a template may predate an input
             if options and options[0].get("control_after_generate"):
                 next(values)
         converted[str(node["id"])] = node["type"], {key: value for key, value in inputs.items() if value is not None}
@@ -61,10 +65,10 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
 
 
 def test_the_template_browser_lists_them(comfy):
-    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) == 12
+    assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES and len(NAMES) >= 12
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in EDITS])
 def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow, name):
     smaller = {} if name == "demo" else {"Load": DEMO, "TextEncode": {"short_edge": 96, "seconds": 1}}
     if "fasth3" in name:
@@ -156,7 +160,7 @@ def test_references_from_comfyuis_loaders_give_what_the_python_api_gives(comfy, 
 @pytest.mark.parametrize(
     ("changes", "node", "message"),
     [
-        ({"Sampler": {"steps": 20}}, "H3PoolSampler", "Use 8, or leave steps unset"),
+        ({"Sampler": {"steps": 20}}, "H3PoolSampler", "Use 8, or leave steps at its default"),
         ({"Sampler": {"sampler": "res_multistep"}}, "H3PoolSampler", "only under Euler"),
         ({"Load": {"ring": 2}}, "H3PoolLoad", "does not run under Ring"),
         ({"Reference": {"fps": 30}}, "H3PoolReference", "fps does not apply"),

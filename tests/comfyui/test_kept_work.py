@@ -1,0 +1,87 @@
+"""Mending a setting or a failure does not repeat a finished step."""
+
+import re
+import time
+
+import psutil
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from h3_core import Latents
+from support import difference
+from support.layouts import SINGLE_FILES
+
+TINY = {"width": 64, "height": 64, "frames": 5}
+
+
+@pytest.fixture
+def graph(workflow, tmp_path):
+    graph = workflow("text_to_video", TextEncode=TINY, Sampler={"steps": 4, "seed": time.time_ns()})
+    return graph | {"save": {"class_type": "TestSaveValue", "inputs": {"value": ["4", 1], "path": str(tmp_path / "x")}}}
+
+
+def scaled_vae(comfy, name, factor):
+    """A copy of the video VAE whose decoder's weights are multiplied by `factor`."""
+    original = comfy.base / "models" / SINGLE_FILES["video_vae"]
+    with safe_open(original, "pt") as file:
+        metadata = file.metadata()
+    tensors = {key: x * factor if key.startswith("decoder.") else x for key, x in load_file(original).items()}
+    save_file(tensors, original.with_name(name), metadata)
+    return name
+
+
+def steps_of(job):
+    return [data["value"] for data in job.data("progress") if data["node"] == "3"]
+
+
+def test_another_vae_decodes_the_same_latents_but_any_other_change_samples_again(comfy, graph, tmp_path):
+    assert steps_of(comfy.run(graph)) == [1, 2, 3, 4]
+    first = torch.load(tmp_path / "x")
+    graph["1"]["inputs"]["video_vae"] = scaled_vae(comfy, "softer.safetensors", 0.9)
+    assert steps_of(comfy.run(graph)) == [] and difference(torch.load(tmp_path / "x"), first) > 0.01
+
+    graph["1"]["inputs"]["video_vae"] = scaled_vae(comfy, "harder.safetensors", 1.1)
+    graph["2"]["inputs"]["prompt"] += "!"
+    assert steps_of(comfy.run(graph)) == [1, 2, 3, 4]
+    graph["1"]["inputs"] |= {"video_vae": "softer.safetensors", "ring": 2}
+    assert steps_of(comfy.run(graph)) == [1, 2, 3, 4]
+
+
+def test_a_failed_decode_saves_its_latents_and_mending_the_pool_too_does_not_sample_again(comfy, graph, tmp_path):
+    good = dict(graph["1"]["inputs"])
+    graph["1"]["inputs"]["video_vae"] = scaled_vae(comfy, "broken.safetensors", torch.nan)
+    job = comfy.queue(graph)
+    [error] = job.data("execution_error")
+    assert error["node_type"] == "H3PoolDecode" and steps_of(job) == [1, 2, 3, 4]
+    [rescued] = re.findall(r"latents/undecoded_\w+\.safetensors", error["exception_message"])
+
+    graph["1"]["inputs"] = good | {"memory": "1GiB", "ring": 2}
+    graph["save"]["inputs"]["value"] = ["3", 0]
+    assert steps_of(comfy.run(graph)) == []
+    assert difference(torch.load(tmp_path / "x"), Latents.load(comfy.base / "output" / rescued)) == 0
+
+
+def test_a_run_that_lost_its_workers_for_good_goes_on_from_its_last_step(comfy, graph, tmp_path):
+    graph["3"]["inputs"]["steps"] = 30
+    graph["1"]["inputs"]["ulysses"] = 2
+    transformer = comfy.base / "models" / SINGLE_FILES["model"]
+    away = tmp_path / "away"
+
+    def break_the_run(event):
+        if event["type"] == "progress" and event["data"]["node"] == "3" and not away.exists():
+            transformer.rename(away)  # so that new workers cannot load it
+            psutil.Process(comfy.call("/h3_pool/status")["workers"][0]["pid"]).kill()
+
+    try:
+        failed = comfy.queue(graph, break_the_run)
+    finally:
+        away.rename(transformer)
+    assert "The finished steps are kept" in failed.data("execution_error")[0]["exception_message"]
+    resumed = comfy.run(graph)
+    assert steps_of(resumed)[0] > steps_of(failed)[-1] and steps_of(resumed)[-1] == 30
+    frames = torch.load(tmp_path / "x")
+
+    graph["1"]["inputs"]["ring"] = 1  # another handle, so that it runs again from the start
+    assert steps_of(comfy.run(graph))[0] == 1 and difference(torch.load(tmp_path / "x"), frames) == 0
