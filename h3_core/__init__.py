@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .film.shots import Shot
     from .inputs.conditions import Keyframe
     from .inputs.continuation import Continuation
+    from .inputs.control import Control
     from .inputs.references import Reference
     from .latents import Latents
     from .pipeline import H3
@@ -24,6 +25,7 @@ _MODULES = {
     "CacheConfig": "cache.config",
     "Clip": "clip",
     "Continuation": "inputs.continuation",
+    "Control": "inputs.control",
     "Film": "film.film",
     "H3": "pipeline",
     "H3Error": "errors",
@@ -40,6 +42,7 @@ __all__ = [
     "CacheConfig",
     "Clip",
     "Continuation",
+    "Control",
     "Film",
     "H3Error",
     "Keyframe",

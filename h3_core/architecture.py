@@ -1,4 +1,4 @@
-"""The sizes of H3's four networks. Defaults are the published values that tensor shapes do not reveal."""
+"""The sizes of H3's networks. Defaults are the published values that tensor shapes do not reveal."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -80,6 +80,16 @@ PUBLISHED_DIT = DiTConfig(
     rope_frequencies=rope_frequencies(16, 10_000.0),
 )
 PRUNED_DIT = replace(PUBLISHED_DIT, time_features=0, time_hidden=0, time_dim=8, time_table=1025)  # the default file's
+
+
+@dataclass(frozen=True)
+class ControlNetConfig:
+    """The sizes of a Fun ControlNet-Union, whose blocks are of the DiT's kind."""
+
+    sizes: DiTConfig  # the DiT's, but with its own number of blocks and its own width of the time embedding
+    places: tuple[int, ...]  # the DiT's block that each of its blocks follows
+    hint_channels: int  # a control video's latents, and for inpainting a mask and the masked video's latents
+    grey_holes: bool  # it was trained with masked pixels at ImageNet's mean colour, and not black
 
 
 @dataclass(frozen=True)
@@ -186,4 +196,4 @@ PUBLISHED_TEXT_ENCODER = TextEncoderConfig(
     vision_positions=2304,
 )
 
-Config = DiTConfig | VideoVAEConfig | AudioVAEConfig | TextEncoderConfig
+Config = DiTConfig | ControlNetConfig | VideoVAEConfig | AudioVAEConfig | TextEncoderConfig

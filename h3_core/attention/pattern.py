@@ -17,6 +17,13 @@ Segment = (
     int | Grid
 )  # of the packed sequence: that many tokens, or a video. The last two are the clip's audio and video.
 
+SIGMA_ROUNDING = 1e-6
+
+
+def sigma_within(sigma: float, first: float, last: float) -> bool:
+    """Tell whether a sigma lies from `first` down to `last`. One on an edge does, also if it went through float32."""
+    return last - SIGMA_ROUNDING <= sigma <= first + SIGMA_ROUNDING
+
 
 def token_count(segments: Sequence[Segment]) -> int:
     return sum(segment if isinstance(segment, int) else math.prod(segment) for segment in segments)
@@ -87,6 +94,11 @@ class Pattern(ABC):
     def dense_reason(self, segments: Sequence[Segment]) -> str | None:
         """Return why a sparse pattern leaves this sequence dense, if it does."""
         return None
+
+    @property
+    def covers_controlnets(self) -> bool:
+        """Whether a ControlNet's blocks take it too. Under VSA they stay dense: they were not trained with it."""
+        return False
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from ..architecture import Part
-from ..checkpoint import demo
+from ..checkpoint import demo, demo_controlnet
 from ..checkpoint.checkpoint import as_path
 from ..errors import H3Error
 from ..pool.remote_agent import serve
 from ..pool.scratch import Scratch
 from ..rpc.auth import SECRET_VARIABLE, Rendezvous
-from ..rpc.worker_args import LORAS
+from ..rpc.worker_args import CONTROLNETS, LORAS
 from ..runtime.devices import EXAMPLES, REMOTE, resolve_devices
 from ..weights import folders
 
@@ -29,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--loras", action="append", default=[], metavar="FOLDER", help="where this machine keeps its LoRAs; may repeat"
     )
+    parser.add_argument("--controlnets", action="append", default=[], metavar="FOLDER", help="the same for ControlNets")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,11 +45,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _local_files(arguments: argparse.Namespace, scratch: Path) -> dict[str, list[str]]:
     """List this machine's copies of each kind of file. The demo model is always among them."""
     models = [as_path("--model", path) for path in arguments.model]
-    models.append(demo.build(scratch))
+    demo_folder = demo.build(scratch)
+    demo_controlnet.ensure_in(demo_folder)
+    models.append(demo_folder)
     files: dict[str, list[str]] = {}
     for model in models:
         for part, path in folders.every_path(model):
             files.setdefault(part.value, []).append(str(path))
     files[Part.VIDEO_VAE.value] += [str(as_path("--video-vae", path)) for path in arguments.video_vae]
     files[LORAS] = [str(as_path("--loras", path)) for path in arguments.loras]
+    files[CONTROLNETS] = [*(str(as_path("--controlnets", path)) for path in arguments.controlnets), str(demo_folder)]
     return files

@@ -18,7 +18,7 @@ def fast_pattern(vendor: Vendor, schedule: Schedule, blocks: int) -> Windowed:
     config = SparseConfig()
     if vendor is Vendor.ASCEND:
         config = SparseConfig(methods.RAINFUSION, keep=rainfusion.PUBLISHED_KEEP)
-    return replace(_fitted(config, schedule, blocks, gated=False), only_if_faster=True)
+    return replace(windowed(config, schedule, blocks, gated=False), only_if_faster=True)
 
 
 def requested_pattern(
@@ -45,7 +45,7 @@ def requested_pattern(
         )
     elif config.method == methods.VSA:
         notes.append(f"{recipe.source} was trained with dense attention, so vsa will cost more quality than sol.")
-    return _fitted(config, schedule, blocks, gated=recipe.sparse)
+    return windowed(config, schedule, blocks, gated=recipe.sparse)
 
 
 def _check_rainfusion(vendor: Vendor) -> None:
@@ -55,7 +55,7 @@ def _check_rainfusion(vendor: Vendor) -> None:
         raise UnavailableError(f"The sparse method rainfusion is not installed. Install {rainfusion.PACKAGE}.")
 
 
-def _fitted(config: SparseConfig, schedule: Schedule, blocks: int, gated: bool) -> Windowed:
+def windowed(config: SparseConfig, schedule: Schedule, blocks: int, gated: bool) -> Windowed:
     """Turn `start` and `end` into sigmas as ComfyUI does: they are shares of the whole schedule before its shift."""
     window = shifted(1 - config.start, schedule.video_shift), shifted(1 - config.end, schedule.video_shift)
     pattern: Windowed

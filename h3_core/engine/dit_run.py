@@ -58,8 +58,8 @@ class DiTRun:
     def reserve(self, activation_bytes: Sequence[int]) -> None:
         self.loaded = self.workers.group.call([requests.ReserveMemory(free) for free in activation_bytes])
 
-    def begin(self, slot: int, conditioning: Conditioning, shape: ClipShape) -> None:
-        self.shards[slot] = self.workers.group.call(requests.BeginSequence(slot, conditioning, shape))
+    def begin(self, slot: int, conditioning: Conditioning, shape: ClipShape, hints: tuple[Tensor, ...]) -> None:
+        self.shards[slot] = self.workers.group.call(requests.BeginSequence(slot, conditioning, shape, hints))
 
     def predict(self, slot: int, x: Latents, at: Timestep, expected_seconds: float) -> Outcome:
         group = self.workers.group

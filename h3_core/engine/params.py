@@ -24,7 +24,9 @@ from ..sampling.schedule import Schedule
 from ..weights.file_watch import files_of
 from ..weights.lora.adapter import Adapter
 from .attention_params import fast_pattern, requested_pattern
+from .controls import ResolvedControl, control_notices, open_controls
 from .execution import FAST, SPARSE, ExecutionConfig
+from .external_schedule import external_schedule
 from .workload import RunSummary
 
 UNTRAINED = VSA(64, 0.9)  # for a model that was trained dense
@@ -65,6 +67,7 @@ class ResolvedParams:
     cache: CacheConfig | None
     attention: AttentionConfig
     notices: tuple[str, ...]
+    controls: tuple[ResolvedControl, ...] = ()
 
     @property
     def working_cache(self) -> CacheConfig | None:
@@ -75,11 +78,15 @@ class ResolvedParams:
     @property
     def files(self) -> set[Path]:
         """The weights files that sampling reads."""
-        return files_of([self.checkpoint.components[Part.DIT]], self.loras)
+        return files_of(
+            [self.checkpoint.components[Part.DIT], *(control.file for control in self.controls)], self.loras
+        )
 
     def summary(self, segments: Sequence[Segment], sequences: int = 1) -> RunSummary:
         """Describe the run to the planner. `segments` are those of the longest of its sequences."""
-        return RunSummary(segments, self.attention, self.loras, self.working_cache, sequences)
+        steps = self.schedule.steps
+        controls = [(control.file, len(control.active_steps(self.schedule)) / steps) for control in self.controls]
+        return RunSummary(segments, self.attention, self.loras, self.working_cache, sequences, controls)
 
     def with_warnings(self, *warnings: str) -> "ResolvedParams":
         return replace(self, notices=tuple(dict.fromkeys((*self.notices, *warnings))))
@@ -114,12 +121,12 @@ def resolve_params(
     adapters = open_loras(params.loras, checkpoint)
     lora_recipes = [recipe_of(adapter) for adapter in adapters]
     recipe = governing(checkpoint.recipe, lora_recipes)
-    if params.external_sampler:
-        schedule = _external_schedule(params, recipe, lora_recipes)
-    else:
-        shifts = params.video_shift, params.audio_shift
-        schedule = schedule_for(recipe, lora_recipes, params.steps, params.sigmas, *shifts, params.denoise)
     notes = [*checkpoint.notices, *params.warnings]
+    shifts = params.video_shift, params.audio_shift
+    if params.external_sampler:
+        schedule = external_schedule(params.sigmas, shifts, recipe, lora_recipes, notes)
+    else:
+        schedule = schedule_for(recipe, lora_recipes, params.steps, params.sigmas, *shifts, params.denoise)
     notes += [notice for adapter in adapters for notice in notices(adapter, checkpoint.variant)]
     notes += [
         f"{lora.source} does not get its own steps, because {recipe.source} has a fixed schedule."
@@ -127,8 +134,8 @@ def resolve_params(
         if recipe.fixed and lora.base_sigmas and lora is not recipe
     ]
     sampler = _sampler(params, recipe)
-    if params.controls:
-        raise H3Error("ControlNets cannot be applied yet. Remove them.")
+    controls = open_controls(params.controls, checkpoint, schedule)
+    notes += control_notices(controls, None if params.external_sampler and params.sigmas is None else schedule)
 
     cache = params.cache
     if not isinstance(cache, CacheConfig | None):
@@ -157,6 +164,7 @@ def resolve_params(
         cache=cache,
         attention=AttentionConfig(execution.dense_backend, pattern),
         notices=tuple(dict.fromkeys(notes)),
+        controls=controls,
     )
 
 
@@ -166,24 +174,9 @@ def _sampler(params: SamplingParams, recipe: DistillSpec) -> str:
         one_of("sampler", sampler, samplers.SAMPLERS)
     if sampler != "euler" and recipe.heads:
         raise H3Error(
-            f"sampler is {sampler}, but the PDD heads of {recipe.source} are exact only under Euler. Use euler, or "
-            "leave sampler at its default (auto on the node)."
+            f"sampler is {sampler}, but the PDD heads of {recipe.source} are exact only under Euler. Use euler."
         )
     return sampler
-
-
-def _external_schedule(params: SamplingParams, recipe: DistillSpec, lora_recipes: Sequence[DistillSpec]) -> Schedule:
-    """The schedule of another program's sampler. Before it has given its sigmas, only the shifts mean anything."""
-    sigmas = None if params.sigmas is None else tuple(params.sigmas)
-    shifts = params.video_shift, params.audio_shift
-    by_shifts = {(lora.video_shift, lora.audio_shift): lora.source for lora in lora_recipes if lora.video_shift}
-    if len(by_shifts) > 1 and None in shifts and not recipe.fixed:
-        raise H3Error(
-            f"{' and '.join(by_shifts.values())} were trained for different shifts. Use only one of them, or load them "
-            "with ComfyUI's own LoRA loader, which leaves the shifts to you."
-        )
-    schedule = schedule_for(recipe, lora_recipes, None, sigmas if recipe.fixed else (1, 0), *shifts)
-    return schedule if sigmas is None else replace(schedule, sigmas=sigmas, top=1.0)
 
 
 def _refuse_vsa_settings(params: SamplingParams, execution: ExecutionConfig) -> None:
@@ -219,12 +212,11 @@ def _vsa(params: SamplingParams, recipe: DistillSpec, by_name: bool, notes: list
             return None
         notes.append(f"{recipe.source} was trained with dense attention, so sparse attention will cost quality.")
     elif sparsity is None and recipe.sparsity is None:
-        instead = (
-            "use Parallel Sampler" if params.external_sampler else "set vsa_sparsity, steps and the shifts yourself"
-        )
+        if params.external_sampler:  # its graph says how, or else means dense attention
+            return None
         raise H3Error(
             f"{recipe.source} was trained with sparse attention, but does not record how. Restore its published name "
-            f"or its fastvideo_inference.json, or {instead}."
+            "or its fastvideo_inference.json, or set vsa_sparsity, steps and the shifts yourself."
         )
     trained = {"vsa_sparsity": recipe.sparsity, "vsa_ref_keep_rate": recipe.ref_keep_rate}
     for (name, value), given in zip(trained.items(), (sparsity, keep), strict=True):

@@ -24,6 +24,7 @@ def run_report(params: ResolvedParams, run: DiTRun, decisions: Sequence[Decision
             {"path": lora.address.path, "strength": lora.address.strength, "left_out": list(lora.left_out)}
             for lora in params.loras
         ],
+        "controls": [control.report(schedule) for control in params.controls],
         "vsa": None,
         "sparse": None,
         **run.config.attention.pattern.report(schedule.sigmas[:-1] if run.kernels.sparse else ()),

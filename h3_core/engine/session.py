@@ -25,11 +25,13 @@ from ..pool.pool import Pool, RestartHistory, Workers
 from ..rpc.run_config import RunConfig
 from ..sampling.noise import with_noised_conditions
 from ..weights.file_watch import FileWatch
+from .control_hints import EncodeMean, hint_tokens
 from .dit_run import DiTRun, Timestep
 from .execution import ExecutionConfig
 from .params import ResolvedParams
 from .report import run_report
 from .sequences import SLOTS, PackedSequence, SequenceSlots
+from .stages import Stages
 from .workload import ModelSummary, RunSummary
 
 log = logging.getLogger("h3_pool")
@@ -40,12 +42,17 @@ PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is comput
 class Session:
     """A run that has the pool to itself from entry to exit. Nothing is loaded until the first prediction."""
 
-    def __init__(self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams) -> None:
+    def __init__(
+        self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams, encode: EncodeMean | None = None
+    ) -> None:
+        """`encode` makes the latents of ControlNets' hints, and may remember them from run to run."""
         self.sampling = sampling
         self.decisions: dict[int, Decision] = {}  # the cache's, by step, in the first call: the positive prompt's
         self.last_decision = Decision(False)  # in the latest call
         self._pool = pool
         self._execution = execution
+        self._encode = encode or partial(Stages(sampling.checkpoint, pool, execution).encode_video, mean=True)
+        self._hints: dict[ClipShape, tuple[Tensor, ...]] = {}  # one for each ControlNet
         self._sequences = SequenceSlots()
         self._warnings: list[str] = []
         self._files = FileWatch(sampling.files)
@@ -58,6 +65,7 @@ class Session:
         self._exit_stack = ExitStack()
         self._expected_step_seconds = 0.0
         self._load_seconds = 0.0
+        self._hint_seconds = 0.0
         self._started = 0.0
 
     def __enter__(self) -> Session:
@@ -135,13 +143,14 @@ class Session:
 
     def report(self) -> dict[str, Any]:
         assert self._run is not None
-        sample_seconds = time.perf_counter() - self._started - self._load_seconds
+        sample_seconds = time.perf_counter() - self._started - self._load_seconds - self._hint_seconds
+        hint_seconds = {"hints": self._hint_seconds} if self.sampling.controls else {}
         return run_report(self.sampling, self._run, list(self.decisions.values())) | {
             "forwards": self.forwards,
             "tokens": self._most_tokens,
             "warnings": self.warnings,
             "restarts": self._restarts,
-            "seconds": {"load": self._load_seconds, "sample": sample_seconds},
+            "seconds": hint_seconds | {"load": self._load_seconds, "sample": sample_seconds},
             "forward_seconds": list(self._forward_seconds),
         }
 
@@ -170,6 +179,8 @@ class Session:
             return sequence
         conditioning.check(self.sampling.checkpoint.dit, shape)
         self.warn(*self.sampling.warnings(conditioning))
+        if self.sampling.controls and shape not in self._hints:
+            self._encode_hints(shape)
         sequence = self._sequences.add(conditioning, shape, cache_owner, step)
         self._most_tokens = max(self._most_tokens, sequence.tokens)
         if self._run is not None:
@@ -180,6 +191,13 @@ class Session:
                 "the others are computed at every step."
             )
         return sequence
+
+    def _encode_hints(self, shape: ClipShape) -> None:
+        started = time.perf_counter()
+        controls = self.sampling.controls
+        self._hints[shape] = tuple(hint_tokens(control, shape, self._encode, self.warn) for control in controls)
+        self._hint_seconds += time.perf_counter() - started
+        self._planned_for = None  # the video VAE may have displaced blocks
 
     def _predict(
         self, sequence: PackedSequence, x: Latents, at: Timestep, workers: Workers
@@ -204,7 +222,8 @@ class Session:
         if run is None or run.workers is not workers or summary != self._planned_for:
             run = self._load(summary, sequence, workers)
             self._planned_for = summary
-        run.begin(sequence.slot, with_noised_conditions(sequence.conditioning, self.sampling.seed), sequence.shape)
+        conditioning = with_noised_conditions(sequence.conditioning, self.sampling.seed)
+        run.begin(sequence.slot, conditioning, sequence.shape, self._hints.get(sequence.shape, ()))
         return run
 
     def _load(self, summary: RunSummary, sequence: PackedSequence, workers: Workers) -> DiTRun:
@@ -240,6 +259,7 @@ class Session:
             layout=layout,
             attention=self.sampling.attention,
             cache=self.sampling.working_cache,
+            controls=tuple(control.settings for control in self.sampling.controls),
         )
 
     def _announce(self, run: DiTRun, sequence: PackedSequence, plan: Estimate) -> None:

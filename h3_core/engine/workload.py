@@ -1,7 +1,7 @@
 """Describing a checkpoint and a run to the planner."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,13 +12,16 @@ from ..attention.pattern import DENSE, Dense, Pattern, Segment, token_count
 from ..attention.sparse.training_free import Windowed
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
-from ..planner.workload import Workload
+from ..checkpoint.controlnet import config_of
+from ..planner.workload import ControlNetWork, Workload
+from ..weights.component import Component
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.changes import LowRankChange
 from ..weights.quant.schemes import INT8
 
-QKV_LAYERS = r"blocks\.\d+\.attn\.qkv_proj"
-BLOCK_LAYERS = r"blocks\.\d+\.(attn|mlp)\."
+QKV_LAYERS = r"(?:control_)?blocks\.\d+\.attn\.qkv_proj"
+BLOCK_LAYERS = r"(?:control_)?blocks\.\d+\.(attn|mlp)\."
+SKIP_LAYERS = r"control_blocks\.\d+\.after_proj\."
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class RunSummary:
     loras: Sequence[Adapter] = ()
     cache: CacheConfig | None = None
     sequences: int = 1  # each has a cache of its own
+    controls: Sequence[
+        tuple[Component, float]
+    ] = ()  # each ControlNet's file, and the share of the steps that it acts in
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,10 @@ class ModelSummary:
     @staticmethod
     def of(checkpoint: Checkpoint) -> "ModelSummary":
         """Summarise the transformer of a checkpoint from its header."""
-        dit = checkpoint.dit
-        component = checkpoint.components[Part.DIT]
+        return ModelSummary._of_blocks(checkpoint.dit, checkpoint.components[Part.DIT])
+
+    @staticmethod
+    def _of_blocks(dit: DiTConfig, component: Component) -> "ModelSummary":
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
         schemes = [scheme for name, scheme in component.schemes.items() if re.match(QKV_LAYERS, name)]
         int8 = bool(schemes) and all(
@@ -73,7 +81,23 @@ class ModelSummary:
             sparse_density=1 - skipped,
             int8=self.int8,
             qkv_lora_rank=_qkv_lora_rank(run.loras, self.dit.blocks),
+            controlnets=tuple(self._controlnets(value_bytes, run)),
         )
+
+    @staticmethod
+    def _controlnets(value_bytes: int, run: RunSummary) -> Iterator[ControlNetWork]:
+        """Describe each ControlNet's file once, however many of the run's controls share it."""
+        attention = run.attention if run.attention.pattern.covers_controlnets else AttentionConfig()
+        for file in {file.digest: file for file, _ in run.controls}.values():
+            sizes = config_of(file).sizes
+            shares = [share for other, share in run.controls if other.digest == file.digest]
+            yield ControlNetWork(
+                blocks=ModelSummary._of_blocks(sizes, file).workload(value_bytes, RunSummary(run.segments, attention)),
+                skip_bytes=min(file.bytes_in(SKIP_LAYERS) // sizes.blocks, sizes.hidden**2 * value_bytes),
+                streams=len(shares),
+                passes=sum(shares),
+                sequences=run.sequences,
+            )
 
 
 def _mean_sparse_share(pattern: Pattern) -> float:

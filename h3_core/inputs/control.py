@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
-from ..checkpoint.checkpoint import PathLike
+from ..errors import PathLike
 from ..geometry import ClipShape
+from ..media.footage import Footage
+from ..media.images import Picture
 
 
 @dataclass(frozen=True, eq=False)
 class Control:
     """A Fun ControlNet-Union file, with the video that it follows, the mask that it paints in, or both.
 
-    `video` and `source` are paths, lists of pictures, or frames [T, H, W, C] in 0..1 or uint8. `mask` is a path, or a
-    tensor [H, W] or [T, H, W]. Where it is 1 the clip is new, and elsewhere it follows `source`.
+    `video` and `source` are paths, lists of pictures, or frames [T, H, W, C] in 0..1 or uint8. `mask` may also be a
+    tensor [H, W] or [T, H, W]. Where it is 1 the clip is new, and elsewhere it follows `source`. One picture in any of
+    the three holds for the whole clip.
     """
 
     file: PathLike
-    video: Any = None
-    mask: Any = None
-    source: Any = None
+    video: Footage | Picture | None = None
+    mask: Footage | Picture | None = None
+    source: Footage | Picture | None = None
     strength: float = 1.0
     start: float = 0.0  # it acts from this share of the schedule
     end: float = 1.0  # up to this one

@@ -45,6 +45,8 @@ class AdaLNTable:
     A "pruned" DiT has a small lookup table in place of the timestep embedder, and narrow projections to match.
     """
 
+    FINAL_VECTORS = 2  # the final layer's shift and scale
+
     def __init__(self, config: DiTConfig, weights: Weights) -> None:
         self._config = config
         self._dtype = weights.dtype
@@ -104,10 +106,11 @@ class AdaLNTable:
         rows_device = device if len(timesteps) <= MAX_TIMESTEPS_ON_DEVICE else "cpu"
         rows = torch.stack([self._rows[timestep].to(rows_device) for timestep in timesteps])
         # A row is [blocks, modalities, (attention, feed-forward), (shift, scale, gate), hidden], then the final layer.
-        blocks = rows[:, : -2 * hidden].unflatten(1, (-1, len(Modality), 2, 3, hidden)).permute(1, 3, 0, 2, 4, 5)
-        final = rows[:, -2 * hidden :].unflatten(1, (2, hidden))
+        blocks, final = rows.tensor_split([rows.shape[1] - self.FINAL_VECTORS * hidden], dim=1)
+        blocks = blocks.unflatten(1, (-1, len(Modality), 2, 3, hidden)).permute(1, 3, 0, 2, 4, 5)
+        final = final.unflatten(1, (self.FINAL_VECTORS, hidden))
         blocks[..., 1, :] += 1
-        final[:, 1] += 1
+        final[:, 1:] += 1
         return Modulation(blocks, final.to(device))
 
     def _compute_missing(self, timesteps: Sequence[float]) -> None:

@@ -5,6 +5,7 @@ It is written once, over this rank's tokens and this rank's shard of the weights
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +27,15 @@ from .pdd_heads import output_layers
 
 # The step cache: given the hidden states, it yields the runs of blocks to compute, and stands in for the others.
 BlockSchedule = Callable[[Tensor], Iterable[range]]
+
+
+class Steering(Protocol):
+    """A ControlNet during one forward (see `controlnet.py`)."""
+
+    def add_skip_(self, x: Tensor, dit_block: int) -> None: ...
+
+
+OpenControl = Callable[[Tensor], Steering]  # it starts from the hidden states that enter the first block
 
 
 class Attention:
@@ -139,12 +149,16 @@ class DiT:
         modulation: Modulation,
         ctx: ForwardContext,
         cache: BlockSchedule | None = None,
+        controls: Sequence[OpenControl] = (),
     ) -> tuple[Tensor, Tensor]:
         """Predict the velocities, `clean − noise`, of this rank's noisy tokens: [.., 96] and [.., 32] in float32."""
         x = self._embed(video, audio, ctx)
+        streams = [open_control(x) for open_control in controls]
         for run in cache(x) if cache else [range(len(self.blocks))]:
             for index in self.blocks.prefetched(run):
                 self.blocks[index](x, modulation.of_block(index), ctx.at_block(index))
+                for stream in streams:
+                    stream.add_skip_(x, index)
         return self._final_layer(x, video, audio, modulation, ctx)
 
     def _embed(self, video: Tensor, audio: Tensor, ctx: ForwardContext) -> Tensor:

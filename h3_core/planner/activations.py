@@ -7,8 +7,8 @@ from ..geometry import PATCH
 from ..parallel.layout import INT8_INPUT, QKV, Layout
 from ..runtime.memory import CHUNK_TOKENS
 from .hardware import Card
-from .traffic import input_bytes
-from .workload import Share, Workload
+from .traffic import input_bytes, layout_for
+from .workload import ControlNetWork, Share, Workload
 
 # What an 8-bit attention kernel allocates for each value of k.
 KITCHEN_WORKSPACE_BYTES = 5  # q, k and v in int8, and a result that is copied to its place
@@ -18,8 +18,6 @@ SAGE_WORKSPACE_BYTES = 4  # q and k in int8, and v in up to 16 bits; this one is
 def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -> int:
     """Return the peak of a forward: what lives throughout, plus the most that one stage of a block adds."""
     dit = work.dit
-    # Otherwise a quantised layer dequantises its matrix for each call. Older cards, in float32, keep 32-bit sums.
-    dequantises = work.weight_bytes is not None and not (work.int8 and card.int8 and work.value_bytes == 2)
     rope_tokens = share.tokens if layout.exchange == QKV else share.queries
     throughout = (
         share.tokens * dit.hidden * (1 + work.kept_states)  # the hidden states, and the cache's copies
@@ -28,12 +26,36 @@ def activation_bytes(layout: Layout, share: Share, work: Workload, card: Card) -
         + share.tokens * 24 * dit.video_channels  # latents and velocities, in float32
         + 4 * dit.hidden * (PATCH**2 * dit.video_channels + dit.audio_channels)  # their layers, in float32 too
     )
-    stages = (
+    block = _block_values(layout, share, work, card)
+    for controlnet in work.controlnets:
+        throughout += _controlnet_values(controlnet, share)
+        block = max(block, _block_values(layout_for(controlnet, layout), share, controlnet.blocks, card))
+    return (throughout + block) * work.value_bytes
+
+
+def _controlnet_values(controlnet: ControlNetWork, share: Share) -> int:
+    """Count what a ControlNet keeps throughout a forward, beside its blocks."""
+    sizes = controlnet.blocks.dit
+    float32 = 4 // controlnet.blocks.value_bytes
+    hint_values = PATCH**2 * (2 * sizes.video_channels + 1)
+    layers = sizes.hidden * (sizes.hidden + float32 * hint_values)
+    stream = (
+        share.tokens * sizes.hidden
+        + share.tokens * hint_values * float32 * controlnet.sequences
+        + 4 * 18 * sizes.blocks * sizes.hidden  # its modulation
+    )
+    return layers + controlnet.streams * stream
+
+
+def _block_values(layout: Layout, share: Share, work: Workload, card: Card) -> int:
+    """Count the most values that one stage of a block adds."""
+    # Otherwise a quantised layer dequantises its matrix for each call. Older cards, in float32, keep 32-bit sums.
+    dequantises = work.weight_bytes is not None and not (work.int8 and card.int8 and work.value_bytes == 2)
+    return max(
         _projection_values(layout, share, work, dequantises),
         _attention_values(layout, share, work, card),
         _feed_forward_values(layout, share, work, dequantises),
     )
-    return (throughout + max(stages)) * work.value_bytes
 
 
 def _projection_values(layout: Layout, share: Share, work: Workload, dequantises: bool) -> int:

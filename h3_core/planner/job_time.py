@@ -1,7 +1,7 @@
 """An estimate of a whole job's time, stage by stage."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..cache.config import CacheConfig
 from ..geometry import ClipShape
@@ -71,7 +71,7 @@ def job_time(job: Job, chosen: Estimate, work: Workload, hardware: Hardware) -> 
 
 def _sampling(job: Job, chosen: Estimate, work: Workload, hardware: Hardware) -> Sampling:
     seconds_by_share = {
-        share: estimate(chosen.layout, replace(work, sparse_share=share), hardware).seconds
+        share: estimate(chosen.layout, work.at_sparse_share(share), hardware).seconds
         for share in set(job.sparse_shares)
     }
     step_seconds = tuple(seconds_by_share[share] for share in job.sparse_shares)

@@ -28,6 +28,13 @@ class StepTime:
     def total(self) -> float:
         return self.attention + self.linear + self.waiting
 
+    def plus(self, other: "StepTime", times: float) -> "StepTime":
+        return StepTime(
+            self.attention + times * other.attention,
+            self.linear + times * other.linear,
+            self.waiting + times * other.waiting,
+        )
+
 
 def step_time(
     layout: Layout, rank: int, work: Workload, hardware: Hardware, traffic: Traffic, upload_seconds: float

@@ -1,9 +1,9 @@
 """The bytes that a rank sends to the others. These are exact counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..parallel.layout import INT8_INPUT, QKV, Layout, int8_packet_sections
-from .workload import Share, Workload
+from ..parallel.layout import INPUT, INT8_INPUT, QKV, Layout, int8_packet_sections
+from .workload import ControlNetWork, Share, Workload
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ def block_traffic(layout: Layout, rank: int, share: Share, work: Workload) -> Tr
         before_attention=before_attention,
         after_attention=(share.queries - share.tokens) * share.attended * value_bytes,
     )
+
+
+def layout_for(controlnet: ControlNetWork, layout: Layout) -> Layout:
+    """Return the layout that a ControlNet's blocks run in. Their input travels in int8 only if they are int8 too."""
+    return replace(layout, exchange=INPUT) if layout.exchange == INT8_INPUT and not controlnet.blocks.int8 else layout
 
 
 def input_bytes(layout: Layout, tokens: int, work: Workload) -> int:

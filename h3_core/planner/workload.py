@@ -1,10 +1,21 @@
 """What the planner knows about a forward of the DiT, and each rank's share of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..architecture import DiTConfig
 from ..attention.pattern import DENSE, Pattern, Segment
 from ..parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class ControlNetWork:
+    """One ControlNet's file in a forward."""
+
+    blocks: "Workload"  # its blocks, as if they were a short DiT
+    skip_bytes: int  # of the layer that follows each block, which tensor parallelism does not divide
+    streams: int  # the controls that use it, each with hidden states of its own
+    passes: float  # through its blocks in the mean step: a control may act in only some steps
+    sequences: int  # of the run; each keeps its hints on the device
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,15 @@ class Workload:
     segments: tuple[Segment, ...] = ()  # of the packed sequence, for a sparse pattern
     sparse_share: float = 0.0  # of the attention calls
     sparse_density: float = 1.0  # the work of such a call, as a share of a dense call's
+    controlnets: tuple[ControlNetWork, ...] = ()
+
+    def at_sparse_share(self, share: float) -> "Workload":
+        """Return the work of a step in which this share of the blocks is sparse."""
+        controlnets = (
+            replace(net, blocks=net.blocks.at_sparse_share(share)) if net.blocks.sparse_share else net
+            for net in self.controlnets
+        )
+        return replace(self, sparse_share=share, controlnets=tuple(controlnets))
 
     def block_bytes(self, heads: int, ffn: int, unprojected: int = 0) -> int:
         """Return the size of a rank's shard of a block. Other ranks project `unprojected` of its heads."""

@@ -128,7 +128,7 @@ class Unload(Request[None]):
 
 @dataclass(frozen=True)
 class LoadedDiT:
-    streamed_blocks: int
+    streamed_blocks: int  # the DiT's and its ControlNets'
     op_providers: dict[str, str]  # whose kernel serves each of a block's operations
 
 
@@ -169,6 +169,7 @@ class BeginSequence(Request[Shard]):
     slot: int
     conditioning: Conditioning
     shape: ClipShape
+    hints: tuple[Tensor, ...] = ()  # for each ControlNet, [the clip's video tokens, 196]
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,25 @@ from dataclasses import dataclass
 import torch
 
 from ..attention.config import AttentionConfig
+from ..attention.pattern import sigma_within
 from ..cache.config import CacheConfig
 from ..parallel.layout import Layout
 from ..weights.component import Address
 from ..weights.lora.adapter import LoraAddress
+
+
+@dataclass(frozen=True)
+class ControlConfig:
+    """One ControlNet of a run. Its hint depends on the clip's shape, and so comes with each sequence."""
+
+    model: Address
+    places: tuple[int, ...]  # the DiT's block that each of its blocks follows
+    strength: float
+    sigma_start: float  # it acts from this sigma of the video
+    sigma_end: float  # down to this one
+
+    def is_active_at(self, sigma: float) -> bool:
+        return sigma_within(sigma, self.sigma_start, self.sigma_end)
 
 
 @dataclass(frozen=True)
@@ -21,3 +36,4 @@ class RunConfig:
     layout: Layout
     attention: AttentionConfig
     cache: CacheConfig | None
+    controls: tuple[ControlConfig, ...] = ()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .auth import Rendezvous
 
-LORAS = "loras"  # in a library: files, or folders of them
+LORAS, CONTROLNETS = "loras", "controlnets"  # in a library: folders of such files
 REFUSED = 3  # a worker's exit code when the pool does not accept it
 
 

@@ -26,13 +26,16 @@ from ..weights.file_watch import FileWatch, files_of
 from ..weights.loader import Weights
 from ..weights.lora.sharding import Patches
 from . import rates
+from .control_runner import ControlRunner, ControlSequence
 from .model_cache import ModelCache
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Sequence:
     ctx: ForwardContext
-    cache: StepCache | Spectrum | None
+    controls: ControlSequence
+    cache: StepCache | Spectrum | None = None
+    cached_under: list[int] | None = None  # the controls that were active in the steps that the cache remembers
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,13 @@ class _Run:
     adaln: AdaLNTable
     dense: Attend
     ops: ops_registry.ChosenOps
+    controls: ControlRunner
     files: FileWatch
     sequences: dict[int, _Sequence] = field(default_factory=dict)  # by slot
 
     def describe(self) -> requests.LoadedDiT:
-        return requests.LoadedDiT(self.dit.blocks.streamed, self.ops.providers)
+        streamed = sum(blocks.streamed for blocks in (self.dit.blocks, *self.controls.blocks))
+        return requests.LoadedDiT(streamed, self.ops.providers)
 
 
 class DiTRunner:
@@ -97,7 +102,6 @@ class DiTRunner:
         dit_config, weights = entry.read(config.dtype)
         loras = [models.adapter(lora, dit_config) for lora in config.loras]
         weights = replace(weights, patches=Patches(loras))
-        files = FileWatch(files_of([entry.component], loras))
         _, dense = attention_registry.choose(
             config.attention.kernel,
             device,
@@ -110,21 +114,24 @@ class DiTRunner:
         shard = TPShard.of(config.layout, self._groups.rank, dit_config)
         blocks = entry.keep("blocks", (config.dtype, shard), lambda: offloaded_blocks(dit_config, weights, shard))
         blocks.patch(weights.patches)
-        models.retry_on_oom(lambda: models.make_room(request.activation_bytes, blocks))
+        controls = ControlRunner(config, models, dit_config, shard)
+        files = FileWatch(files_of([entry.component, *controls.files], loras))
+        models.retry_on_oom(lambda: models.make_room(request.activation_bytes, blocks, controls.blocks))
 
         adaln_key = config.dtype, weights.patches.identity(TIME_LAYERS)
         adaln = entry.keep("modulation", adaln_key, lambda: AdaLNTable(dit_config, weights))
         models.retry_on_oom(lambda: adaln.plan(request.times), blocks)
+        models.retry_on_oom(lambda: controls.load(request.times, dit_config, weights, adaln), blocks)
 
         ops = models.retry_on_oom(lambda: ops_registry.choose(device, config.dtype, dit_config), blocks)
         dit = DiT(dit_config, weights, blocks, request.pdd_mix)
-        self._loaded = _Run(config, dit, weights, adaln, dense, ops, files)
+        self._loaded = _Run(config, dit, weights, adaln, dense, ops, controls, files)
         return self._loaded.describe()
 
     def reserve(self, request: requests.ReserveMemory) -> requests.LoadedDiT:
-        blocks = self._run.dit.blocks
-        self._models.retry_on_oom(lambda: self._models.make_room(request.activation_bytes, blocks))
-        return self._run.describe()
+        run, models = self._run, self._models
+        models.retry_on_oom(lambda: models.make_room(request.activation_bytes, run.dit.blocks, run.controls.blocks))
+        return run.describe()
 
     def begin(self, request: requests.BeginSequence) -> requests.Shard:
         run, config = self._run, self._run.config
@@ -134,34 +141,44 @@ class DiTRunner:
         self._groups.agree(hashlib.sha256(repr(premises).encode()).digest())
         mesh = self._groups.mesh(config.layout)
 
-        def set_up() -> ForwardContext:
+        def set_up() -> _Sequence:
             head_dim = run.dit.config.head_dim
             pattern = config.attention.pattern.build(packing.segments, run.dense, self._device, config.dtype, head_dim)
             text = request.conditioning.text
-            return set_up_sequence(run.dit, run.weights, text, packing, mesh, run.dense, pattern, run.ops.ops)
+            ctx = set_up_sequence(run.dit, run.weights, text, packing, mesh, run.dense, pattern, run.ops.ops)
+            return _Sequence(
+                ctx, run.controls.begin(request.hints, packing, mesh, run.dense, ctx, run.dit.config.heads)
+            )
 
-        ctx = self._models.retry_on_oom(set_up, run.dit.blocks)
-        video, audio = ctx.video_tokens, ctx.audio_tokens
-        token_counts = len(ctx.conditions), len(audio), len(video)
-        cache: StepCache | Spectrum | None = None
-        if config.cache is not None and config.cache.method == SPECTRUM:
-            cache = Spectrum(config.cache.flags, token_counts)
-        elif config.cache is not None:
-            cache = StepCache(config.cache, token_counts, self._groups.world.all_reduce)
-        run.sequences[request.slot] = _Sequence(ctx, cache)
+        sequence = run.sequences[request.slot] = self._models.retry_on_oom(set_up, run.dit.blocks)
+        video, audio = sequence.ctx.video_tokens, sequence.ctx.audio_tokens
         return requests.Shard((video.start, video.stop), (audio.start, audio.stop))
+
+    def _cache_for(self, sequence: _Sequence, sigma: float) -> StepCache | Spectrum | None:
+        """Return the sequence's cache. It starts afresh where a ControlNet begins or ends: what it holds is stale."""
+        config, ctx = self._run.config.cache, sequence.ctx
+        active_controls = self._run.controls.active_at(sigma)
+        if config is not None and active_controls != sequence.cached_under:
+            sequence.cached_under = active_controls
+            token_counts = len(ctx.conditions), len(ctx.audio_tokens), len(ctx.video_tokens)
+            if config.method == SPECTRUM:
+                sequence.cache = Spectrum(config.flags, token_counts)
+            else:
+                sequence.cache = StepCache(config, token_counts, self._groups.world.all_reduce)
+        return sequence.cache
 
     def predict(self, request: requests.Predict) -> requests.Prediction:
         run = self._run
         sequence = run.sequences[request.slot]
-        cache = sequence.cache
+        cache = self._cache_for(sequence, request.sigma)
         ctx = sequence.ctx.at_step(request.step, request.sigma)
         schedule = partial(cache.schedule, request.step, len(run.dit.blocks)) if cache else None
         modulation = run.adaln.at(request.times)
+        controls = run.controls.streams(sequence.controls, ctx.position, request.times)
         video, audio = request.video.to(self._device.torch), request.audio.to(self._device.torch)
 
         started = time.perf_counter()
-        video, audio = run.dit(video, audio, modulation, ctx, schedule)
+        video, audio = run.dit(video, audio, modulation, ctx, schedule, controls)
         self._device.synchronize()
         seconds = time.perf_counter() - started
 

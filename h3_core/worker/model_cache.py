@@ -12,8 +12,10 @@ import torch
 
 from ..architecture import DiTConfig, Part
 from ..checkpoint.audit import patchable_tensors
+from ..checkpoint.controlnet import open_controlnet
 from ..errors import H3Error
-from ..rpc.worker_args import LORAS
+from ..planner.controlnet_room import controlnet_room
+from ..rpc.worker_args import CONTROLNETS, LORAS
 from ..runtime.devices import Device, is_out_of_memory
 from ..weights.component import Address, Component, open_component
 from ..weights.loader import OnDisk, Weights
@@ -37,10 +39,13 @@ class Entry:
     device: Device
     built: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
 
-    def read(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Weights]:
-        """Return the configuration and the weights. The files stay mapped only while the result is in use."""
+    def read(self, dtype: torch.dtype = torch.float32, lane: str = "weights") -> tuple[Any, Weights]:
+        """Return the configuration and the weights. The files stay mapped only while the result is in use.
+
+        Streamed blocks are copied on the device's stream called `lane`.
+        """
         device = self.device
-        side_stream = partial(device.side_stream, "weights")
+        side_stream = partial(device.side_stream, lane)
         weights = Weights(OnDisk(self.component), device.torch, dtype, device.quant_kernels, side_stream, device.upload)
         return self.component.config, weights
 
@@ -58,6 +63,7 @@ class ModelCache:
         self._device = device
         self._library = library
         self._entries: dict[str, Entry] = {}
+        self._controlnets: dict[str, Entry] = {}  # those of the latest run, by digest
         self.room = math.inf  # bytes for weights and activations
 
     def __getitem__(self, address: Address) -> Entry:
@@ -69,6 +75,20 @@ class ModelCache:
             self._entries[address.part] = Entry(address, component, self._device)
         return self._entries[address.part]
 
+    def controlnets(self, addresses: Sequence[Address], dit: DiTConfig) -> dict[str, Entry]:
+        """Open a run's ControlNets, by digest, and drop all others."""
+        wanted = {address.digest: address for address in addresses}
+        kept = {
+            digest: entry
+            for digest, entry in self._controlnets.items()
+            if entry.address == wanted.get(digest) and not entry.component.changed_on_disk()
+        }
+        self._controlnets = {
+            digest: kept.get(digest) or Entry(address, self._controlnet(address, dit), self._device)
+            for digest, address in wanted.items()
+        }
+        return self._controlnets
+
     def _warn_if_dequantised(self, component: Component) -> None:
         int8 = any(scheme.format == INT8 and not scheme.full_precision for scheme in component.schemes.values())
         if int8 and self._device.int8_obstacle and component.part is not Part.TEXT_ENCODER:
@@ -76,10 +96,10 @@ class ModelCache:
             log.warning(message, component.part.title, self._device.name, self._device.int8_obstacle)
 
     def _evictable(self) -> list[Evictable]:
-        """List what is on the device, from the last to give way to the first: the DiT, the decoder, then encoders."""
+        """List what is on the device, from the last to give way to the first: sampling, decoding, then encoding."""
         parts = sorted(Part, key=lambda part: part is Part.TEXT_ENCODER)
         entries = [self._entries[part.value] for part in parts if part.value in self._entries]
-        built = [value for entry in entries for _, value in entry.built.values()]
+        built = [value for entry in (*self._controlnets.values(), *entries) for _, value in entry.built.values()]
         blocks = [value for value in built if isinstance(value, OffloadedBlocks)]
         return [*blocks, *(value for value in built if isinstance(value, Resident))]
 
@@ -89,6 +109,7 @@ class ModelCache:
 
     def clear(self) -> None:
         self._entries.clear()
+        self._controlnets = {}
         self._device.release()
 
     def evict_for(self, needed: float, in_use: Sequence[Evictable] = ()) -> float:
@@ -103,10 +124,22 @@ class ModelCache:
             self._device.release()
         return spare
 
-    def make_room(self, working: int, blocks: OffloadedBlocks[Any]) -> None:
-        """Leave `working` bytes free, and load as many of `blocks` as fit. Other networks keep what is left."""
-        self.evict_for(working + blocks.measure(), in_use=[blocks])
-        blocks.fill(self.room - working)
+    def make_room(
+        self, working: int, blocks: OffloadedBlocks[Any], controlnets: Sequence[OffloadedBlocks[Any]] = ()
+    ) -> None:
+        """Leave `working` bytes free, and load as many of `blocks` and of its ControlNets' blocks as fit.
+
+        Other networks keep what is left.
+        """
+        in_use = [blocks, *controlnets]
+        self.evict_for(working + sum(network.measure() for network in in_use), in_use)
+        sizes = [[network.measure() // len(network)] * len(network) for network in controlnets]
+        division = controlnet_room(self.room - working, blocks.measure() / len(blocks), sizes)
+        for network, network_sizes, resident in zip(controlnets, sizes, division.resident, strict=True):
+            network.shrink(sum(network_sizes[:resident]))  # whatever must go is freed before anything is loaded
+        blocks.fill(self.room - working - division.taken)
+        for network, budget in zip(controlnets, division.budgets, strict=True):
+            network.fill(budget)
 
     def retry_on_oom(self, work: Callable[[], T], blocks: OffloadedBlocks[Any] | None = None) -> T:
         """Run work that may be repeated. If memory runs out, the other networks go first, and then its `blocks`."""
@@ -137,10 +170,20 @@ class ModelCache:
             adapter = open_adapter(path, address, dit, patchable_tensors(dit))
             return adapter, adapter.address.digest
 
-        places = map(Path, self._library.get(LORAS, ()))
-        name = file_name(address.path)
-        copies = [file for place in places for file in place.rglob("*") if file.name == name]
-        return _first_copy("LoRA", [*copies, Path(address.path)], address.digest, opened)
+        return _first_copy("LoRA", self._namesakes(LORAS, address.path), address.digest, opened)
+
+    def _controlnet(self, address: Address, dit: DiTConfig) -> Component:
+        def opened(path: Path) -> tuple[Component, str]:
+            component = open_controlnet(path, dit)
+            return component, component.digest
+
+        return _first_copy("ControlNet", self._namesakes(CONTROLNETS, address.path), address.digest, opened)
+
+    def _namesakes(self, kind: str, path: str) -> list[Path]:
+        """List the files in this machine's folders for that kind that are named like `path`, and then `path` itself."""
+        folders = map(Path, self._library.get(kind, ()))
+        name = file_name(path)
+        return [*(file for folder in folders for file in folder.rglob("*") if file.name == name), Path(path)]
 
 
 def _first_copy(what: str, paths: list[Path], digest: str, opened: Callable[[Path], tuple[T, str]]) -> T:

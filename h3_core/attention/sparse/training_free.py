@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...runtime.devices import Device
 from ..kernel import GPUS, Attend
-from ..pattern import Pattern, PatternKernel, Position, Segment, token_count
+from ..pattern import Pattern, PatternKernel, Position, Segment, sigma_within, token_count
 from . import kernels, kitchen, portable
 from .config import SLA, SOL, TILE, VSA, SparseConfig
 from .routing import SolRouting
@@ -18,7 +18,6 @@ from .tiled import SparseAttend
 from .vsa_tiles import Sparsity, tiling_of
 
 NAMES = {SOL: "Sol", SLA: "SLA", VSA: "VSA"}
-SIGMA_ROUNDING = 1e-6  # a step that falls on an edge of the window is inside it, also in float32
 KITCHEN_OR_TRITON = "Update comfy-kitchen, or install Triton"
 
 
@@ -32,8 +31,12 @@ class Windowed(Pattern):
     sparse_share: float = 1.0  # of the run's attention calls, for the planner
     only_if_faster: bool = False  # attention=fast chose it, so it gives way on a device where it would not help
 
+    @property
+    def covers_controlnets(self) -> bool:
+        return self.config.method != VSA
+
     def is_sparse_at(self, sigma: float) -> bool:
-        return self.last_sigma - SIGMA_ROUNDING <= sigma <= self.first_sigma + SIGMA_ROUNDING
+        return sigma_within(sigma, self.first_sigma, self.last_sigma)
 
     def dense_reason(self, segments: Sequence[Segment]) -> str | None:
         tokens = token_count(segments)

@@ -1,0 +1,65 @@
+"""A ControlNet for the demo model, with seeded random weights."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..architecture import ControlNetConfig, DiTConfig
+from ..errors import H3Error
+from ..weights.component import Component
+from ..weights.key_maps import FusedOrder
+from . import controlnet, demo
+
+FILE = "controlnet.safetensors"
+SEED = 1  # not the transformer's, so that the two share no weights
+
+
+def beside(transformer: Component) -> Path:
+    """Return the demo's ControlNet. It is written into the demo's folder at its first use, and goes with that."""
+    folder = transformer.path.parent
+    if folder.name != demo.NAME or transformer.config != demo.DIT:
+        raise H3Error(
+            f"The ControlNet {demo.NAME} goes only with the demo model. Choose a file such as {controlnet.EXAMPLE}."
+        )
+    return ensure_in(folder)
+
+
+def ensure_in(folder: Path) -> Path:
+    """Write the demo's ControlNet into a folder, unless it is already there, and return its path."""
+    path = folder / FILE
+    if not path.exists():
+        write(path.with_suffix(".partial"), demo.DIT, version=2).replace(path)
+    return path
+
+
+def write(path: Path, dit: DiTConfig, version: int = 1) -> Path:
+    """Write a ControlNet for a small transformer, in ComfyUI's names.
+
+    Version 1 has a block for every second one of the transformer's. Version 2 has one for each, and grey holes.
+    """
+    from safetensors.numpy import save_file
+
+    places = tuple(range(0, dit.blocks, 2 if version == 1 else 1))
+    sizes = replace(dit, blocks=len(places), has_vsa_gates=False)
+    config = ControlNetConfig(sizes, places, hint_channels=2 * dit.video_channels + 1, grey_holes=version == 2)
+    shapes = controlnet.needed_tensors(config, FusedOrder.STACKED, FusedOrder.STACKED, {})
+    metadata = {controlnet.PLACES_KEY: json.dumps(places)}
+    if config.grey_holes:
+        metadata[controlnet.MASKING_KEY] = controlnet.POST_NORM
+    if dit.time_table:
+        metadata["minimax_h3_fun_controlnet"] = "adaln_basis"  # how ComfyUI tells a pruned one
+    save_file(_random_tensors(shapes), path, metadata)
+    return path
+
+
+def _random_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Draw values that keep activations at their size: norms near 1, biases near 0, and matrices of unit gain."""
+    random = np.random.default_rng(SEED)  # the same on every machine, which remote workers rely on
+    tensors = {}
+    for name, shape in shapes.items():
+        spread = np.sqrt(3 / shape[1]) if len(shape) == 2 else 0.2
+        centre = 1.0 if "norm" in name else 0.0
+        tensors[name] = random.uniform(centre - spread, centre + spread, shape).astype(np.float32)
+    return tensors
