@@ -73,6 +73,20 @@ class ControlMedia:
         self.video = opened("The control video", control.video, _as_footage)
         self.mask = opened("The ControlNet's mask", control.mask, _as_mask_footage)
         self.source = opened("The ControlNet's source", control.source, _as_footage)
+        self._inputs = [given for given in (self.video, self.source, self.mask) if given is not None]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The (width, height) of the control video, or else of the source or the mask."""
+        return self._inputs[0].size
+
+    def length(self, limit: int) -> int | None:
+        """Count the frames of the first input that moves, from `first_frame` on and up to `limit`, if there are any."""
+        moving = next((given for given in self._inputs if not given.is_still), None)
+        if moving is None:
+            return None
+        frames = video.probe(moving.footage, limit=moving.first_frame + limit).frames - moving.first_frame
+        return frames if frames > 0 else None
 
 
 def _as_footage(name: str, given: object) -> Footage:
