@@ -1,27 +1,35 @@
 """Opens the user's LoRAs against a checkpoint, and reads the sampling settings that distilled ones come with."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..errors import H3Error, finite_number, positive_number
+from ..architecture import Part
+from ..errors import H3Error, PathLike, as_path, finite_number, one_of, positive_number
 from ..sampling.distillation import DistillSpec, PDDHeads
-from ..sampling.schedule import AUDIO_SHIFT, VIDEO_SHIFT, falls
-from ..weights.json_config import Settings, size
-from ..weights.lora.adapter import TURBO_NAME, Adapter, LoraAddress, listed, open_adapter
+from ..sampling.schedule import falls
+from ..weights.json_config import size
+from ..weights.lora.adapter import Adapter, LoraAddress, open_adapter
+from ..weights.lora.names import listed
+from ..weights.qkv_order import QKV_LAYOUTS
 from .audit import patchable_tensors
-from .checkpoint import Checkpoint, PathLike, as_path
+from .checkpoint import Checkpoint
 from .fasth3 import PDD_HEADS_PER_STEP, pdd_spec, preview_spec
-
-TURBO_768P_VIDEO_SHIFT = 6.0  # lightx2v's Turbo LoRAs with 768p in their names were trained at this shift
+from .time_basis import TIME_BASIS_REMEDY, find_time_basis
+from .turbo import turbo_spec
 
 
 @dataclass(frozen=True)
 class Lora:
-    """A LoRA file for the transformer. `alpha`, if given, replaces the alpha that the file declares."""
+    """A LoRA, LoKr, LoHa or DoRA file for the transformer.
+
+    `alpha` replaces the alpha that the file declares. `qkv_layout`, "stacked" or "interleaved", replaces the order that
+    it implies for the rows of q, k and v.
+    """
 
     path: PathLike
     strength: float = 1.0
     alpha: float | None = None
+    qkv_layout: str = "auto"
 
 
 def open_loras(loras: Iterable[Lora] | None, checkpoint: Checkpoint) -> tuple[Adapter, ...]:
@@ -42,8 +50,19 @@ def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
     path = as_path("A LoRA's path", lora.path)
     strength = finite_number("A LoRA's strength", lora.strength)
     alpha = None if lora.alpha is None else positive_number("A LoRA's alpha", lora.alpha)
-    address = LoraAddress(str(path), strength, alpha, checkpoint.variant)
-    adapter = open_adapter(path, address, checkpoint.dit, patchable_tensors(checkpoint.dit))
+    qkv_layout = one_of("A LoRA's qkv_layout", lora.qkv_layout, QKV_LAYOUTS)
+    address = LoraAddress(str(path), strength, alpha, checkpoint.variant, qkv_layout=qkv_layout)
+    shapes = patchable_tensors(checkpoint.dit)
+    adapter = open_adapter(path, address, checkpoint.dit, shapes)
+    if adapter.too_wide:
+        basis = find_time_basis(checkpoint.components[Part.DIT], path, max(adapter.too_wide.values()))
+        if basis is not None:
+            adapter = open_adapter(path, replace(address, time_basis=basis), checkpoint.dit, shapes)
+    if not (adapter.changes or adapter.pdd_heads):
+        raise H3Error(
+            f"{path} does not fit this transformer at {listed(sorted(adapter.too_wide))}. It changes only AdaLN, and "
+            f"this pruned file has no adaln_basis to convert that with. {TIME_BASIS_REMEDY}"
+        )
     if adapter.has_vsa_gates and not checkpoint.dit.has_vsa_gates and not recipe_of(adapter).sparse:
         raise H3Error(f"{path} has gates for sparse attention, but is no FastH3 release. Use FastVideo's own file.")
     return adapter
@@ -51,10 +70,15 @@ def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
 
 def notices(adapter: Adapter, variant: str) -> list[str]:
     """List the warnings that the user should see about applying this LoRA to a transformer of this variant."""
-    warnings = []
+    warnings = [f"{adapter.name} {guess}" for guess in adapter.guesses]
     if adapter.left_out:
         warnings.append(
             f"{adapter.name} applies only in part. This transformer has no place for {listed(adapter.left_out, 8)}."
+        )
+    if adapter.too_wide:
+        warnings.append(
+            f"{adapter.name} was trained on an unpruned transformer, and this one is pruned. As in ComfyUI, it applies "
+            f"without its AdaLN layers ({listed(sorted(adapter.too_wide), 2)}). {TIME_BASIS_REMEDY}"
         )
     if adapter.made_for not in (None, variant):
         warnings.append(f"{adapter.name} was made for the {adapter.made_for} transformer, and this one is {variant}.")
@@ -63,9 +87,9 @@ def notices(adapter: Adapter, variant: str) -> list[str]:
 
 def recipe_of(adapter: Adapter) -> DistillSpec:
     """Return the sampling settings that a LoRA was distilled for. For an ordinary LoRA they are all unset."""
-    metadata = adapter.metadata
+    metadata = adapter.metadata.values
     if carried := adapter.pdd_heads:
-        settings = Settings([(f"The metadata of {adapter.address.path}", metadata)])
+        settings = adapter.metadata.settings
         settings.require(str(carried.count), "pdd_num_steps")
         heads_per_step = settings.get(lambda text: size(int(text)), PDD_HEADS_PER_STEP, "pdd_block_size")
         edges = (*range(0, carried.count, heads_per_step), carried.count)
@@ -74,17 +98,12 @@ def recipe_of(adapter: Adapter) -> DistillSpec:
         return preview_spec(adapter.name, sparse=adapter.has_vsa_gates)
     if "base_schedule" in metadata:
         return DistillSpec(adapter.name, base_sigmas=_parse_base_schedule(adapter))
-    if turbo := TURBO_NAME.search(adapter.name):
-        steps = int(turbo["steps"])
-        base_sigmas = tuple(1 - index / steps for index in range(steps + 1))
-        video_shift = TURBO_768P_VIDEO_SHIFT if "768p" in turbo["rest"].lower() else VIDEO_SHIFT
-        return DistillSpec(adapter.name, base_sigmas, video_shift, AUDIO_SHIFT)
-    return DistillSpec(adapter.name)
+    return turbo_spec(adapter.name, metadata)
 
 
 def _parse_base_schedule(adapter: Adapter) -> tuple[float, ...]:
     """Parse the unshifted sigmas in a LoRA's metadata, which are written like `[1.0, 0.5, 0.0]`."""
-    text = adapter.metadata["base_schedule"]
+    text = adapter.metadata.values["base_schedule"]
     try:
         base_sigmas = tuple(float(sigma) for sigma in text.strip("[] ").split(","))
     except ValueError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections import Counter
@@ -33,8 +32,6 @@ from ..media import video
 from ..media.footage import File, Footage, is_file
 from ..media.images import Picture, resized, rgb
 from ..model.text_encoder.tokenizer import labels
-
-log = logging.getLogger("h3_pool")
 
 IMAGE, VIDEO, AUDIO = "image", "video", "audio"
 MAX_OF_KIND = {IMAGE: 9, VIDEO: 3, AUDIO: 3}
@@ -178,11 +175,7 @@ def fit_references(
             f"With its conditions, a clip of {shape} has over {tokens:,} tokens, and the limit is {MAX_TOKENS:,}. Use "
             "fewer, shorter or smaller references."
         )
-    prepared = tuple(_load(plan, shape, poll) for plan in plans)
-    for reference in prepared:
-        for notice in reference.notices:
-            log.warning("%s", notice)
-    return prepared
+    return tuple(_load(plan, shape, poll) for plan in plans)
 
 
 def _plan(reference: Reference, shape: ClipShape, name: str, poll: video.Poll) -> _Planned:
@@ -223,9 +216,9 @@ def _load_audio(reference: Reference, shape: ClipShape, name: str) -> PreparedRe
         source = audio_io.original_of_file(reference.source, with_margin)
     else:
         source = audio_io.original_of_waveform(reference.source, reference.rate, with_margin)
-    if source is None or source.samples.shape[1] / source.rate < AUDIO_HOP / SAMPLE_RATE:
+    if source is None or source.waveform.shape[1] / source.rate < AUDIO_HOP / SAMPLE_RATE:
         raise H3Error(f"{name} has no sound, or less than 25 ms of it. Give another.")
-    is_cut = source.samples.shape[1] / source.rate > seconds + AUDIO_HOP / SAMPLE_RATE
+    is_cut = source.waveform.shape[1] / source.rate > seconds + AUDIO_HOP / SAMPLE_RATE
     sound = audio_io.from_waveform(*source, seconds)
     return PreparedReference(sound=sound, notices=(_cut_notice(name, shape.frames),) if is_cut else ())
 

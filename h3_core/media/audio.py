@@ -25,12 +25,12 @@ Waveform = Tensor | np.ndarray
 class Sound(NamedTuple):
     """Stereo sound at its own sample rate."""
 
-    samples: Tensor  # float32 [2, N]
+    waveform: Tensor  # float32 [2, N]
     rate: int
 
     def for_vae(self) -> Tensor:
         """Return it at 32 kHz."""
-        return resample(self.samples, self.rate, SAMPLE_RATE)
+        return resample(self.waveform, self.rate, SAMPLE_RATE)
 
 
 def from_waveform(waveform: Waveform, rate: int | None, seconds: float) -> Tensor:
@@ -72,8 +72,11 @@ def original_of_video(footage: Footage, frames: int, first: int = 0) -> Sound | 
     return original_of_file(footage, frames / FPS, start_time(footage) + first / FPS)
 
 
-def original_of_file(path: File, seconds: float, start: float | None = None) -> Sound | None:
-    """Do what `from_file` does, but keep the sample rate. The sound is padded or cut to begin at timestamp `start`."""
+def original_of_file(path: File, seconds: float, start: float | None = None, skip: int = 0) -> Sound | None:
+    """Do what `from_file` does, but keep the sample rate.
+
+    The sound is padded or cut to begin at the timestamp `start`, or `skip` samples after that.
+    """
     track = _choose_track(path)
     if track is None:
         return None
@@ -81,9 +84,8 @@ def original_of_file(path: File, seconds: float, start: float | None = None) -> 
         frames = container.decode(audio=track)
         first = next(frames)
         rate = first.sample_rate
-        delay = 0  # in samples; negative if the audio begins before `start`
-        if start is not None:
-            delay = round(min((first.time or 0.0) - start, seconds) * rate)
+        delay = 0 if start is None else round(((first.time or 0.0) - start) * rate)
+        delay = min(delay - skip, math.ceil(seconds * rate))  # in samples; negative if the track begins earlier
         audio = _to_stereo(chain([first], frames), rate, skip=max(0, -delay), enough_samples=seconds * rate - delay)
     if not audio.numel():
         return None

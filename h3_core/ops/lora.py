@@ -1,4 +1,4 @@
-"""Adapters beside a linear layer, one class for each kind.
+"""Adapters beside a linear layer: what all kinds share, and the two simplest.
 
 They are never merged into the weight: that would round most of a small one away, and could not be undone.
 """
@@ -16,19 +16,27 @@ from torch import Tensor
 from ..runtime.memory import chunks
 from .linear import ONE_PART, Linear, OutputParts
 
+# An update whose temporaries are as wide as its layer works on this many tokens at a time. The memory plan has no line
+# for them, so they must fit in its reserve.
+UPDATE_TOKENS = 2048
+
 Place = Callable[[Tensor], Tensor]  # brings a matrix to the device
 # The input width that an adapter was trained on -> the layer that leads there from this model's, if that is another.
 Widen = Callable[[int], Linear | None]
 
 
 class LoraUpdate(Protocol):
-    """What one adapter adds to one part of a layer's result."""
-
-    def placed(self, place: Place, widen: Widen | None) -> LoraUpdate:
-        """Return the update with its matrices, which are views of the file, on the device."""
+    """What one adapter does to one part of a layer's result."""
 
     def apply_(self, y: Tensor, x: Tensor) -> None:
-        """Add the update for the layer's input `x` to `y` [tokens, units, unit], which may be a strided view."""
+        """Update `y` [tokens, units, unit], which may be a strided view, for the layer's input `x`."""
+
+
+class MatrixUpdate(LoraUpdate, Protocol):
+    """An update that equals adding a matrix to the layer's weight."""
+
+    def dense(self) -> Tensor:
+        """Return that matrix in float32, as [units, unit, inputs]."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +46,16 @@ class LowRankUpdate:
     up: Tensor  # [units, unit, rank]
     down: Tensor  # [rank, inputs]
     scale: float
-    widen: Linear | None = None
-
-    def placed(self, place: Place, widen: Widen | None) -> LowRankUpdate:
-        return LowRankUpdate(place(self.up), place(self.down), self.scale, widen(self.down.shape[1]) if widen else None)
 
     def apply_(self, y: Tensor, x: Tensor) -> None:
-        x = x if self.widen is None else self.widen(x)
         self.add_up_(y, F.linear(x, self.down.to(x.dtype)))
 
     def add_up_(self, y: Tensor, low_rank: Tensor) -> None:
         """Do the second half of `apply_`, from the low-rank activations [tokens, rank]."""
         _accumulate_(y, low_rank, self.up, self.scale)
+
+    def dense(self) -> Tensor:
+        return self.scale * self.up.float() @ self.down.float()
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,23 @@ class FullUpdate:
 
     difference: Tensor  # [units, unit, inputs]
     scale: float
-    widen: Linear | None = None
-
-    def placed(self, place: Place, widen: Widen | None) -> FullUpdate:
-        return FullUpdate(place(self.difference), self.scale, widen(self.difference.shape[2]) if widen else None)
 
     def apply_(self, y: Tensor, x: Tensor) -> None:
-        _accumulate_(y, x if self.widen is None else self.widen(x), self.difference, self.scale)
+        _accumulate_(y, x, self.difference, self.scale)
+
+    def dense(self) -> Tensor:
+        return self.scale * self.difference.float()
+
+
+@dataclass(frozen=True)
+class WidenedUpdate:
+    """An update that was trained on a wider input than the layer has, as an AdaLN LoRA is beside a pruned layer."""
+
+    update: LoraUpdate
+    widen: Linear
+
+    def apply_(self, y: Tensor, x: Tensor) -> None:
+        self.update.apply_(y, self.widen(x))
 
 
 def _accumulate_(y: Tensor, x: Tensor, matrix: Tensor, scale: float) -> None:
@@ -97,9 +113,7 @@ class LoraLinear:
 
     def joint_low_rank(self) -> JointLowRank | None:
         """Return the updates as one, or None unless each is a plain low-rank one on the layer's own input."""
-        plain = [
-            (part, update) for part, update in self.updates if isinstance(update, LowRankUpdate) and not update.widen
-        ]
+        plain = [(part, update) for part, update in self.updates if isinstance(update, LowRankUpdate)]
         return JointLowRank(plain, self.parts) if len(plain) == len(self.updates) else None
 
 

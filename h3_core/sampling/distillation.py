@@ -64,10 +64,18 @@ class DistillSpec:
     tile: int | None = None
     sparsity: float | None = None
     ref_keep_rate: float | None = None
+    caveat: str | None = None  # why its defaults may not be what it needs, and what to set
 
     def __str__(self) -> str:
         shifts = f" at shifts {self.video_shift:g} and {self.audio_shift:g}" if self.video_shift else ""
-        return f"Made for {len(self.base_sigmas) - 1} steps{shifts}." if self.base_sigmas else ""
+        made_for = f"Made for {len(self.base_sigmas) - 1} steps{shifts}." if self.base_sigmas else None
+        return " ".join(filter(None, (made_for, self.caveat)))
+
+
+def unknown_steps(loras: Sequence[DistillSpec]) -> list[str]:
+    """List the warnings for a run that leaves its steps to these LoRAs."""
+    has_steps = any(lora.base_sigmas for lora in loras)
+    return [lora.caveat for lora in loras if lora.caveat and (lora.base_sigmas or not has_steps)]
 
 
 def governing(checkpoint: DistillSpec, loras: Sequence[DistillSpec]) -> DistillSpec:

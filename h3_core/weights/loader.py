@@ -19,6 +19,7 @@ from ..ops.lora import LoraLinear, Widen
 from ..runtime.devices import QuantKernels, SideStream
 from .component import Component
 from .key_maps import FusedOrder
+from .lora.layer_shard import LayerShard, StoredLayer
 from .lora.sharding import Patches
 from .quant.formats import layer_classes
 from .quant.linear import QuantisedLinear
@@ -213,22 +214,23 @@ class Weights:
         biases = [self.tensor(f"{part.name}.bias", part.outputs)[part.rows.start : part.rows.stop] for part in slices]
         return replace(layer, bias=biases[0] if len(biases) == 1 else torch.cat(biases))
 
+    def _dense_rows(self, rows: _Slice) -> Tensor:
+        """Return rows of the plain matrix that a stored layer stands for, in float32, without keeping them."""
+        return replace(self, kept=None, dtype=torch.float32)._matrix([rows]).dense().float()
+
     def _with_loras(
         self,
         name: str,
         base: Linear,
         units: range,
+        stored: StoredLayer | None = None,
         columns: slice = slice(None),
         parts: OutputParts = ONE_PART,
         widen: Widen | None = None,
     ) -> Linear:
         """Put the LoRAs of the layer `name` beside `base`, which holds these `units` of each of its parts."""
-        updates = [
-            (part, update.placed(self._place_matrix, widen))
-            for part in range(parts.count)
-            for update in self.patches.updates(self.prefix + name, part, parts.count, parts.unit, units, columns)
-        ]
-        return LoraLinear(base, updates, parts) if updates else base
+        shard = LayerShard(self.prefix + name, parts, units, columns, self._place_matrix, widen, stored)
+        return self.patches.beside(base, shard)
 
     def linear(
         self,
@@ -245,7 +247,12 @@ class Weights:
         rows = range(outputs) if rows is None else rows
         lora_columns = slice(None) if columns is None else slice(columns.start, columns.stop)
         base = self._base([_Slice(name, inputs, outputs, rows, range(inputs) if columns is None else columns)], bias)
-        return self._with_loras(name, base, rows, lora_columns, widen=widen)
+        stored = StoredLayer(
+            rows=lambda _, some: self._dense_rows(_Slice(name, inputs, outputs, some, range(inputs)))[:, None],
+            bias=(lambda: self.tensor(f"{name}.bias", outputs)[rows.start : rows.stop]) if bias else None,
+            is_meta=self.device.type == "meta",
+        )
+        return self._with_loras(name, base, rows, stored, lora_columns, widen=widen)
 
     def around(self, name: str, base: Linear, rows: range) -> Linear:
         """Return a layer that was made elsewhere, with the LoRAs of this name beside it."""
@@ -284,21 +291,35 @@ class Weights:
         keep: range | None,
     ) -> FusedLinear:
         keep = range(units) if keep is None else keep
-        width = units * unit  # of one part
-        start, stop = keep.start * unit, keep.stop * unit
-        columns = range(inputs)
-        if order is FusedOrder.INTERLEAVED or (order is FusedOrder.STACKED and len(keep) == units):
-            slices = [_Slice(name, inputs, part_count * width, range(part_count * start, part_count * stop), columns)]
-        elif order is FusedOrder.SEPARATE:
-            slices = [
-                _Slice(f"{name}.{part}", inputs, width, range(start, stop), columns) for part in range(part_count)
-            ]
-        else:
-            offsets = range(0, part_count * width, width)
-            slices = [
-                _Slice(name, inputs, part_count * width, range(offset + start, offset + stop), columns)
-                for offset in (reversed(offsets) if order is FusedOrder.REVERSED else offsets)
-            ]
         parts = OutputParts(part_count, unit, interleaved=order is FusedOrder.INTERLEAVED)
-        layer = self._with_loras(name, self._base(slices, bias), keep, parts=parts)
-        return FusedLinear(layer, parts, part_count * (stop - start))
+
+        def rows_of_part(part: int, some: range) -> Tensor:
+            slices = _fused_slices(name, order, inputs, parts, units, some)
+            if len(slices) > 1:
+                return self._dense_rows(slices[part]).unflatten(0, (-1, unit))
+            return parts.split(self._dense_rows(slices[0]).T)[part].permute(1, 2, 0)
+
+        base = self._base(_fused_slices(name, order, inputs, parts, units, keep), bias)
+        stored = None if bias else StoredLayer(rows_of_part, None, self.device.type == "meta")  # the DiT's have no bias
+        return FusedLinear(
+            self._with_loras(name, base, keep, stored, parts=parts), parts, part_count * len(keep) * unit
+        )
+
+
+def _fused_slices(
+    name: str, order: FusedOrder, inputs: int, parts: OutputParts, units: int, keep: range
+) -> list[_Slice]:
+    """Return where a file has the units `keep` of a fused layer: in one slice, or else in one for each part."""
+    width = units * parts.unit  # of one part
+    outputs = parts.count * width
+    start, stop = keep.start * parts.unit, keep.stop * parts.unit
+    columns = range(inputs)
+    if order is FusedOrder.INTERLEAVED or (order is FusedOrder.STACKED and len(keep) == units):
+        return [_Slice(name, inputs, outputs, range(parts.count * start, parts.count * stop), columns)]
+    if order is FusedOrder.SEPARATE:
+        return [_Slice(f"{name}.{part}", inputs, width, range(start, stop), columns) for part in range(parts.count)]
+    offsets = range(0, outputs, width)
+    return [
+        _Slice(name, inputs, outputs, range(offset + start, offset + stop), columns)
+        for offset in (reversed(offsets) if order is FusedOrder.REVERSED else offsets)
+    ]

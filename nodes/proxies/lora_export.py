@@ -2,7 +2,6 @@
 
 import secrets
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +14,17 @@ from torch import Tensor
 
 from ...h3_core.checkpoint.loras import Lora
 from ...h3_core.errors import H3Error
+from ...h3_core.weights.key_maps import is_attention_hint
 from .compatibility import refusal
 
 PREFIX = "diffusion_model."
-USE_PLAIN_LORA = "Use a plain LoRA, or load this one with H3 LoRA."
+# For each of ComfyUI's adapter classes, what a file calls the items of its `weights`.
+ADAPTER_FIELDS = {
+    "lora": "lora_up.weight lora_down.weight alpha lora_mid.weight dora_scale reshape_weight",
+    "lokr": "lokr_w1 lokr_w2 alpha lokr_w1_a lokr_w1_b lokr_w2_a lokr_w2_b lokr_t2 dora_scale",
+    "loha": "hada_w1_a hada_w1_b alpha hada_w2_a hada_w2_b hada_t1 hada_t2 dora_scale",
+}
+TUCKER_FIELDS = {"lora_mid.weight", "lokr_t2", "hada_t1", "hada_t2"}
 
 Entries = dict[str, Any]  # a file's tensors by key; alphas and shapes are still plain values
 Region = tuple[int, int, int] | None  # the axis, start and length of a patch within its weight; None for all of it
@@ -32,6 +38,11 @@ class _Patch(NamedTuple):
     weight_shape: tuple[int, ...]
 
 
+class _File(NamedTuple):
+    strength: float
+    patches: dict[str, _Patch]  # by weight
+
+
 # The files, by the identity of their tensors. Each is kept for as long as ComfyUI keeps those tensors, so that changing
 # a LoRA's strength writes nothing.
 _written: dict[object, Path] = {}
@@ -40,39 +51,57 @@ _written: dict[object, Path] = {}
 def as_loras(patches: Mapping[str, Sequence[Any]], weights: Mapping[str, Tensor], folder: Path) -> list[Lora]:
     """Write a ModelPatcher's patches into `folder` as LoRA files. Only the shapes of `weights` are used.
 
-    Patches of the same strength share a file. A file holds only one patch for each weight, so a second patch of the
-    same weight and strength goes into a second file, and so on.
+    Patches of the same strength share a file, which holds only one patch for each weight.
     """
-    files: defaultdict[tuple[float, int], list[_Patch]] = defaultdict(list)  # by strength and file number
-    patch_counts: Counter[tuple[str, float]] = Counter()  # by weight and strength
+    files: list[_File] = []
     for key, weight_patches in patches.items():
+        if is_attention_hint(key):
+            continue  # the pool chooses its own attention kernel
+        earliest = 0
+        has_dora = False
         for strength, patch, model_strength, region, function in weight_patches:
             if model_strength != 1 or function is not None or not key.startswith(PREFIX):
                 raise refusal(f"a merge or a computed patch at {key}")
-            patch_counts[key, strength] += 1
-            file_number = patch_counts[key, strength]
-            files[strength, file_number].append(_Patch(_entries(key, patch), region, tuple(weights[key].shape)))
-    return [Lora(_file_of(contents, folder), strength) for (strength, _), contents in files.items() if strength]
+            entries = _entries(key, patch, region)
+            # A DoRA rescales the patches before it and not those after it, so around one the files keep their order.
+            has_dora = has_dora or any(name.endswith(".dora_scale") for name in entries)
+            number = _file_for(files, key, strength, earliest if has_dora else 0)
+            files[number].patches[key] = _Patch(entries, region, tuple(weights[key].shape))
+            earliest = max(earliest, number + 1)
+    return [Lora(_file_of(list(file.patches.values()), folder), file.strength) for file in files if file.strength]
 
 
-def _entries(key: str, patch: Any) -> Entries:
-    """Name a patch's tensors as a LoRA file would. Only plain LoRAs and full differences are accepted."""
+def _file_for(files: list[_File], key: str, strength: float, earliest: int) -> int:
+    """Return the number of the first file from `earliest` on that has room for a patch. It adds one if none has."""
+    for number in range(earliest, len(files)):
+        if files[number].strength == strength and key not in files[number].patches:
+            return number
+    files.append(_File(strength, {}))
+    return len(files) - 1
+
+
+def _entries(key: str, patch: Any, region: Region) -> Entries:
+    """Name a patch's tensors as a LoRA file would."""
     layer = key.removesuffix(".weight")
     match patch:
         case (Tensor() as difference,) | ("diff", (Tensor() as difference,)):
             if key.endswith(".bias"):
                 return {f"{key.removesuffix('.bias')}.diff_b": difference}
             return {f"{layer}.diff": difference}
-        case object(name="lora", weights=(up, down, alpha, None, None, shape)):
-            values = {"lora_up.weight": up, "lora_down.weight": down, "alpha": alpha, "reshape_weight": shape}
-            return {f"{layer}.{name}": value for name, value in values.items() if value is not None}
-        case object(name="lora"):
-            what = "a DoRA or LoCon"
+        case object(name=str() as kind, weights=weights) if kind in ADAPTER_FIELDS:
+            fields = ADAPTER_FIELDS[kind].split()
+            values = {name: value for name, value in zip(fields, weights, strict=False) if value is not None}
+            if len(weights) != len(fields) or values.keys() & TUCKER_FIELDS:
+                what = f"a '{kind}' adapter for convolutions, or of a newer form,"
+            elif region is not None and (kind != "lora" or "dora_scale" in values):
+                what = "an adapter other than a plain LoRA on part of a weight"
+            else:
+                return {f"{layer}.{name}": value for name, value in values.items()}
         case (str() as kind, *_) | object(name=str() as kind):
             what = f"a patch of the kind '{kind}'"
         case _:
             what = "a merge"
-    raise refusal(f"{what} at {key}", USE_PLAIN_LORA)
+    raise refusal(f"{what} at {key}", "Use a LoRA, LoKr, LoHa or DoRA.")
 
 
 def _file_of(patches: Sequence[_Patch], folder: Path) -> Path:

@@ -195,14 +195,14 @@ def test_a_file_whose_tags_are_not_utf8_is_read(tmp_path):
     assert difference(heard(Reference.audio(path)), tone(32_000).expand(2, -1)) < 1e-6
 
 
-def test_what_outlasts_the_clip_is_cut_from_the_end_with_a_notice(tmp_path, caplog):
+def test_what_outlasts_the_clip_is_cut_from_the_end_with_a_notice(tmp_path):
     long = noise(2, 96_000)
     path = write_media(tmp_path / "a.mov", numbered(72), sound=long, rate=32_000)
     clip, alone = fitted(Reference.video(path), Reference.audio(long), frames=22)
     assert clip.pixels[:, 0, 0, 0].tolist() == list(range(22))
     assert difference((clip.sound, alone.sound), (long[:, :29_333],) * 2) == 0
-    assert all(f"Reference {number} is longer than the clip" in caplog.text for number in (1, 2))
-    assert [len(reference.notices) for reference in (clip, alone)] == [1, 1]
+    notice = "Reference {} is longer than the clip, so only its first 0.92 s are used."
+    assert (clip.notices, alone.notices) == ((notice.format(1),), (notice.format(2),))
 
 
 def test_references_over_the_token_limit_are_refused_before_a_frame_is_read(monkeypatch):

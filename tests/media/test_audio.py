@@ -31,6 +31,7 @@ def test_the_sound_under_later_frames_is_in_step_with_them(tmp_path):
     path = write_media(tmp_path / "a.mov", np.zeros((48, 32, 32, 3), np.uint8), sound=sound, rate=48_000, delay=0.25)
     samples, rate = audio.original_of_video(path, frames=12, first=30)
     assert rate == 48_000 and torch.equal(samples, sound[:, 48_000:72_000])
+    assert torch.equal(audio.original_of_file(path, 0.5, skip=1001).waveform, sound[:, 1001:25_001])
     assert audio.of_video(np.zeros((5, 32, 32, 3), np.uint8), 0, 5) is None
 
 

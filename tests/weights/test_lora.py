@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from h3_core import H3, H3Error, Lora
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.loras import notices, open_loras
 from support import difference, layouts, loras, quantise, runs
 from support.formula import relative_error
 from support.loras import ALPHA, DIALECTS, EVERY, LAYERS, MAIN, RANK
@@ -169,11 +171,70 @@ def test_diffusers_names_may_be_flattened_too(run, save, expected, transformer):
     assert difference(run(Lora(save(tensors))), expected(EVERY)) < 1e-4
 
 
-def test_metadata_decides_the_row_order(run, save, expected, transformer):
-    factors, keys = loras.invent(transformer, MAIN), ("{}.lora_A{}.weight", "{}.lora_B{}.weight")
-    for order, heads, infix in (("grouped", 8, ""), ("stacked", 1, ".default")):
-        tensors = loras.spelled(loras.native(factors, heads), *(key.format("{}", infix) for key in keys))
-        assert difference(run(Lora(save(tensors, {"qkv_layout": order, "lora_alpha": "6"}))), expected(MAIN)) < 1e-4
+FLASHGEN = {"key_format": "minimax-h3-native", "qkv_layout": "grouped"}
+PEFT_KEYS, COMFY_KEYS = "{}.lora_A.default.weight", "diffusion_model.{}.lora_A.weight"
+
+
+@pytest.mark.parametrize(
+    ("keys", "metadata", "given", "heads", "remedy"),
+    [
+        (COMFY_KEYS, None, "auto", 1, None),
+        (PEFT_KEYS, None, "auto", 8, "stacked"),
+        (PEFT_KEYS, None, "stacked", 1, None),
+        (PEFT_KEYS, FLASHGEN, "auto", 8, None),
+        (PEFT_KEYS, {"qkv_layout": "stacked"}, "auto", 1, None),
+        (PEFT_KEYS, {"h3_qkv_layout": "contiguous"}, "auto", 1, None),
+        (PEFT_KEYS, {"qkv_layout": "sideways"}, "interleaved", 8, None),
+        (COMFY_KEYS, FLASHGEN, "auto", 1, "interleaved"),  # converted, with its source's metadata
+        (COMFY_KEYS, {"qkv_layout": "interleaved"}, "auto", 8, "stacked"),
+        (COMFY_KEYS, {"qkv_layout": "interleaved", "qkv_fusion": "block diagonal B"}, "auto", 1, None),
+    ],
+)
+def test_the_row_order_follows_the_best_clue_and_a_guess_says_what_to_set(
+    pools, checkpoint, save, expected, transformer, keys, metadata, given, heads, remedy
+):
+    factors = loras.native(loras.invent(transformer, MAIN), heads)
+    tensors = loras.spelled(factors, keys, keys.replace("_A", "_B"), keys.partition("lora")[0] + "alpha")
+    latents, report = runs.sample(
+        runs.on(pools(1), checkpoint), loras=[Lora(save(tensors, metadata), qkv_layout=given)]
+    )
+    assert difference(latents, expected(MAIN)) < 1e-4
+    assert [f"set its qkv_layout to {remedy}" in warning for warning in report["warnings"]] == [True] * bool(remedy)
+
+
+def test_simpletuners_record_of_the_gates_place_holds_only_under_diffusers_names(run, save, expected, transformer):
+    factors = loras.invent(transformer, LAYERS["fc1"])
+    gate_first = dict(zip(factors, loras.native(factors).values(), strict=True))
+    for tensors, recorded in (
+        (loras.peft(gate_first)[0], True),
+        (loras.peft(factors)[0], False),
+        (loras.comfyui(factors)[0], False),  # its converter has put the gate first
+    ):
+        path = save(tensors, peft_settings(lora_alpha=ALPHA, swiglu_gate_first=recorded))
+        assert difference(run(Lora(path)), expected(LAYERS["fc1"])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "metadata", "alpha", "warning"),
+    [
+        ("a", COMFY_KEYS, {"ss_network_alpha": "1.0"}, RANK, None),  # as musubi's converter leaves it
+        ("a", COMFY_KEYS, {"alpha": "2"}, RANK, "too strong, set alpha to 2"),
+        ("a", "{}.lora_A.weight", {"lora_alpha": str(RANK)}, RANK, None),
+        ("a", COMFY_KEYS, {"lora_adapter_metadata": '{"transformer.lora_alpha": 9}'}, RANK, "too weak, set alpha to 9"),
+        ("minimax_h3_fl2v_turbo_4step_v0.1_resized", COMFY_KEYS, None, RANK, None),
+        ("a", "base_model.model.{}.lora_A.weight", {"alpha": "2"}, 2, None),  # ComfyUI does not load this one
+        ("a", "{}.lora_A.weight", {"lora_alpha": "2", "qkv_layout": "stacked"}, 2, None),
+        ("a", PEFT_KEYS.replace("{}", "pipe.dit.{}"), {"qkv_layout": "stacked"}, RANK, "does not record its alpha"),
+    ],
+)
+def test_a_file_that_comfyui_loads_takes_no_alpha_from_its_metadata(
+    pools, checkpoint, save, by_hand, transformer, name, keys, metadata, alpha, warning
+):
+    factors = loras.invent(transformer, MAIN)
+    path = save(loras.spelled(loras.native(factors), keys, keys.replace("_A", "_B")), metadata, f"{name}.safetensors")
+    latents, report = runs.sample(runs.on(pools(1), checkpoint), loras=[Lora(path)])
+    assert difference(latents, by_hand(loras.differences(factors, alpha=alpha))) < 1e-4
+    assert [warning in found for found in report["warnings"]] == [True] * bool(warning)
 
 
 def peft_settings(**settings):
@@ -185,7 +246,7 @@ def peft_settings(**settings):
     [
         ("a.safetensors", None, None, None, RANK),
         ("a.safetensors", {"alpha": "2"}, None, None, 2),
-        ("a.safetensors", {"ss_network_alpha": "3.0"}, None, None, 3),
+        ("a.safetensors", {"lora_alpha": "3.0"}, None, None, 3),
         ("a.safetensors", {"alpha": "2"}, 5, None, 5),
         ("a.safetensors", {"alpha": "2"}, 5, 7, 7),
         ("a.safetensors", peft_settings(lora_alpha=3, use_rslora=True), None, None, 3 * RANK**0.5),
@@ -214,11 +275,15 @@ def test_a_lora_may_have_any_precision(run, save, by_hand, transformer, dtype):
 
 
 @pytest.fixture(scope="module")
-def pruned(single_files, transformer, save):
-    """Its table holds every direction of the real time embedding but the weakest, so a basis loses next to nothing."""
+def curve(transformer):
     with torch.no_grad():
         times = transformer.time_proj(torch.linspace(0, 1, 1025))
-        curve = torch.nn.functional.silu(transformer.time_embedder(times)).double()
+        return torch.nn.functional.silu(transformer.time_embedder(times)).double()
+
+
+@pytest.fixture(scope="module")
+def pruned(single_files, curve, save):
+    """Its table holds every direction of the real time embedding but the weakest, so a basis loses next to nothing."""
     mean, basis = curve.mean(0), torch.linalg.svd(curve - curve.mean(0), full_matrices=False).Vh[:8]
     tensors = {name: x for name, x in load_file(single_files["model"]).items() if "time_embedder" not in name}
     for name in [name for name in tensors if name.endswith("adaln_proj.linear.weight")]:
@@ -235,6 +300,51 @@ def test_a_full_width_adaln_lora_fits_a_pruned_model_that_has_its_basis(run, sav
     assert difference(run(lora, on=pruned[1]), expected(pattern)) < 1e-4
     with pytest.raises(H3Error, match=r"at blocks\.0\.adaln_proj\.linear, .*final_layer.*no adaln_basis.*unpruned"):
         run(lora, on=pruned[0])
+
+
+WIDE = f"{MAIN}|{LAYERS['adaln']}|{LAYERS['final adaln']}"
+GRID = "h3_silu_temb_grid.safetensors"
+
+
+@pytest.fixture
+def installed(pruned, transformer, tmp_path):
+    """A ComfyUI with a pruned transformer, another model beside it, and a LoRA that also trains the unpruned AdaLN."""
+    model = tmp_path / "models" / "diffusion_models" / "minimax_h3_fl2va_pruned_bf16.safetensors"
+    layouts.save(model.with_name("flux.safetensors"), {"img_in.weight": torch.ones(2, 2)})
+    shutil.copy(next(iter(pruned[0].components.values())).path, model)
+    tensors, _ = loras.comfyui(loras.invent(transformer, WIDE))
+    return model, Lora(layouts.save(tmp_path / "models" / "loras" / "H3" / "wide.safetensors", tensors))
+
+
+def test_without_a_time_basis_the_rest_of_the_lora_applies_with_a_warning(pools, run, save, installed, curve):
+    model, lora = installed
+    layouts.save(model.with_name(GRID), {"silu_t_emb_grid": torch.randn(curve.shape)})  # some other model's
+    checkpoint = open_checkpoint(model, {})
+    latents, report = runs.sample(runs.on(pools(1), checkpoint), loras=[lora])
+    rest = save({name: x for name, x in load_file(lora.path).items() if "adaln" not in name})
+    assert difference(latents, run(Lora(rest), on=checkpoint)) == 0
+    [warning] = report["warnings"]
+    assert "without its AdaLN layers (blocks.0.adaln_proj.linear" in warning and GRID in warning
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"custom_nodes/ComfyUI-MiniMax-H3-Turbo/{GRID}",
+        f"models/loras/H3/{GRID}",
+        "models/diffusion_models/minimax_h3_fl2va_bf16.safetensors",
+    ],
+)
+def test_with_a_file_that_has_the_time_embedding_all_of_it_applies(
+    pools, expected, installed, single_files, curve, tmp_path, source
+):
+    model, lora = installed
+    unpruned = load_file(single_files["model"])
+    layouts.save(tmp_path / source, {"silu_t_emb_grid": curve.float()} if GRID in source else unpruned)
+    twin = {name: 1.5 * x if name.startswith("time_embedder") else x for name, x in unpruned.items()}
+    layouts.save(model.with_name("a_ref2va.safetensors"), twin)  # which fits the table less well
+    latents, report = runs.sample(runs.on(pools(2), open_checkpoint(model, {})), loras=[lora])
+    assert difference(latents, expected(WIDE)) < 1e-4 and not report["warnings"]
 
 
 def test_one_made_for_a_pruned_model_fits_only_that(run, save, pruned, checkpoint):
@@ -272,6 +382,23 @@ def test_a_lora_for_the_other_transformer_is_flagged_and_a_file_for_both_gives_i
         assert f"{path.name} was made for the ref2va transformer, and this one is fl2va" in caplog.text
 
 
+def test_a_trainers_record_of_the_variant_is_heeded(checkpoint, save):
+    [adapter] = open_loras([Lora(save(FC2, {"ss_h3_training_mode": "ref2va_omni"}))], checkpoint)
+    assert "was made for the ref2va transformer" in notices(adapter, "fl2va")[0]
+
+
+def test_attention_hints_are_dropped_without_a_warning(checkpoint, save):
+    hint = {"diffusion_model.blocks.0.attn.comfy_attention.config": torch.tensor(list(b"{}"), dtype=torch.uint8)}
+    [adapter] = open_loras([Lora(save(FC2 | hint))], checkpoint)
+    assert list(adapter.changes) == ["blocks.0.mlp.fc2.weight"] and not notices(adapter, "fl2va")
+
+
+def test_a_setting_that_has_nothing_to_act_on_is_reported(checkpoint, save):
+    [adapter] = open_loras([Lora(save({"blocks.0.norm1.diff": torch.ones(64)}), 1, 8, "stacked")], checkpoint)
+    layout, alpha = notices(adapter, "fl2va")
+    assert "qkv_layout has no effect" in layout and "for alpha to scale" in alpha
+
+
 @pytest.fixture
 def idle(diffusers_folder, no_workers):
     with H3.load(diffusers_folder, devices="cpu") as h3:
@@ -290,12 +417,11 @@ def idle(diffusers_folder, no_workers):
         ({name: x.char() for name, x in FC2.items()}, None, "unquantised"),
         ({"blocks.0.mlp.fc2.lora_A.weight": torch.ones(2, 192)}, None, "without its other half"),
         (FC2 | pair("transformer_blocks.0.ff.net.2"), None, "has both"),
-        (FC2 | {"blocks.0.mlp.fc2.dora_scale": torch.ones(64)}, None, "is a DoRA"),
-        ({"blocks.0.mlp.fc2.lokr_w1": torch.ones(2, 2)}, None, "is a LoKr"),
         (FC2 | {"blocks.0.mlp.fc2.alpha": torch.tensor(torch.nan)}, None, "unusable alpha"),
         (FC2, {"alpha": "high"}, "unusable alpha: 'high'"),
         (FC2, {"lora_adapter_metadata": "{"}, "not valid JSON"),
         (FC2, peft_settings(alpha_pattern=[1]), "unusable alpha_pattern"),
+        (pair("blocks.0.attn.qkv_proj", (2, 64), (768, 2)), {"qkv_layout": "sideways"}, "unknown qkv_layout"),
         (FC2, {"base_schedule": "1,0.5,0.7,0"}, "unusable base_schedule"),
     ],
 )
@@ -311,6 +437,7 @@ def test_so_are_wrong_arguments(idle, save, single_files):
         ([Lora(single_files["model"])], "changes no layer"),
         ([Lora(save(FC2), float("nan"))], "strength is nan"),
         ([Lora(save(FC2), alpha=0)], "alpha is 0"),
+        ([Lora(save(FC2), qkv_layout="grouped")], "qkv_layout is 'grouped'"),
     ):
         with pytest.raises(H3Error, match=message):
             idle.generate("Cats", loras=given)
@@ -323,7 +450,14 @@ def test_so_are_wrong_arguments(idle, save, single_files):
         (TURBO.format("4step_v1.0_768p_comfyui_bf16"), {}, 4, 6),
         (TURBO.format("4step_v1.0_768p_comfyui_bf16 (1)"), {"steps": 6}, 6, 6),
         (TURBO.format("4step_v1.0_768p_bf16"), {"video_shift": 9}, 4, 9),
-        ("style.safetensors", {}, 20, 12),
+        ("minimax_h3_fl2v_lightx2v_turbo_4step_v0.1_comfy.safetensors", {}, 4, 12),
+        ("minimax_h3_ref2v_lightx2v_turbo_4step_v0.1_resized_avg_rank_20_bf16.safetensors", {}, 4, 12),
+        ("LightX2V 8-Steps 768p.safetensors", {}, 8, 6),
+        ("minimax_h3_turbo_4step_ema_ckpt850_pruned_comfyui.safetensors", {}, 4, 12),
+        ("minimax_h3_turbo_v4_step600_ema_pruned_comfyui.safetensors", {}, 8, 12),
+        ("fasth3_6step.safetensors", {}, 6, 12),
+        ("style_v2_step1500.safetensors", {}, 20, 12),
+        ("style_2000steps.safetensors", {}, 20, 12),
     ],
 )
 def test_a_turbo_file_brings_its_steps_and_shifts(idle, save, name, given, steps, shift):
@@ -331,6 +465,21 @@ def test_a_turbo_file_brings_its_steps_and_shifts(idle, save, name, given, steps
     assert (schedule.steps, schedule.video_shift, schedule.audio_shift) == (steps, shift, 3)
     assert schedule.sigmas[steps // 2] == pytest.approx(shift / (shift + 1))
     assert runs.settled(idle, loras=[Lora(save(FC2, name=name), 0)]).schedule.steps == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "warning"),
+    [
+        ("h3_turbo.safetensors", None, "its steps are unknown"),
+        ("H3 6 steps.safetensors", None, "its steps are unknown"),
+        ("renamed.safetensors", {"qkv_fusion": "block diagonal B", "training_scale": "0.0625"}, "steps are unknown"),
+        ("pika_h3_flex_fl2va_comfy_bf16.safetensors", None, "adds fresh noise"),
+    ],
+)
+def test_a_few_step_file_whose_defaults_are_in_doubt_warns_until_steps_are_set(idle, save, name, metadata, warning):
+    given = [Lora(save(FC2, metadata, name))]
+    [found] = runs.settled(idle, loras=given).warnings()
+    assert warning in found and name in found and not runs.settled(idle, loras=given, steps=6).warnings()
 
 
 def test_a_schedule_in_the_metadata_is_shifted_like_any_other(idle, save):

@@ -1,61 +1,80 @@
 """Works out the factor `alpha / rank` for each layer of a LoRA. Every trainer records alpha in a different place."""
 
 import math
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 from ...errors import H3Error
-from ..json_config import Settings, number
-from ..safetensors_file import Header, Mapper, Stored, parse_json
-from ..variants import REF2VA
+from ..json_config import number
+from ..safetensors_file import Mapper, Stored
 from .key_formats import Key
+from .metadata import LoraMetadata
+from .roles import Role
+
+LIGHTX2V_ALPHA = 8.0  # what lightx2v's own script applies to a Turbo file that records none
 
 
 class AlphaScaling:
     """The scale of each layer of one LoRA file.
 
-    Alpha is the first of these that exists: `override`, the layer's alpha tensor, PEFT's settings, the file's
-    metadata, and `default`. With none of them, the scale is 1.
+    `override` decides, and else the layer's alpha tensor. Without either, the scale is 1 in a file that ComfyUI loads,
+    as it is in ComfyUI: converters multiply alpha into the matrices, and copy the trainer's metadata unchanged. In any
+    other file, alpha comes from the metadata.
     """
 
-    def __init__(self, path: Path, header: Header, variant: str, override: float | None, default: float | None) -> None:
-        self._path = path
+    def __init__(self, metadata: LoraMetadata, keys: Collection[Key], override: float | None, trusted: bool) -> None:
+        """`trusted` says that the metadata is known to describe the file as it is now."""
+        self._metadata = metadata
         self._override = override
-        self._default = default
-        self._peft = _peft_settings(path, header, variant)
-        self._metadata = Settings([(f"The metadata of {path}", header.metadata)])
-        self._qkv_is_block_diagonal = header.metadata.get("qkv_fusion", "").startswith("block diagonal")
+        self._has_tensors = any(key.role == Role.ALPHA for key in keys)
+        self._uses_metadata = trusted or not all(key.comfyui_loads for key in keys)
         self._mapper = Mapper()
+        self.notices: set[str] = set()  # about the guesses made so far, each to follow the file's name
 
     def scale(self, key: Key, rank: int, alpha_tensor: Stored | None) -> float:
-        """Return the factor on `up · down` for the layer of `key`."""
+        """Return the factor on the product of the matrices of the layer of `key`."""
         if self._override is None and alpha_tensor is not None:
             return self._read_alpha(key, alpha_tensor) / rank
-        if self._qkv_is_block_diagonal and key.layer.endswith("qkv_proj"):
+        if self._metadata.qkv_is_block_diagonal and key.layer.endswith("qkv_proj"):
             rank = max(1, rank // 3)  # it fuses the LoRAs of q, k and v, and alpha refers to the rank of each
-        alpha = self._declared_alpha(key) if self._override is None else self._override
-        if alpha is None:
+        divisor = math.sqrt(rank) if self._metadata.peft.get(bool, False, "use_rslora") else rank
+        if self._override is not None:
+            return self._override / divisor
+        alpha = self._recorded_alpha(key)
+        if not self._uses_metadata:
+            if alpha is not None and alpha != divisor:
+                self.notices.add(
+                    f"has alpha {alpha:g} in its metadata only. As in ComfyUI, that is taken to be in its matrices "
+                    f"already. If its effect is too {'strong' if alpha < divisor else 'weak'}, set alpha to {alpha:g}."
+                )
             return 1.0
-        if self._peft.get(bool, False, "use_rslora"):
-            return alpha / math.sqrt(rank)
-        return alpha / rank
+        if alpha is None and self._metadata.is_lightx2v_original:
+            alpha = LIGHTX2V_ALPHA
+        if alpha is None and key.is_peft_dump:
+            self.notices.add(
+                "does not record its alpha, so that is taken to equal its rank. If it was trained with another, set "
+                f"alpha: lightx2v's first Turbo LoRA needs {LIGHTX2V_ALPHA:g}."
+            )
+        return 1.0 if alpha is None else alpha / divisor
 
     def _read_alpha(self, key: Key, alpha_tensor: Stored) -> float:
         values = self._mapper.view(alpha_tensor).flatten()[:2].float().tolist()  # a second value shows it is no scalar
         if len(values) != 1 or not math.isfinite(values[0]):
             raise H3Error(
-                f"{self._path} has an unusable alpha for {key.layer_in_file}. Set alpha, or download it again."
+                f"{self._metadata.path} has an unusable alpha for {key.layer_in_file}. Set alpha, or download it again."
             )
         return values[0]
 
-    def _declared_alpha(self, key: Key) -> float | None:
-        for pattern, layer_alpha in self._peft.get(_alpha_patterns, dict[str, float](), "alpha_pattern").items():
+    def _recorded_alpha(self, key: Key) -> float | None:
+        peft = self._metadata.peft
+        for pattern, layer_alpha in peft.get(_alpha_patterns, dict[str, float](), "alpha_pattern").items():
             if _pattern_matches(pattern, key.layer_in_file):
                 return layer_alpha
-        peft_alpha = self._peft.get(number, None, "lora_alpha")
-        if peft_alpha is not None:
+        peft_alpha = peft.get(number, None, "lora_alpha", "alpha")
+        if peft_alpha is not None or self._has_tensors:
             return peft_alpha
-        return self._metadata.get(_number_in_text, self._default, "alpha", "lora_alpha", "ss_network_alpha")
+        # kohya's ss_network_alpha is never read. Its trainers write alpha tensors, which only a converter drops.
+        return self._metadata.settings.get(_number_in_text, None, "alpha", "lora_alpha")
 
 
 def _number_in_text(text: str) -> float | None:
@@ -76,17 +95,3 @@ def _pattern_matches(pattern: str, layer: str) -> bool:
     """
     name = pattern.replace("\\", "").removeprefix(".*").removesuffix("$")
     return layer == name.removeprefix("^") or layer.endswith(f".{name.removeprefix('.')}")
-
-
-def _peft_settings(path: Path, header: Header, variant: str) -> Settings:
-    """Read PEFT's configuration. diffusers keeps it in the metadata, and PEFT itself in a file beside the weights."""
-    if "lora_adapter_metadata" not in header.metadata:
-        return Settings.read(path.with_name("adapter_config.json")) if path.stem == "adapter_model" else Settings()
-    source = f"The lora_adapter_metadata of {path}"
-    values = parse_json(header.metadata["lora_adapter_metadata"], source)
-    # diffusers prefixes each key with the transformer that it is for. Those for this variant take precedence.
-    prefixes = ("transformer_ref.", "transformer.") if variant == REF2VA else ("transformer.", "transformer_ref.")
-    return Settings(
-        (source, {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)})
-        for prefix in (*prefixes, "")
-    )

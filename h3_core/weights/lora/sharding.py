@@ -5,9 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from torch import Tensor
 
-from ...ops.lora import LoraUpdate
+from ...ops.linear import DenseLinear, Linear
+from ...ops.lora import LoraLinear, LoraUpdate, WidenedUpdate
 from .adapter import Adapter
-from .changes import Change, ChangeReader, FullChange, Projection
+from .changes import Change, ChangeReader, Cut, FullChange, Projection
+from .dora import DoraChange, Rescaler
+from .layer_shard import LayerShard, Patch
 
 
 class Patches:
@@ -16,6 +19,7 @@ class Patches:
     def __init__(self, adapters: Sequence[Adapter] = ()) -> None:
         self._adapters = adapters
         self._reader = ChangeReader()
+        self._rescaler = Rescaler(self._reader)
 
     def identity(self, pattern: str) -> Hashable:
         """Return a cache key that changes whenever the LoRAs on the tensors whose names match `pattern` do."""
@@ -61,17 +65,46 @@ class Patches:
                 return layer + strength * mixed @ self._reader.view(down).float()
         return layer
 
-    def updates(
-        self, layer: str, part: int, parts: int, unit: int, units: range, columns: slice
-    ) -> Iterator[LoraUpdate]:
-        """Yield each LoRA's update to one shard of a linear layer.
+    def beside(self, base: Linear, shard: LayerShard) -> Linear:
+        """Return `base`, which is that shard of a linear layer, with the LoRAs' updates beside it."""
+        by_adapter = [list(self._patches(number, shard)) for number in range(len(self._adapters))]
+        in_order = [patch for patches in by_adapter for patch in patches]
+        updates: list[tuple[int, LoraUpdate]] = []
 
-        The layer fuses `parts` projections, such as q, k and v, and the shard lies in number `part`. A projection's
-        rows come in groups of `unit`, such as an attention head's. The shard has the groups `units` and the input
-        `columns`. A plain layer has one part, and groups of one row.
-        """
-        # A LoRA either changes the fused layer as a whole, or names each projection separately.
-        for change in self._changes(f"{layer}.weight"):
-            yield change.shard(self._reader, Projection(part, parts, unit), units, columns)
-        for change in self._changes(f"{layer}.{part}.weight"):
-            yield change.shard(self._reader, Projection(0, 1, unit), units, columns)
+        def so_far() -> Linear:
+            return LoraLinear(base, updates, shard.parts) if updates else base
+
+        for adapter, patches in zip(self._adapters, by_adapter, strict=True):
+            if rescaled := self._rescaler.with_inputs_rescaled(so_far(), shard, patches, in_order):
+                base, updates = rescaled, []
+            for patch in patches:
+                cut = Cut(patch.projection, shard.units, shard.columns)
+                update: LoraUpdate = patch.change.shard(self._reader, cut, shard.place)
+                if isinstance(patch.change, DoraChange):
+                    update = self._rescaler.rescaled(update, shard, patch, in_order)
+                elif widen := _widening(adapter, patch.change, shard):
+                    update = WidenedUpdate(update, widen)
+                updates.append((patch.part, update))
+        return so_far()
+
+    def _patches(self, number: int, shard: LayerShard) -> Iterator[Patch]:
+        """Yield one LoRA's changes to each part of a layer. It changes a fused one as a whole, or names each part."""
+        count, unit = shard.parts.count, shard.parts.unit
+        for part in range(count):
+            for target, projection in (
+                (f"{shard.name}.weight", Projection(part, count, unit)),
+                (f"{shard.name}.{part}.weight", Projection(0, 1, unit)),
+            ):
+                for index, change in enumerate(self._adapters[number].changes.get(target, ())):
+                    yield Patch((number, target, index), change, part, projection)
+
+
+def _widening(adapter: Adapter, change: Change, shard: LayerShard) -> Linear | None:
+    """Return the layer that gives an unpruned AdaLN's input, if the change was trained on one and this is pruned."""
+    if shard.widen is None:
+        return None
+    inputs = change.shape[1]
+    basis = adapter.address.time_basis
+    if basis is not None and inputs == basis.shape[1]:
+        return DenseLinear(shard.place(basis[:-1]).T, shard.place(basis[-1]))
+    return shard.widen(inputs)
