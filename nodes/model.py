@@ -1,11 +1,23 @@
 """The Use H3 as MODEL node, which lets ComfyUI's stock samplers run the DiT on the pool."""
 
+from typing import Any
+
 from comfy_api.latest import io
 
 from ..h3_core.engine.params import SamplingParams
-from ..h3_core.errors import H3Error
 from .host.handle import Handle, engine
-from .host.schema import CATEGORY, h3_input
+from .host.schema import CATEGORY, aliases, h3_input
+from .proxies import relying_on_internals
+
+
+def pooled_model(handle: Handle) -> Any:
+    """Return a MODEL for this handle, with the shifts that its transformer and LoRAs were trained for."""
+    sampling = engine(handle).sampling(SamplingParams(loras=handle.loras, external_sampler=True))
+    shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
+    with relying_on_internals("use Load H3 and Parallel Sampler, which are not affected"):
+        from .proxies.model_patcher import build
+
+        return build(handle, sampling.checkpoint.dit, shifts)
 
 
 class UseAsModel(io.ComfyNode):
@@ -15,6 +27,7 @@ class UseAsModel(io.ComfyNode):
             node_id="H3PoolModel",
             display_name="Use H3 as MODEL",
             category=CATEGORY,
+            search_aliases=aliases("model", "KSampler"),
             description="Takes the place of a workflow's model loader, so that ComfyUI's own samplers, schedulers and "
             "LoRA loaders run on the pool.",
             inputs=[h3_input()],
@@ -23,15 +36,4 @@ class UseAsModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, h3: Handle) -> io.NodeOutput:
-        sampling = engine(h3).sampling(SamplingParams(loras=h3.loras, external_sampler=True))
-        shifts = sampling.schedule.video_shift, sampling.schedule.audio_shift
-        try:
-            # Imported here, so that a change in ComfyUI's internals can break only this node.
-            from .proxies.model_patcher import build
-
-            return io.NodeOutput(build(h3, sampling.checkpoint.dit, shifts))
-        except Exception as error:
-            raise H3Error(
-                f"This version of ComfyUI runs H3 in a way that Use H3 as MODEL does not know ({error!r}). Update H3 "
-                "Pool, or use Parallel Sampler: it and the other nodes are not affected."
-            ) from error
+        return io.NodeOutput(pooled_model(h3))

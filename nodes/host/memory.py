@@ -45,6 +45,17 @@ class _WorkerMemory(comfy.model_patcher.ModelPatcher):
         return super().detach(unpatch_all)
 
 
+class _ListEntry(comfy.model_management.LoadedModel):
+    """A stand-in's entry in ComfyUI's list of loaded models. It declines to be unloaded while the workers are at work.
+
+    ComfyUI makes room for whatever it loads, and in the middle of a run that may be a preview model.
+    """
+
+    def model_unload(self, *arguments: object, **options: object) -> bool:
+        is_at_work = self.model.pool.activity.progress is not None
+        return False if is_at_work else bool(super().model_unload(*arguments, **options))
+
+
 class ComfyMemoryProxy:
     """Lists a pool among ComfyUI's loaded models. ComfyUI holds only weak references, so this owns the stand-ins."""
 
@@ -67,7 +78,9 @@ class ComfyMemoryProxy:
             for stand_in in self._stand_ins:
                 manager.free_memory(ALL_MEMORY, stand_in.load_device, keep_loaded=our_entries)
             manager.soft_empty_cache()
-        # A stand-in that is already listed is not loaded again: ComfyUI might unload it to make room for itself.
         listed = [entry.model for entry in our_entries]
-        if unlisted := [stand_in for stand_in in self._stand_ins if stand_in not in listed]:
-            manager.load_models_gpu(unlisted)
+        for stand_in in self._stand_ins:
+            if stand_in not in listed:
+                entry = _ListEntry(stand_in)
+                entry.model_load()
+                manager.current_loaded_models.insert(0, entry)

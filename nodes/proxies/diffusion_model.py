@@ -1,6 +1,6 @@
 """The stand-in for ComfyUI's H3 transformer. It has only the weights' names, and sends each call to the pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,10 @@ from ...h3_core.sampling.inpaint import masked
 from ...h3_core.sampling.schedule import Schedule
 from ...h3_core.weights.key_maps import FusedOrder
 from ..host import convert
-from .compatibility import AUDIO_SHIFT_OPTION, VIDEO_SHIFT_OPTION, check_call
+from .compatibility import AUDIO_SHIFT_OPTION, VIDEO_SHIFT_OPTION, check_inputs
+from .layers import Blocks, out_of_reach
+from .stock_patches import StockPatches, read_patches
+from .weightless import WeightlessModule
 
 # ComfyUI passes the conditioning's options to the transformer in a "payload", under shorter names.
 OPTION_BY_PAYLOAD_KEY = {
@@ -37,6 +40,10 @@ KNOWN_PAYLOAD_KEYS = {
     "cond_video_latents",
     "cond_audio_latents",
 }
+NOT_H3 = (
+    "This latent has no sound, and H3 samples video and sound together. Use Empty MiniMax H3 AV Latent, or add sound "
+    "with Concat AV Latent. For a still from Empty Latent Image, update ComfyUI."
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,8 @@ class Call:
     sigmas: tuple[float, ...]  # the sampler's whole schedule
     shifts: tuple[float, float]  # video, audio
     seed: int
-    batch_item: int
+    patches: StockPatches
+    batch_item: Hashable  # the same at every step for one clip, prompt and context window
 
 
 def outside_sampler(call: Call) -> Latents:
@@ -57,7 +65,7 @@ def outside_sampler(call: Call) -> Latents:
     raise H3Error("H3 Pool's MODEL was called outside a ComfyUI sampler. Give that node the stock model loader's.")
 
 
-class PooledTransformer(host.MiniMaxH3Model):
+class PooledTransformer(WeightlessModule, host.MiniMaxH3Model):
     """ComfyUI's H3 transformer without its layers.
 
     Only `_forward` is replaced. The inherited `forward` runs other nodes' wrappers, and in newer ComfyUI versions also
@@ -65,7 +73,7 @@ class PooledTransformer(host.MiniMaxH3Model):
     """
 
     def __init__(self, dit: DiTConfig, shifts: tuple[float, float]) -> None:
-        torch.nn.Module.__init__(self)  # the parent's constructor would build the layers
+        super().__init__(needed_tensors(dit, FusedOrder.STACKED, FusedOrder.STACKED, {}))
         self.dtype = torch.float32
         self.hidden_size = dit.hidden
         self.patch_size = (1, PATCH, PATCH)
@@ -73,22 +81,13 @@ class PooledTransformer(host.MiniMaxH3Model):
         self.audio_latents_dim = dit.audio_channels
         self.sigma_shift_video, self.sigma_shift_audio = shifts
         self.predict: Callable[[Call], Latents] = outside_sampler
-        self._shapes = needed_tensors(dit, FusedOrder.STACKED, FusedOrder.STACKED, {})
+        self.blocks = Blocks(dit)
 
     def __getattr__(self, name: str) -> Any:
-        # Asking for a layer must not raise AttributeError: a node would conclude that the model has no such layer, and
-        # silently change nothing.
         weight_names = vars(self).get("_shapes", ())  # `self._shapes` would recurse here until it is set
         if any(weight_name.partition(".")[0] == name for weight_name in weight_names):
-            raise H3Error(
-                f"This node reaches for the transformer's {name}, but H3 Pool keeps the layers in its workers. Remove "
-                "it, or give it the stock model loader's MODEL. For a LoRA, use the plain loader or H3 LoRA."
-            )
+            raise out_of_reach(name)
         return super().__getattr__(name)
-
-    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        """List the weights as meta tensors, for ComfyUI's LoRA loaders to match their keys against."""
-        destination.update({prefix + name: torch.empty(shape, device="meta") for name, shape in self._shapes.items()})
 
     def preprocess_text_embeds(self, text_states: Tensor) -> Tensor:
         return text_states  # workers refine the text
@@ -107,17 +106,19 @@ class PooledTransformer(host.MiniMaxH3Model):
         """Predict each clip of the batch on the pool, in ComfyUI's convention: velocities are `noise − clean`."""
         options = transformer_options or {}
         payload = minimax_payload or {}
-        check_call(options, others | {key: value for key, value in payload.items() if key not in KNOWN_PAYLOAD_KEYS})
+        patches = read_patches(options)
+        check_inputs(others | {key: value for key, value in payload.items() if key not in KNOWN_PAYLOAD_KEYS})
         if isinstance(x, Tensor) or len(x) != 2:
-            raise H3Error(convert.NOT_H3)
+            raise H3Error(NOT_H3)
         if context is None:
             raise H3Error("The conditioning has no text. Connect H3's text encoder.")
         video_shift = float(options.get(VIDEO_SHIFT_OPTION, self.sigma_shift_video))
         audio_shift = float(options.get(AUDIO_SHIFT_OPTION, self.sigma_shift_audio))
         conditioning_options = {option: payload.get(key) for key, option in OPTION_BY_PAYLOAD_KEY.items()}
         # ComfyUI may join the batches of a prompt and of its negative into one call.
-        prompts = len(options.get("cond_or_uncond") or ()) or 1
-        batch_size = len(x[0]) // prompts
+        prompts = options.get("cond_or_uncond") or [0]
+        batch_size = len(x[0]) // len(prompts)
+        window = tuple(options["context_window"].index_list) if "context_window" in options else ()
         videos, audios = [], []
         for index in range(len(x[0])):
             item = slice(index, index + 1)
@@ -130,7 +131,8 @@ class PooledTransformer(host.MiniMaxH3Model):
                 sigmas=tuple(options["sample_sigmas"].tolist()) if "sample_sigmas" in options else (sigma, 0.0),
                 shifts=(video_shift, audio_shift),
                 seed=int(payload.get("seed") or 0),
-                batch_item=index % batch_size,
+                patches=patches,
+                batch_item=(index % batch_size, prompts[index // batch_size], window),
             )
             video, audio = self.predict(call)
             if not convert.HOST_CARRIES_AUDIO:

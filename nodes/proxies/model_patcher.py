@@ -1,106 +1,75 @@
-"""The MODEL itself, and what happens between the start and the end of a ComfyUI sampler's run."""
+"""The MODEL itself: ComfyUI's stock H3 model around the stand-in for its transformer."""
 
 import copy
-import re
-from contextlib import ExitStack
-from typing import Any, ClassVar
+import inspect
+from collections.abc import Callable
+from typing import Any
 
-import comfy.model_patcher
-import comfy.patcher_extension
+import comfy.model_base
 import comfy.supported_models
 import comfy.utils
 import torch
+from comfy.ldm.minimax.model import PackedLayout
+from comfy.patcher_extension import WrappersMP
 
 from ...h3_core.architecture import DiTConfig
-from ...h3_core.engine.params import SamplingParams
-from ...h3_core.engine.session import Session
-from ...h3_core.errors import H3Error
 from ...h3_core.geometry import ClipShape, Latents
 from ...h3_core.sampling.noise import latent_shapes
 from ..host import convert
-from ..host.handle import Handle, acquire_engine
-from ..host.schema import tell
+from ..host.handle import Handle
 from .compatibility import WRAPPER_KEY, check_model
+from .controlnet import is_control_wrapper
 from .diffusion_model import Call, PooledTransformer, outside_sampler
-from .lora_export import as_loras
+from .sampler_run import SamplerRun
+from .stock_patches import read_patches
+from .weightless import CPU, WeightlessPatcher
 
-# ComfyUI's sampler does its own arithmetic here. On a worker's device, it would unload the workers to make room.
-CPU = torch.device("cpu")
+CONTROL_WRAPPERS = "h3_pool_controlnet"  # a kind of wrapper that ComfyUI copies with the MODEL, but never calls
+HOST_LIMITS_GUIDES = "frame_count" in inspect.signature(PackedLayout).parameters
 
 
-class _SamplerRun:
-    """One ComfyUI sampler's use of one MODEL.
+class _WithAnyGuides(comfy.model_base.MiniMaxH3):
+    """Passes keyframes by the packed layout of ComfyUI 0.30, which has room only for the first and the last frame.
 
-    The session on the pool opens at the first forward, because only that brings the sigmas and the conditions.
+    The workers pack the sequence themselves.
     """
 
-    # The run whose session is open. A guider may call two MODELs in turn, but the workers serve one session at a time.
-    current: ClassVar["_SamplerRun | None"] = None
-
-    def __init__(self, patcher: "PooledModel") -> None:
-        self._patcher = patcher
-        self._session_context = ExitStack()
-        self._session: Session | None = None
-        self._shifts: tuple[float, float] | None = None  # that the session was opened with
-
-    def __call__(self, call: Call) -> Latents:
-        current = _SamplerRun.current
-        if current is not None and (current is not self or self._shifts != call.shifts):
-            current.close()
-        if self._session is None:
-            self._session = self._open(call)
-            self._shifts = call.shifts
-            _SamplerRun.current = self
-        return self._session.predict(call.conditioning, call.x, call.sigma, call.batch_item)
-
-    def _open(self, call: Call) -> Session:
-        base = self._patcher.model
-        handle = base.h3_handle
-        h3 = acquire_engine(handle)
-        video_shift, audio_shift = call.shifts
-        request = SamplingParams(
-            seed=call.seed,
-            sampler=base.h3_sampler,
-            video_shift=video_shift,
-            audio_shift=audio_shift,
-            sigmas=call.sigmas,
-            loras=(*handle.loras, *as_loras(self._patcher.patches, base.state_dict(), h3.pool.scratch)),
-            cache=handle.cache,
-            sparse=handle.sparse,
-            external_sampler=True,
-        )
-        try:
-            sampling = h3.sampling(request, references=bool(call.conditioning.references))
-        except H3Error as error:
-            # The path of a temporary file that we wrote would mean nothing to the user.
-            exported_path = rf"{re.escape(str(h3.pool.scratch))}.from-comfyui-\w+\.safetensors"
-            raise H3Error(re.sub(exported_path, "A LoRA from ComfyUI's loader", str(error))) from None
-        return self._session_context.enter_context(h3.session(sampling))
-
-    def close(self) -> None:
-        """End the session if one is open, and show on the cache's node what the cache did."""
-        session = self._session
-        if session is None:
-            return
-        self._session = None
-        _SamplerRun.current = None
-        self._session_context.close()
-        cache_node = self._patcher.model.h3_handle.cache_node
-        if cache_node is not None and session.forwards:
-            tell(cache_node, session.report()["cache"]["summary"])
+    def extra_conds(self, minimax_keyframes: Any = None, **options: Any) -> Any:
+        conds = super().extra_conds(**options)
+        conds["minimax_payload"].cond["keyframes"] = minimax_keyframes
+        return conds
 
 
-class PooledModel(comfy.model_patcher.ModelPatcher):
-    """The MODEL. Its size is 0, since `ComfyMemoryProxy` already reports the workers' memory to ComfyUI."""
+class PooledModel(WeightlessPatcher):
+    """The MODEL."""
 
-    def model_size(self) -> int:
-        return 0
+    def check(self) -> None:
+        """Refuse the changes to this MODEL that the workers cannot apply."""
+        read_patches(self.model_options["transformer_options"])
+        check_model(self, self.model.h3_handle.cache is not None)
+
+    def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: Callable[..., Any]) -> None:
+        """Set a ControlNet's wrapper aside for `SamplerRun`, which needs every hint before the first step."""
+        if wrapper_type == WrappersMP.DIFFUSION_MODEL and is_control_wrapper(wrapper):
+            wrapper_type, key = CONTROL_WRAPPERS, WRAPPER_KEY
+        super().add_wrapper_with_key(wrapper_type, key, wrapper)
+
+    def model_patches_models(self) -> list[Any]:
+        """List the models that ComfyUI loads with this one. A ControlNet runs in the workers, so it is left out."""
+        function_wrapper = self.model_options.get("model_function_wrapper")
+        return list(function_wrapper.models()) if hasattr(function_wrapper, "models") else []
+
+    def model_patches_call_function(self, function_name: str = "cleanup", arguments: Any = None) -> None:
+        """Leave out the patches inside the transformer, so that a ControlNet keeps its hint for the next run."""
+        function_wrapper = self.model_options.get("model_function_wrapper")
+        if hasattr(function_wrapper, function_name):
+            getattr(function_wrapper, function_name)(**(arguments or {}))
 
     def pre_run(self) -> None:
-        check_model(self, self.model.h3_handle.cache is not None)
+        self.check()
         super().pre_run()
         self._end_run()
-        self.model.diffusion_model.predict = _SamplerRun(self)
+        self.model.diffusion_model.predict = SamplerRun(self, self.get_all_wrappers(CONTROL_WRAPPERS))
 
     def cleanup(self) -> None:
         self._end_run()
@@ -109,7 +78,7 @@ class PooledModel(comfy.model_patcher.ModelPatcher):
     def _end_run(self) -> None:
         sampler_run = self.model.diffusion_model.predict
         self.model.diffusion_model.predict = outside_sampler
-        if isinstance(sampler_run, _SamplerRun):
+        if isinstance(sampler_run, SamplerRun):
             sampler_run.close()
 
 
@@ -120,7 +89,7 @@ def _before_loading(executor: Any, noise: Any, latent: Any, sampler: Any, *argum
     there with a message that names no cause.
     """
     patcher = executor.class_obj.model_patcher
-    check_model(patcher, patcher.model.h3_handle.cache is not None)
+    patcher.check()
     function = getattr(sampler, "sampler_function", sampler)
     patcher.model.h3_sampler = getattr(function, "__name__", type(function).__name__).removeprefix("sample_")
     return executor(noise, latent, sampler, *arguments, **options)
@@ -131,13 +100,13 @@ def build(handle: Handle, dit: DiTConfig, shifts: tuple[float, float]) -> Pooled
     config = comfy.supported_models.MiniMaxH3({"image_model": "minimax_h3", "disable_unet_model_creation": True})
     config.sampling_settings = config.sampling_settings | {"shift": shifts[0], "audio_shift": shifts[1]}
     config.set_inference_dtype(torch.float32, None)
-    base = config.get_model({}, device=CPU)
+    base = _WithAnyGuides(config, device=CPU) if HOST_LIMITS_GUIDES else config.get_model({}, device=CPU)
     base.diffusion_model = PooledTransformer(dit, shifts)
     base.h3_handle = handle
     base.h3_sampler = None  # the name of the sampler that is running
     _check_conventions(base, dit)
     patcher = PooledModel(base, CPU, CPU)
-    patcher.add_wrapper_with_key(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, _before_loading)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, _before_loading)
     return patcher
 
 

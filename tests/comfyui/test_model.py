@@ -161,3 +161,79 @@ def test_a_changed_host_is_reported_and_the_other_nodes_keep_working(comfy, grap
         graphs.values(graphs.H3PoolSampler(h3=h3, conditioning=graphs.text(), latent=graphs.empty(), seed=1, steps=1))
     finally:
         change(1)
+
+
+def random_latent(graphs, video, audio, mask=False):
+    generator = torch.Generator().manual_seed(0)
+    latent = {"samples": [torch.randn(size, generator=generator) for size in (video, audio)]}
+    if mask:
+        sizes = (1, 1, *video[2:]), (1, 1, *audio[2:])
+        latent["noise_mask"] = [torch.rand(size, generator=generator).round() for size in sizes]
+    return graphs.TestLoadLatent(path=graphs.file(latent))
+
+
+@pytest.mark.parametrize(
+    ("video", "audio"),
+    [((1, 3, 5), 2), ((4, 5, 4), 1), ((7, 4, 6), 61)],
+    ids=["a still with odd sides", "four latent frames and hardly any sound", "more sound than video"],
+)
+def test_any_latent_that_comfyuis_transformer_takes_gives_its_result(graphs, video, audio):
+    latent = random_latent(graphs, (1, 24, *video), (1, 32, 2, audio), mask=True)
+    results = (ksampler(graphs, own, latent_image=latent, denoise=0.8) for own in graphs.models())
+    assert difference(*graphs.values(*results)) < 1e-3
+
+
+def with_guides(graphs, *frames):
+    generator = torch.Generator().manual_seed(0)
+    guides = [{"resolved_frame_index": at, "latent": torch.randn(1, 24, 1, 4, 6, generator=generator)} for at in frames]
+    states = torch.randn(1, 7, 48, generator=generator)
+    return graphs.TestLoadConditioning(path=graphs.file([[states, {"minimax_keyframes": guides}]]))
+
+
+def test_guides_between_frames_and_before_the_clip_give_comfyuis_result(graphs, newer_host):
+    guided = with_guides(graphs, -3, 6.6)
+    assert difference(*graphs.values(*(ksampler(graphs, own, positive=guided) for own in graphs.models()))) < 1e-3
+
+
+def test_a_guides_position_is_not_rounded(graphs):
+    model = graphs.models()[1]
+    low, between, high = graphs.values(
+        *(ksampler(graphs, model, positive=with_guides(graphs, at)) for at in (6, 6.5, 7))
+    )
+    assert min(difference(between, low), difference(between, high)) > 1e-3
+
+
+def test_context_windows_give_the_stock_loaders_latents_and_each_has_a_cache_of_its_own(graphs):
+    def in_windows(model, latent):
+        windowed = graphs.TestPatchModel(model=model, how="windows", path="")
+        return graphs.custom(windowed, graphs.ManualSigmas(sigmas="0.9, 0.8, 0.6, 0.4, 0.2, 0"), latent=latent)
+
+    latent = random_latent(graphs, (1, 24, 6, 4, 6), (1, 32, 2, 30))
+    cached = graphs.H3PoolModel(h3=graphs.H3PoolCacheDiT(h3=graphs.h3(), fn=1, bn=0, warmup=1, mask="11110"))
+    native, ours, with_cache = graphs.values(*(in_windows(model, latent) for model in (*graphs.models(), cached)))
+    assert difference(native, ours) < 1e-3 and 1e-3 < difference(ours, with_cache) < 1
+
+
+def test_comfyuis_own_context_windows_are_refused_by_name_where_it_cannot_cut_h3s_latents(graphs):
+    settings = {"context_length": 4, "context_overlap": 1, "context_schedule": "standard_static", "context_stride": 1}
+    settings |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
+    settings |= {"cond_retain_index_list": "", "split_conds_to_windows": False}
+    settings |= {"latent_retain_index_list": "", "causal_window_fix": False}
+    windowed = graphs.ContextWindowsManual(model=graphs.models()[1], **settings)
+    assert "remove the Context Windows node" in graphs.error(ksampler(graphs, windowed))
+
+
+def test_what_comfyui_loads_during_a_run_leaves_the_workers_loaded_and_free_memory_working(comfy, graphs, single_files):
+    def held():
+        return sum(worker["weights"] for worker in comfy.call("/h3_pool/status")["workers"])
+
+    model = graphs.TestPatchModel(model=graphs.models()[1], how="hint", path="")
+    vae = graphs.H3PoolVAELoader(vae_name=single_files["video_vae"].name)
+    crowded, previewed = graphs.TestPatchModel(model=model, how="crowd", path=""), graphs.TestDecodeAtEachStep
+    [expected] = graphs.values(ksampler(graphs, model))
+    workers = comfy.workers()
+    for busy in (previewed(model=model, vae=vae), crowded):
+        assert difference(expected, *graphs.values(ksampler(graphs, busy))) == 0
+    assert comfy.workers() == workers and held() > 0
+    comfy.call("/free", {"unload_models": True})
+    assert eventually(lambda: held() == 0)

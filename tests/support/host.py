@@ -37,6 +37,11 @@ class Job:
     def data(self, kind):
         return [event["data"] for event in self.events if event["type"] == kind]
 
+    @property
+    def warnings(self):
+        """All that the nodes were told to show, as one text."""
+        return "\n".join(data["text"] for data in self.data("h3_pool.warning"))
+
 
 class Host:
     def __init__(self, base, port, process):
@@ -51,6 +56,12 @@ class Host:
         request = urllib.request.Request(f"http://{self.address}{route}", data, {"Content-Type": "application/json"})
         with self._opener.open(request, timeout=60) as response:
             return response.read()
+
+    def workers(self):
+        return [worker["pid"] for worker in self.call("/h3_pool/status")["workers"]]
+
+    def children(self):
+        return sorted(child.pid for child in psutil.Process(self.process.pid).children())
 
     def answers(self):
         assert self.process.poll() is None, self.log()
@@ -89,8 +100,11 @@ class Host:
         return job
 
     def add_lora(self, name, tensors):
-        folder = self.base / "models" / "loras"
-        layouts.save(folder / name, tensors)
+        return self.add_model("loras", name, tensors)
+
+    def add_model(self, kind, name, tensors, metadata=None):
+        folder = self.base / "models" / kind
+        layouts.save(folder / name, tensors, metadata)
         os.utime(folder, (time.time() + len(os.listdir(folder)),) * 2)  # ComfyUI lists it again when its time changes
         return name
 
@@ -106,7 +120,8 @@ def running(base):
         shutil.copytree(ROOT / name, pack / name)
     for name in ("__init__.py", "pyproject.toml"):
         shutil.copy(ROOT / name, pack)
-    shutil.copy(ROOT / "tests" / "support" / "probe_nodes.py", base / "custom_nodes")
+    for test_nodes in (ROOT / "tests" / "support").glob("*_nodes.py"):
+        shutil.copy(test_nodes, base / "custom_nodes")
     for name in ("input", "tmp"):
         (base / name).mkdir()
     command = [sys.executable, str(comfyui_path() / "main.py"), "--cpu", "--listen", "127.0.0.1", "--port", str(port)]

@@ -4,7 +4,10 @@ import importlib.util
 import os
 import sys
 import threading
+import time
+import types
 
+import comfy.conds
 import comfy.model_management
 import comfy.model_sampling
 import comfy.nested_tensor
@@ -23,7 +26,9 @@ class SaveValue:
         return {"required": {"value": ("*",), "path": ("STRING",)}}
 
     def save(self, value, path):
-        torch.save(tuple(value["samples"].unbind()) if isinstance(value, dict) and "samples" in value else value, path)
+        if isinstance(value, dict) and "samples" in value:
+            value = tuple(value["samples"].unbind()) if value["samples"].is_nested else value["samples"]
+        torch.save(value, path)
         return ()
 
 
@@ -43,6 +48,46 @@ class LoadLatent(LoadConditioning):
 
     def load(self, path):
         return ({name: comfy.nested_tensor.NestedTensor(pair) for name, pair in torch.load(path).items()},)
+
+
+class LoadAnything(LoadConditioning):
+    RETURN_TYPES = ("*",)
+
+
+class Wait:
+    """A slow node that, like most of ComfyUI's own, does not look for a cancel. It ends once the file exists."""
+
+    RETURN_TYPES, FUNCTION = ("*",), "wait"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*",), "path": ("STRING",)}}
+
+    def wait(self, value, path):
+        while not os.path.exists(path):
+            time.sleep(0.05)
+        return (value,)
+
+
+class HalfWindows:
+    """Context windows as another pack might cut them: the two halves of the video and of the sound, apart."""
+
+    def should_use_context(self, *arguments):
+        return True
+
+    def execute(self, predict, model, conds, x, timestep, options):
+        shapes = conds[0][0]["model_conds"]["latent_shapes"].cond
+        video, audio = comfy.utils.unpack_latents(x, shapes)
+        halves = []
+        for first, parts in enumerate(zip(video.chunk(2, dim=2), audio.chunk(2, dim=3), strict=True)):
+            window, sizes = comfy.utils.pack_latents(parts)
+            [cond] = conds[0]
+            cond = cond | {"model_conds": cond["model_conds"] | {"latent_shapes": comfy.conds.CONDConstant(sizes)}}
+            options["transformer_options"]["context_window"] = types.SimpleNamespace(index_list=[first])
+            halves.append(comfy.utils.unpack_latents(predict(model, [[cond]], window, timestep, options)[0], sizes))
+        videos, audios = zip(*halves, strict=True)
+        joined = comfy.utils.pack_latents([torch.cat(videos, dim=2), torch.cat(audios, dim=3)])[0]
+        return [joined, torch.zeros_like(joined)]
 
 
 def my_block_patch(arguments, original):
@@ -67,7 +112,19 @@ class PatchModel:
         elif how == "option":
             model.model_options["transformer_options"]["my_option"] = 1
         elif how == "reach":
-            len(model.model.diffusion_model.blocks)
+            model.model.diffusion_model.blocks[0].attn.forward = print
+        elif how == "hint":  # as the newest LoRA loader looks for a place for a file's attention hints
+            assert not hasattr(model.get_model_object("diffusion_model.blocks.0.attn"), "comfy_attention")
+        elif how == "windows":
+            model.model_options["context_handler"] = HalfWindows()
+        elif how == "crowd":  # at every step ComfyUI needs all memory, as it may for a preview model
+
+            def crowd(apply, arguments):
+                manager = comfy.model_management
+                manager.free_memory(1e30, manager.get_torch_device(), keep_loaded=[manager.LoadedModel(model)])
+                return apply(arguments["input"], arguments["timestep"], **arguments["c"])
+
+            model.set_model_unet_function_wrapper(crowd)
         elif how == "slice":  # k alone, as ComfyUI maps a diffusers LoRA
             up = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
             adapter = comfy.weight_adapter.LoRAAdapter(set(), (up, up[:64].T / 8, 2.0, None, None, None))
@@ -121,7 +178,7 @@ class ImportAgain:
         spec.loader.exec_module(sys.modules.setdefault("again", importlib.util.module_from_spec(spec)))
         for node in await sys.modules["again"].comfy_entrypoint().get_node_list():
             node.define_schema()
-        assert "again.nodes.model" in sys.modules and "again.nodes.bridge" not in sys.modules
+        assert "again.nodes.model" in sys.modules and "again.nodes.proxies.model_patcher" not in sys.modules
         torch.save((before, state(), config_parser.extract_node_configuration(folder).model_dump()), path)
         return ()
 
@@ -142,7 +199,30 @@ class HostMemory:
         return ()
 
 
+class DecodeAtEachStep:
+    """Shows previews as some packs do: with a whole VAE, in the middle of the run."""
+
+    RETURN_TYPES, FUNCTION = ("MODEL",), "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "vae": ("VAE",)}}
+
+    def patch(self, model, vae):
+        def decode(apply, arguments):
+            denoised = apply(arguments["input"], arguments["timestep"], **arguments["c"])
+            vae.decode(comfy.utils.unpack_latents(denoised, arguments["c"]["latent_shapes"])[0])
+            return denoised
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(decode)
+        return (model,)
+
+
 NODE_CLASS_MAPPINGS = {
+    "TestDecodeAtEachStep": DecodeAtEachStep,
+    "TestLoadAnything": LoadAnything,
+    "TestWait": Wait,
     "TestChangeHost": ChangeHost,
     "TestPatchModel": PatchModel,
     "TestLoadLatent": LoadLatent,
