@@ -5,6 +5,7 @@ It is written out as an official folder and then loaded like any other, so it ta
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..architecture import PUBLISHED_DIT, AudioVAEConfig, Config, TextEncoderConfig, VideoVAEConfig
+from ..errors import H3Error
 from ..model.text_encoder.tokenizer import ADDED_TOKENS, MARKS
 from ..weights.key_maps import FusedOrder
 from .audit import needed_tensors
@@ -67,6 +69,19 @@ def build(parent: Path) -> Path:
     folder = parent / NAME
     if (folder / "model_index.json").exists():
         return folder
+    from safetensors import SafetensorError
+
+    try:
+        _write_model(folder)
+    except (OSError, SafetensorError) as error:
+        raise H3Error(
+            f"Cannot write the demo model to {folder} ({error}). Free some space there, or set TMPDIR (TEMP on "
+            "Windows) to another folder."
+        ) from None
+    return folder
+
+
+def _write_model(folder: Path) -> None:
     vision = {"num_heads": TEXT_ENCODER.vision_heads, "deepstack_visual_indexes": TEXT_ENCODER.deepstack_blocks}
     _write_weights(folder / "transformer", DIT)
     _write_weights(folder / "video_vae" / "source", VIDEO_VAE)
@@ -77,7 +92,6 @@ def build(parent: Path) -> Path:
     _write_json(folder / "text_encoder" / "config.json", {"vision_config": vision})
     _write_tokenizer(folder / "tokenizer")
     _write_json(folder / "model_index.json", {"_minimax_h3": {"partition": "fl2va"}})
-    return folder
 
 
 def _write_json(path: Path, value: Any) -> None:
@@ -95,9 +109,15 @@ def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
 
 def random_weights(config: Config, qkv: FusedOrder) -> dict[str, np.ndarray]:
     """Return seeded random values for every tensor of a network."""
-    random = np.random.default_rng(0)  # its uniform numbers are the same on every machine, which remote workers rely on
+    return random_tensors(needed_tensors(config, qkv, FusedOrder.STACKED, {}))
+
+
+def random_tensors(shapes: Mapping[str, tuple[int, ...]], seed: int = 0) -> dict[str, np.ndarray]:
+    """Return seeded random values for tensors with these names and shapes."""
+    # Its uniform numbers are the same on every machine, which remote workers rely on.
+    random = np.random.default_rng(seed)
     tensors = {}
-    for name, shape in needed_tensors(config, qkv, FusedOrder.STACKED, {}).items():
+    for name, shape in shapes.items():
         spread, centre = _uniform_range(name, shape)
         tensors[name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
     return tensors

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..architecture import Part
 from ..errors import H3Error
+from .files import SUFFIXES, is_main_file, read_weights
 from .key_maps import networks_in
-from .safetensors_file import read_header
 from .variants import FL2VA, REF2VA, variants_in_name
 
 # The files that ComfyUI's own templates use, under the names that Comfy-Org publishes them with.
@@ -55,14 +55,18 @@ def _candidates(models: Path, part: Part, variant: str) -> list[Path]:
     if default.exists():
         return [default]
     other_variant = FL2VA if variant == REF2VA else REF2VA
-    files = sorted((models / subfolder(part)).rglob("*.safetensors"))
-    return [file for file in files if other_variant not in variants_in_name(file.name) and _holds_part(file, part)]
+    for suffix in SUFFIXES:  # a GGUF file counts only where there is no safetensors file
+        files = sorted((models / subfolder(part)).rglob(f"*{suffix}"))
+        files = [file for file in files if other_variant not in variants_in_name(file.name) and is_main_file(file.name)]
+        if found := [file for file in files if _holds_part(file, part)]:
+            return found
+    return []
 
 
 def _holds_part(file: Path, part: Part) -> bool:
     try:
-        return part in networks_in(read_header(file).tensors)
+        return part in networks_in(read_weights(file).tensors)
     except H3Error:
-        if "minimax_h3" in file.name.lower():
+        if "minimax_h3" in file.name.lower().replace("-", "_"):
             raise
         return False  # a broken file of some other model must not stop H3 from loading

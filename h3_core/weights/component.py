@@ -12,6 +12,7 @@ import torch
 from ..architecture import Config, Part
 from ..errors import H3Error
 from .comfy_folders import DEFAULT_FILES
+from .files import read_weights
 from .infer_config import READERS, HeaderView
 from .json_config import Settings
 from .key_maps import FusedOrder, Naming, networks_in
@@ -21,7 +22,7 @@ from .qkv_order import decide_qkv_order
 from .qkv_order import declared_order as declared_order
 from .quant.markers import take_schemes
 from .quant.schemes import Scheme
-from .safetensors_file import Header, Stored, file_stamp, parse_json, read_tensors
+from .safetensors_file import Header, Stored, file_stamp, parse_json
 
 _H3_CLASS_NAMES = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
 
@@ -76,9 +77,9 @@ class Component:
 
 
 def open_component(part: Part, path: Path, qkv_layout: str = "auto") -> Component:
-    """Describe the network at `path`, which is a safetensors file or that network's folder. No weights are loaded."""
+    """Describe the network at `path`, which is one file or that network's folder. No weights are loaded."""
     # The official video VAE keeps its weights in source/ and its latent statistics one level up.
-    header = read_tensors(path / "source" if (path / "source").is_dir() else path)
+    header = read_weights(path / "source" if (path / "source").is_dir() else path)
     return component_of(part, path, header, _require_naming(part, path, header), READERS[part], qkv_layout)
 
 
@@ -104,7 +105,9 @@ def component_of(
     provenance = [f"{naming.label} layout"]
     if qkv.reason:
         provenance.append(f"{qkv.order.value} QKV ({qkv.reason})")
-    provenance += sorted({scheme.format for scheme in schemes.values()})
+    provenance += sorted({scheme.label for scheme in schemes.values()})
+    drawbacks = {scheme.label: scheme.drawback for scheme in schemes.values() if scheme.drawback}
+    slow = [f"{path.name} has {label} layers, {drawback}." for label, drawback in drawbacks.items()]
     files = {stored.path for stored in tensors.values()}
     return Component(
         part=part,
@@ -118,7 +121,7 @@ def component_of(
         provenance=", ".join(provenance),
         digest=_digest((config, qkv.order, naming.swiglu_order, sorted(schemes.items())), tensors),
         stamps={file: file_stamp(file) for file in files},
-        notices=qkv.notices(path),
+        notices=(*header.notices, *qkv.notices(path), *slow),
     )
 
 
@@ -155,6 +158,7 @@ def _read_settings(part: Part, path: Path, header: Header) -> Settings:
     sources = Settings.read(*config_files).sources
     if not path.is_dir():  # a single file may share its folder with another model's config.json
         sources = [(source, values) for source, values in sources if not _describes_another_model(values, header)]
+    sources.insert(0, (f"The metadata of {path}", header.settings))
     if part is Part.TEXT_ENCODER:
         for place in (folder.parent / "processor", folder):
             sources += Settings.read(place / "preprocessor_config.json", place / "processor_config.json").sources

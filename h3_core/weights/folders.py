@@ -7,9 +7,9 @@ from pathlib import Path
 from ..architecture import Part
 from ..errors import H3Error
 from .comfy_folders import find_set, is_models_folder, subfolder
+from .files import SUFFIXES, read_weights
 from .json_config import Settings, positive
 from .key_maps import networks_in
-from .safetensors_file import read_header
 from .variants import FL2VA, REF2VA, variants_in_name
 
 VARIANTS = ("auto", FL2VA, REF2VA)
@@ -103,14 +103,14 @@ def find(model: Path, variant: str, given: Collection[Part] = ()) -> FolderConte
 
 def _parts_of_file(model: Path) -> dict[Part, Path]:
     """Map the transformer to `model`, and with it each other network that an all-in-one checkpoint holds."""
-    networks = networks_in(read_header(model).tensors) if model.is_file() else {}
+    networks = networks_in(read_weights(model).tensors) if model.is_file() else {}
     return dict.fromkeys(networks if Part.DIT in networks else [Part.DIT], model)
 
 
 def has_reference_transformer(model: Path) -> bool:
     """Return whether a folder holds weights for Ref2VA, going by the names of its files and folders."""
     if is_models_folder(model):
-        files = (model / subfolder(Part.DIT)).rglob("*.safetensors")
+        files = [file for file in (model / subfolder(Part.DIT)).rglob("*") if file.suffix in SUFFIXES]
         return any(REF2VA in variants_in_name(file.name) for file in files)
     transformers = _transformer_folders(model)
     return any(variant == REF2VA and any(folder.glob("*.safetensors")) for folder, variant in transformers.items())

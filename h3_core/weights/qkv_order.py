@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..architecture import Part
 from ..errors import H3Error
+from .gguf_file import is_gguf
 from .json_config import Settings
 from .key_maps import FusedOrder, Naming, is_attention_hint
 from .safetensors_file import Header
@@ -80,7 +81,7 @@ def _from_metadata(path: Path, header: Header) -> Decision | None:
         return Decision(declared, "from its metadata")
     if not {"repo_id", "partition"} <= metadata.keys():
         return None
-    if _is_quantised_for_comfyui(header):
+    if _is_quantised_for_comfyui(header) or is_gguf(path):
         return Decision(STACKED, "as ComfyUI reads it, though its source was interleaved", is_guess=True)
     return Decision(INTERLEAVED, "its metadata marks a merge of the official shards", _was_written_by_comfyui(header))
 
@@ -88,6 +89,8 @@ def _from_metadata(path: Path, header: Header) -> Decision | None:
 def _from_surroundings(path: Path, header: Header, settings: Settings) -> Decision:
     if _was_written_by_comfyui(header):
         return Decision(STACKED, "it was written for ComfyUI")
+    if is_gguf(path):
+        return Decision(STACKED, "as every engine reads GGUF files")
     if all(_COMFYUI_FILE_NAME.match(stored.path.name) for stored in header.tensors.values()):
         return Decision(STACKED, "from its file name, which is ComfyUI's")
     if declared := settings.get(str, "", "checkpoint_qkv_layout"):

@@ -10,7 +10,8 @@ import math
 import mmap
 import sys
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Files that get mistaken for safetensors: how each begins, in lower case, and what to tell the user.
 _OTHER_FILE_TYPES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the weights. Run `git lfs pull`, or download the file itself"),
-    (b"gguf", "a GGUF file, which H3 Pool does not read. Use a .safetensors file"),
+    (b"gguf", "a GGUF file, which only a network's weights may be. Use a .safetensors file"),
     (b"pk\x03\x04", "a pickled checkpoint, which can run code when opened. Use a .safetensors file"),
     (b"<!doctype", "a web page. Download the file again from its direct link"),
     (b"<html", "a web page. Download the file again from its direct link"),
@@ -65,13 +66,22 @@ class Stored:
             file.seek(self.offset)
             return file.read(min(count, self.nbytes))
 
+    def values(self, bytes_of: Callable[["Stored"], Tensor]) -> Tensor:
+        """Return the tensor, given a function that maps a stored tensor's bytes."""
+        data = bytes_of(self)
+        if self.offset % self.dtype.itemsize:
+            data = data.clone()  # torch cannot view misaligned bytes as a wider dtype
+        return data.view(self.dtype).view(self.shape)
+
 
 @dataclass(frozen=True)
 class Header:
-    """The tensors and metadata of one safetensors file, or of all the shards of an index."""
+    """The tensors and metadata of one file, or of all the shards of an index."""
 
     tensors: dict[str, Stored]
     metadata: dict[str, str]
+    settings: dict[str, Any] = field(default_factory=dict)  # what it holds in place of a config.json
+    notices: tuple[str, ...] = ()  # warnings about what had to be guessed to gather the tensors
 
 
 class Mapper:
@@ -82,8 +92,9 @@ class Mapper:
 
     def view(self, stored: Stored) -> Tensor:
         """Return a tensor as a view of its file. The view is read-only: writing to it crashes the process."""
-        if not stored.nbytes:
-            return torch.empty(stored.shape, dtype=stored.dtype)
+        return stored.values(self._bytes_of) if stored.nbytes else torch.empty(stored.shape, dtype=stored.dtype)
+
+    def _bytes_of(self, stored: Stored) -> Tensor:
         if stored.path not in self._maps:
             with stored.path.open("rb") as file:
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -91,10 +102,7 @@ class Mapper:
                 warnings.filterwarnings("ignore", "The given buffer is not writable")
                 self._maps[stored.path] = mapped, torch.frombuffer(mapped, dtype=torch.uint8)
         _, file_bytes = self._maps[stored.path]
-        data = file_bytes[stored.offset : stored.offset + stored.nbytes]
-        if stored.offset % stored.dtype.itemsize:
-            data = data.clone()  # torch cannot view misaligned bytes as a wider dtype
-        return data.view(stored.dtype).view(stored.shape)
+        return file_bytes[stored.offset : stored.offset + stored.nbytes]
 
     def forget(self, stored: Stored) -> None:
         """Drop a tensor's pages from this process's memory. Views stay valid, and the page cache may keep the data."""

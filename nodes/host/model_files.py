@@ -1,5 +1,6 @@
 """The files in ComfyUI's model folders. A name from a workflow is accepted only if it is on these lists."""
 
+import functools
 from pathlib import Path
 
 import comfy.model_management
@@ -9,10 +10,14 @@ from ...h3_core.architecture import Part
 from ...h3_core.checkpoint import demo
 from ...h3_core.errors import H3Error
 from ...h3_core.weights.comfy_folders import subfolder
+from ...h3_core.weights.files import SUFFIXES, is_main_file
 from ...h3_core.weights.folders import is_release_folder
-from ...h3_core.weights.safetensors_file import file_stamp
+from ...h3_core.weights.gguf_text_encoder import vision_files_beside
+from ...h3_core.weights.key_maps import networks_in
+from ...h3_core.weights.safetensors_file import file_stamp, read_header
 
 AUTO = "auto"
+CHECKPOINTS = "checkpoints"
 
 Stamp = tuple[str, tuple[int, int] | None]  # a path and its `file_stamp`
 
@@ -21,8 +26,32 @@ def _listed(folder: str) -> list[str]:
     return [name for name in folder_paths.get_filename_list(folder) if name.lower().endswith(".safetensors")]
 
 
-def _files(part: Part) -> list[str]:
-    return _listed(subfolder(part))
+def _gguf_files(folder: str) -> list[str]:
+    """List a folder's GGUF files, which ComfyUI's own lists leave out."""
+    searches = (folder_paths.recursive_search(root, [".git"]) for root in folder_paths.get_folder_paths(folder))
+    return [name for names, _ in searches for name in names if name.lower().endswith(".gguf") and is_main_file(name)]
+
+
+@functools.cache
+def _parts_in(path: Path, stamp: object) -> tuple[Part, ...]:
+    try:
+        return tuple(networks_in(read_header(path).tensors))
+    except H3Error:
+        return ()  # a broken checkpoint of some other model must not keep the menus from being filled
+
+
+def _files(part: Part) -> dict[str, tuple[str, str]]:
+    """Return each file's folder and its name there, by the name that a loader offers.
+
+    All-in-one checkpoints are among them if they hold this network of H3's.
+    """
+    folder = subfolder(part)
+    files = {name: (folder, name) for name in sorted({*_listed(folder), *_gguf_files(folder)})}
+    for name in _listed(CHECKPOINTS):
+        path = folder_paths.get_full_path(CHECKPOINTS, name)
+        if path is not None and part in _parts_in(Path(path), file_stamp(Path(path))):
+            files.setdefault(f"{CHECKPOINTS}/{name}", (CHECKPOINTS, name))
+    return files
 
 
 def _model_folders() -> dict[str, str]:
@@ -48,8 +77,8 @@ def path_of(part: Part, name: str) -> str | None:
             f"{name} is not in ComfyUI's models/{subfolder(part)}. Put it there and refresh, or choose another "
             f"{part.title}."
         )
-    if name in _files(part):
-        return str(folder_paths.get_full_path_or_raise(subfolder(part), name))
+    if place := _files(part).get(name):
+        return str(folder_paths.get_full_path_or_raise(*place))
     return None if name == AUTO else _model_folders().get(name, name)
 
 
@@ -70,7 +99,8 @@ def stamps(*paths: str | None) -> tuple[Stamp, ...]:
         if name is not None and name != demo.NAME:
             path = Path(name)
             files += sorted(path.rglob("*")) if path.is_dir() else [path]
-    return tuple((str(file), file_stamp(file)) for file in files if file.suffix.lower() in (".safetensors", ".json"))
+            files += vision_files_beside(path) if path.suffix.lower() == ".gguf" else []
+    return tuple((str(file), file_stamp(file)) for file in files if file.suffix.lower() in (*SUFFIXES, ".json"))
 
 
 def host_tokenizer() -> Path:

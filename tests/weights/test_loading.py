@@ -32,7 +32,7 @@ def load(model, **options):
         (b"", "not a safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>Sign in</html>", "a web page"),
-        (b"GGUF\x03\0\0\0" + bytes(99), "a GGUF file"),
+        (b"GGUF\x03\0\0\0" + bytes(99), "is not MiniMax-H3's transformer"),
         (b"PK\x03\x04" + bytes(99), "pickled"),
         (b"\x40" + bytes(7) + b'{"a"', "cut short inside its header"),
         (b"\x07" + bytes(7) + b'{"a":1}', "damaged at a"),

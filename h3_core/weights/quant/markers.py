@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import H3Error
+from ..gguf_file import GGMLBlocks
 from ..key_maps import Naming
 from ..safetensors_file import Stored, parse_json
 from .formats import layer_classes
@@ -50,7 +51,9 @@ def take_schemes(path: Path, tensors: dict[str, Stored], metadata: dict[str, str
         # A file that was dequantised may keep its table, so a weight of wider numbers is plain whatever that says.
         if "weight" in own and _looks_quantised(own["weight"]):
             declared = [options[layer] for options in (in_table, in_markers) if layer in options]
-            schemes[layer] = _scheme(path, layer, own, declared or [for_unmarked | _unmarked(own)])
+            if not declared or isinstance(own["weight"], GGMLBlocks):  # a GGUF file may keep its source's markers
+                declared = [for_unmarked | _unmarked(own)]
+            schemes[layer] = _scheme(path, layer, own, declared)
     return schemes
 
 

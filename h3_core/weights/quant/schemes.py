@@ -27,6 +27,16 @@ class Scheme:
     kernels: tuple[str, ...] = ()  # the format's own kernels that a worker has tried on its device and trusts
 
     @property
+    def label(self) -> str:
+        """The format's name in the log and in warnings."""
+        return self.format
+
+    @property
+    def drawback(self) -> str | None:
+        """What a user should be warned of, to follow "The file has such layers,"."""
+        return None
+
+    @property
     def rounds_input_to_int8(self) -> bool:
         """Whether a device with an int8 matmul multiplies this layer's input as it is, rounded to int8."""
         return self.format == INT8 and not self.full_precision and not self.smoothed
