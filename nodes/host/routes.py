@@ -12,7 +12,6 @@ from ...h3_core.pool.status import status
 from ...h3_core.workflows.switch import switch_loaders
 from . import prompts
 from .handle import stop_pool, warm_pool
-from .warnings import show_warnings_on_nodes
 
 PACK = Path(__file__).parents[2]
 
@@ -66,7 +65,6 @@ async def _template(request: web.Request) -> web.StreamResponse:
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
-    show_warnings_on_nodes()
     routes.get("/h3_pool/status")(_status)
     routes.post("/h3_pool/stop")(_stop)
     routes.post("/h3_pool/convert")(_convert)
