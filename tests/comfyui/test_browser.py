@@ -8,26 +8,36 @@ import uuid
 from urllib.parse import quote
 
 import pytest
+import torch
 from PIL import Image
 
+from h3_core import Clip
 from support import ROOT, browser, official
 from support.canvas import Canvas
 from support.host import PACK_FOLDER
+from support.media import tone, write_media
 from support.workers import alive, eventually
 
 NAMES = sorted(path.stem for path in (ROOT / "workflows" / "api").glob("*.json"))
-VIDEO_READY = "[...document.querySelectorAll('video')].some((video) => video.readyState >= 2)"
+SAVED_VIDEO = "[...document.querySelectorAll('video[src*=output]')].find((video) => video.readyState >= 2)"
 PREVIEW_SHOWN = "app.graph.nodes.some((node) => /Sampler|Film/.test(node.type) && node.imgs?.length)"
 PROMPT_BOX_HEIGHT = "node.widgets.find((widget) => widget.name == 'prompt').computedHeight"
 
 # What makes any template a quick run of the demo model. Its clip is upright, which makes the tallest video preview.
 # The odd width and length each draw a warning.
 SMALL = {"model": "demo", "devices": "cpu,cpu", "attention": "auto", "tensor": 0, "ulysses": 0, "steps": 2}
-SMALL |= {"width": 40, "height": 64, "frames": 4, "aspect_ratio": "auto", "short_edge": 0, "seconds": 0}
+SMALL |= {"aspect_ratio": "auto", "short_edge": 0, "seconds": 0}
+SMALL_SIZE = {"width": 40, "height": 64}
+SHORT = {"frames": 4}
 
 
 @pytest.fixture(scope="module")
 def page(comfy):
+    inputs = comfy.base / "input"  # the media that the templates name
+    for name in ("clip.mp4", "pose.mp4"):
+        Clip(torch.rand(22, 96, 64, 3), torch.zeros(2, 29_600), None, {}).save(inputs / name)
+    write_media(inputs / "voice.wav", sound=tone(48_000, 0.2)[None])
+    Image.new("RGB", (64, 96), "white").save(inputs / "mask.png")
     with browser.opened(comfy) as page:
         yield page
 
@@ -56,9 +66,12 @@ def keep_screenshot(page, name):
 def shrink(graph):
     for node in graph.values():
         inputs = node["inputs"]
-        inputs |= {name: SMALL[name] for name in inputs.keys() & SMALL.keys() if not isinstance(inputs[name], list)}
-        if "prompt" in inputs:
-            inputs["prompt"] += f" {uuid.uuid4()}"  # so that ComfyUI's cache skips no node
+        changes = SMALL.copy()
+        if node["class_type"] == "H3PoolTextEncode":
+            changes["prompt"] = f"{inputs['prompt']} {uuid.uuid4()}"  # so that ComfyUI's cache skips no node
+            if "latent" not in inputs:  # which would set the size itself
+                changes |= SMALL_SIZE if inputs["still"] else SMALL_SIZE | SHORT
+        inputs |= {name: value for name, value in changes.items() if name in inputs}
 
 
 def defaults(schema):
@@ -89,11 +102,12 @@ def test_a_template_matches_its_api_twin_and_is_tidy_before_and_after_a_run(comf
     links = [model for node in served["nodes"] for model in node["properties"].get("models", ())]
     assert files == {own["name"] for own in links if own["url"].endswith(f"/{own['name']}")}
     assert not canvas.overlaps()
+    assert not page.evaluate("app.canvas.low_quality"), "It opens so small that ComfyUI leaves out the nodes' texts."
 
     canvas.run(shrink)
     page.wait_for_function(PREVIEW_SHOWN)
     if any(node["class_type"] == "SaveVideo" for node in twin.values()):
-        page.wait_for_function(VIDEO_READY)
+        page.wait_for_function(SAVED_VIDEO)
     overlaps, cut_off = canvas.overlaps(), canvas.cut_off()
     keep_screenshot(page, name)
     assert not overlaps and not cut_off
@@ -147,7 +161,7 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     canvas.set("140:137", value=2)  # steps
     canvas.set(115, megapixels=0.1)
     canvas.run()
-    page.wait_for_function(VIDEO_READY)
+    page.wait_for_function(SAVED_VIDEO)
     keep_screenshot(page, "official")
     status = comfy.call("/h3_pool/status")
     assert len(status["workers"]) == 2 and status["seconds"].keys() >= {"encode", "load", "sample", "decode"}
@@ -239,9 +253,8 @@ def test_the_demo_runs_to_a_playable_video_while_the_panel_follows_and_then_stop
         "seen.some((text) => /Sampling\\s+[1-9]\\d* of 40 steps\\s+Time per step[^]*Time left/.test(text))"
     )
     keep_screenshot(page, "running")
-    page.wait_for_function(VIDEO_READY)
-    played = page.evaluate("""async () => {
-        const video = [...document.querySelectorAll("video")].find((video) => video.readyState >= 2);
+    page.wait_for_function(SAVED_VIDEO)
+    played = page.locator("video").evaluate("""async (video) => {
         video.muted = true;
         await video.play();
         await new Promise((resolve) => video.addEventListener("timeupdate", resolve));
