@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import difference, reference
+from support import comfyui_path, difference, reference
 from support.workers import eventually
 
 OMNIREF = "fasth3_omniref_8step_pruned_int8_convrot.safetensors"
@@ -133,8 +133,7 @@ def test_stock_nodes_that_cannot_be_honoured_are_refused_by_name(comfy, graphs, 
     (native, model), layer = graphs.models(), "diffusion_model.blocks.0.mlp.fc2"
     halves = {f"{layer}.lora_up.weight": torch.ones(64, 2), f"{layer}.lora_down.weight": torch.ones(2, 192)}
     files = {
-        "DoRA": halves | {f"{layer}.dora_scale": torch.ones(64, 1)},
-        "lokr": {f"{layer}.lokr_w1": torch.ones(8, 8), f"{layer}.lokr_w2": torch.ones(8, 24)},
+        "'oft'": {f"{layer}.oft_blocks": torch.ones(4, 16, 16)},
         "A LoRA from ComfyUI's loader does not fit": halves | {f"{layer}.lora_up.weight": torch.ones(63, 2)},
     }
     for index, (named, tensors) in enumerate(files.items()):
@@ -215,6 +214,8 @@ def test_context_windows_give_the_stock_loaders_latents_and_each_has_a_cache_of_
 
 
 def test_comfyuis_own_context_windows_are_refused_by_name_where_it_cannot_cut_h3s_latents(graphs):
+    if b"context_window_modality_dims" in (comfyui_path() / "comfy" / "model_base.py").read_bytes():
+        pytest.skip("this ComfyUI can cut them")
     settings = {"context_length": 4, "context_overlap": 1, "context_schedule": "standard_static", "context_stride": 1}
     settings |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
     settings |= {"cond_retain_index_list": "", "split_conds_to_windows": False}

@@ -38,7 +38,7 @@ def video(seed):
 @pytest.fixture
 def controlled(graphs, single_files):
     def apply(model, name, seed=0, strength=1.0, start=0.0, end=1.0):
-        return graphs.MiniMaxH3FunControlNetApply(
+        return graphs.TestFunControlNetApply(
             model=model,
             model_patch=graphs.TestFunControlLoader(name=name),
             vae=graphs.H3PoolVAELoader(vae_name=single_files["video_vae"].name),

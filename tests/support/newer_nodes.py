@@ -223,6 +223,7 @@ NODE_CLASS_MAPPINGS = {
     "BlockSparseAttention": SparseAttention,
     "TestFunControlLoader": FunControlLoader,
     "MiniMaxH3FunControlNetApply": FunControlNetApply,
+    "TestFunControlNetApply": type("TestFunControlNetApply", (FunControlNetApply,), {}),
     "MiniMaxH3AddGuide": AddGuide,
     "TestEmptyStill": EmptyStill,
 }
