@@ -1,8 +1,9 @@
-"""Many mixed jobs on one pool, with workers killed and jobs cancelled at random moments.
+"""Many mixed jobs with faults at random moments: killed workers, cancelled jobs, and killed callers.
 
-    python -m benchmarks.soak [--jobs 200] [--devices cpu,cpu] [--seed 0]
+    python -m benchmarks.soak [--jobs 200] [--commands 30] [--devices cpu,cpu] [--seed 0]
 
-Every job that is not cancelled must give the bits that it gave undisturbed, and nothing may pile up.
+The jobs, clips and films, share one pool. Each that is not cancelled must give the bits that it gave undisturbed, and
+nothing may pile up. The commands are processes of their own, which `killed_commands.py` kills and runs again.
 """
 
 import argparse
@@ -22,13 +23,15 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from h3_core import H3, CacheConfig, Clip, Keyframe, Lora, Reference
+from h3_core import H3, CacheConfig, Clip, Film, Keyframe, Lora, Reference, Shot
 from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli.table import table
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.planner.search import ParallelConfig
 from h3_core.pool.pool import Pool
+
+from .killed_commands import soak_commands
 
 GROWTH = 1.1  # of memory, from the first tenth of the jobs to the last
 
@@ -39,7 +42,7 @@ class Cancelled(BaseException):
 
 @dataclass(frozen=True)
 class Kind:
-    """One kind of job: a layout, and the arguments of `generate`."""
+    """One kind of job: a layout, and the arguments of `generate`, or of `film` if they have shots."""
 
     parallel: ParallelConfig
     options: dict[str, Any]
@@ -57,6 +60,7 @@ def kinds(devices: int, folder: Path) -> list[Kind]:
         {"vsa_sparsity": 0.5},
         {"cache": CacheConfig(fn=1, mask="110101")},
         {"cache": CacheConfig.preset("spectrum").changed(warmup=2)},
+        {"shots": [Shot("They march in"), Shot("They play"), Shot("They leave", overlap=0)], "overlap": 5, "steps": 2},
     ]
     layouts = [ParallelConfig(ulysses=devices), ParallelConfig(tensor=devices), ParallelConfig(ring=devices)]
     usual = {"width": 128, "height": 96, "frames": 22, "steps": 6}
@@ -82,8 +86,10 @@ class Soak:
         if self.cancel.is_set():
             raise Cancelled
 
-    def generate(self, kind: Kind) -> Clip:
+    def generate(self, kind: Kind) -> Clip | Film:
         h3 = H3(self._checkpoint, self.pool, ExecutionConfig(kind.parallel), progress=False)
+        if "shots" in kind.options:
+            return h3.film(**kind.options)
         return h3.generate("A brass band of cats", **kind.options)
 
     def _interrupt(self) -> None:
@@ -100,7 +106,7 @@ class Soak:
             if not workers.group.running:
                 self.notice_seconds.append(time.monotonic() - killed)
 
-    def job(self, kind: Kind, expected: Clip, seconds: float, chance: random.Random) -> None:
+    def job(self, kind: Kind, expected: Clip | Film, seconds: float, chance: random.Random) -> None:
         """Run one job, perhaps with a fault at a random moment of the `seconds` that it takes undisturbed."""
         kill_weight = 0 if "cache" in kind.options else 1  # a kill loses the cache, which changes the result
         [fault] = chance.choices(["none", "kill", "cancel"], [3, kill_weight, 1])
@@ -129,14 +135,8 @@ class Soak:
             return mebibytes, files, len(family), threading.active_count()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=200)
-    parser.add_argument("--devices", default="cpu,cpu")
-    parser.add_argument("--transport", default="auto")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    logging.getLogger("h3_pool").setLevel(logging.ERROR)
+def soak_jobs(arguments: argparse.Namespace) -> bool:
+    """Run the jobs on one pool, print what happened, and return whether all was well."""
     chance = random.Random(arguments.seed)
     footprints = []
     started = time.monotonic()
@@ -161,7 +161,22 @@ def main() -> int:
         if seconds:
             print(f"{name} in {statistics.median(seconds):.2f} s (median), and at most {max(seconds):.2f} s.")
     flat = last[0] <= GROWTH * first[0] and all(end <= start for start, end in zip(first[1:], last[1:], strict=True))
-    return int(bool(soak.outcomes["wrong"] or not flat or psutil.Process().children()))
+    return flat and not soak.outcomes["wrong"] and not psutil.Process().children()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200, help="on one pool")
+    parser.add_argument("--commands", type=int, default=30, help="of generate, film and batch, each killed and rerun")
+    parser.add_argument("--devices", default="cpu,cpu")
+    parser.add_argument("--transport", default="auto")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.getLogger("h3_pool").setLevel(logging.ERROR)
+    jobs_are_well = not arguments.jobs or soak_jobs(arguments)
+    pool_flags = ["--devices", arguments.devices, "--transport", arguments.transport]
+    commands_are_well = not arguments.commands or soak_commands(arguments.commands, pool_flags, arguments.seed)
+    return 0 if jobs_are_well and commands_are_well else 1
 
 
 if __name__ == "__main__":
