@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .errors import H3Error, PathLike
 from .geometry import SAMPLE_RATE, ClipShape, Latents
+from .media.audio import Sound
 from .media.output import Output, checked_output
-from .media.writer import ClipWriter, Sound
+from .media.writer import ClipWriter
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from ..checkpoint import demo
 from ..clip import Clip, LazyFrames
 from ..errors import H3Error
 from ..geometry import ClipShape, Latents
+from ..media.audio import Sound
 from ..media.output import Output, SaveError
-from ..media.writer import Sound
 from ..pool.pool import Pool
 from ..runtime.devices import REMOTE
 from .execution import ExecutionConfig

@@ -16,7 +16,8 @@ MOST_PROBLEMS = 20  # that one message lists
 
 SKIPPED = re.compile(r"(?:[\s\ufeff]+|#.*)*")  # blank lines and comments; joined files have a BOM at each join
 JSON_START = re.compile(r"\{|\[\s*[{\]]")  # a prompt may well start with a bracket, as in [Shot 1]
-JSON_FRAGMENT = re.compile(r"""["'“”]prompt["'“”]\s*:|^"\w+"\s*:|^[\]},\s]+$""")
+# What is surely no prompt: a piece of an object that has lost a brace, or the fence or comment of pasted code.
+JSON_FRAGMENT = re.compile(r"""["'“”]prompt["'“”]\s*:|^"\w+"\s*:|^[\]},\s]+$|^```|^//""")
 # The later paragraphs of a prompt in H3's official form. Alone on a line, each would become a clip of its own.
 LATER_PARAGRAPH = re.compile(r"(overall_soundscape|non_diegetic_music):")
 NEXT_ENTRY = re.compile(r"^(?=[^\s\]}])|\Z", re.MULTILINE)
@@ -115,7 +116,7 @@ def _plain_prompt(prompt: str, only_json: bool) -> dict[str, Any] | H3Error:
 def _json_entries(text: str, start: int, line: int) -> tuple[list[Entry], int]:
     """Read the object or the array of objects at `start`. Also return where reading is to go on."""
     try:
-        value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
+        value, end = _decoder().raw_decode(text, start)
     except (ValueError, RecursionError, H3Error) as error:
         following = NEXT_ENTRY.search(text, _line_end(text, start))
         assert following is not None  # it matches the text's end
@@ -133,10 +134,11 @@ def _array_entries(text: str, start: int, line: int, items: int) -> Iterator[Ent
     """Read again the items of an array that is known to be valid, to learn the line of each."""
     position = start + 1
     for _ in range(items):
-        position = re.compile(r"[^\s,]").search(text, position).start()  # type: ignore[union-attr]
+        while text[position] in " \t\n,":
+            position += 1
         line += text.count("\n", start, position)
         start = position
-        item, position = json.JSONDecoder().raw_decode(text, position)
+        item, position = _decoder().raw_decode(text, position)
         yield Entry(line, item if isinstance(item, dict) else H3Error(f"{item!r:.60} is not a JSON object."))
 
 
@@ -151,6 +153,16 @@ def _broken(error: Exception, entry_end: int) -> H3Error:
         f"This is not valid JSON ({reason}). Use straight double quotes, write a backslash as \\\\ or /, and close "
         "each bracket."
     )
+
+
+def _decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_number)
+
+
+def _number(text: str) -> float:
+    """Read 12.0 as 12, since that is how tables export a column of whole numbers that has gaps."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from ..engine.stages import Stages
 from ..errors import PathLike
 from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, SAMPLE_RATE, ClipShape, Latents
 from ..inputs.clips import at_model_rate
+from ..media.audio import Sound
 from ..media.output import Output, checked_output
-from ..media.writer import ClipWriter, Sound, sample_at
+from ..media.writer import ClipWriter, sample_at
 from .seams import joined_sound
 from .shots import Span
 from .soundtrack import FilmSoundtrack

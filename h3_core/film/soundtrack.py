@@ -8,8 +8,9 @@ from ..geometry import FPS
 from ..inputs.clips import read_sound
 from ..inputs.soundtrack import OF_SOURCE, SLACK_SECONDS, is_of_source, open_soundtrack
 from ..media import audio
+from ..media.audio import Sound
 from ..media.footage import is_file
-from ..media.writer import Sound, sample_at
+from ..media.writer import sample_at
 
 LONGEST_SECONDS = 1e9
 

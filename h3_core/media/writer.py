@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +11,11 @@ from torch import Tensor
 from ..errors import H3Error
 from ..geometry import FPS, ClipShape
 from ..runtime.temp_cleanup import Sweeper
+from .audio import Sound  # noqa: F401
 from .encoders import ContainerFile, PngFrames
 from .formats import PNG
 from .output import Output, SaveError, partial_path, remedy
 from .tags import SAVED_AS
-
-
-class Sound(NamedTuple):
-    """A waveform at its own rate."""
-
-    waveform: Tensor  # [1 or 2, N] in -1..1
-    rate: int
 
 
 def sample_at(frame: int, rate: int) -> int:

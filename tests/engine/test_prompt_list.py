@@ -31,6 +31,11 @@ def test_json_is_read_however_it_was_saved(tmp_path, text, lines):
     assert read(tmp_path, text, "jobs.jsonl") == list(zip(lines, JOBS, strict=True))
 
 
+def test_a_whole_number_may_have_a_point_unless_it_has_lost_digits(tmp_path):
+    [(_, job)] = read(tmp_path, '{"steps": 12.0, "seconds": 4.5, "seed": 1.2345678901234567e19}')
+    assert [type(value) for value in job.values()] == [int, float, float]
+
+
 def test_any_other_line_of_a_text_file_is_a_prompt(tmp_path):
     text = f"  {JOBS[0]['prompt']} \r\n\r\n{LINES[1]}\r\n<d>Hello</d>"
     assert [job["prompt"] for _, job in read(tmp_path, text)] == [JOBS[0]["prompt"], "A dog", "<d>Hello</d>"]
@@ -47,6 +52,7 @@ def test_any_other_line_of_a_text_file_is_a_prompt(tmp_path):
         ('{"prompt": "a"}\nA cat', "jobs.jsonl", "line 2: 'A cat' is not a JSON object"),
         ('A cat\n"prompt": "a"}', "jobs.txt", "line 2: .* is not a JSON object"),
         ('{"prompt": "a"\n{"prompt": "b"}\n{“prompt”: 1}', "jobs.txt", "line 1: .*its end.*\n.*line 3: .*column 2"),
+        ('```json\n{"prompt": "a"}', "jobs.txt", "line 1: .* is not a JSON object"),
         ('{"prompt": "a", "seed": 1, "seed": 2}', "jobs.txt", "'seed' is given twice"),
         ('{"prompt": "a"} {"prompt": "b"}', "jobs.txt", "follows the closing bracket"),
         ("A cat\n\noverall_soundscape: Purring", "jobs.txt", "line 3: overall_soundscape belongs to the prompt above"),

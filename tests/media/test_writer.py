@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from h3_core import Clip, H3Error
+from h3_core.media.audio import Sound
 from h3_core.media.tags import read_tag
-from h3_core.media.writer import Sound
 
 FRAMES = 22
 RECIPE = {"h3_pool_recipe": 1, "settings": {"prompt": '猫 "says"\n<d>hi</d> = 100% \\ ;#' + "x" * 70_000}}
