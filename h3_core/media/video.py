@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import H3Error
 from ..geometry import FPS
-from .footage import File, Footage, SourceFrame, opened_footage
+from .footage import Footage, SourceFrame, opened_footage
 from .images import cropped, resized
 
 Poll = Callable[[], None]  # is called often, and raises to cancel: a large video takes a minute to read and resize
@@ -77,12 +77,6 @@ def read(
         name = os.path.basename(str(footage))
         notices = (f"{name} is HDR ({source.hdr}), and H3 works in SDR, so its highlights are compressed.",)
     return Video(pixels[:filled], first, length > first + filled, notices)
-
-
-def first_frame(path: File) -> tuple[tuple[int, int], float]:
-    """Return the (width, height) at which a file is shown, and its frame rate."""
-    info = probe(path, limit=1)
-    return info.size, info.fps
 
 
 def _frames_until_end_of(frame: SourceFrame) -> int:
