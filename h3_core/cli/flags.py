@@ -27,6 +27,7 @@ from ..sampling.samplers import DEFAULT_SAMPLER, SAMPLERS
 from ..sampling.schedule import AUDIO_SHIFT, STEPS, VIDEO_SHIFT
 from ..weights import folders
 from ..weights.component import QKV_LAYOUTS
+from .control_flags import CONTROL
 
 Flags = dict[str, dict[str, Any]]
 LINK_GB = 12.0
@@ -88,12 +89,12 @@ def _parse_mask(text: str) -> float | str:
 
 
 def _parse_lora(text: str) -> Lora:
-    """Parse FILE[@STRENGTH[,ALPHA]]."""
-    match = re.fullmatch(r"(.+)@([-+]?[0-9]*\.?[0-9]+)(?:,([0-9]*\.?[0-9]+))?", text)
+    """Parse FILE[@STRENGTH[,ALPHA][,QKV_LAYOUT]]."""
+    match = re.fullmatch(r"(.+)@([-+]?[0-9]*\.?[0-9]+)(?:,([0-9]*\.?[0-9]+))?(?:,([a-z]+))?", text)
     if not match:
         return Lora(text)
-    path, strength, alpha = match.groups()
-    return Lora(path, float(strength), float(alpha) if alpha else None)
+    path, strength, alpha, qkv_layout = match.groups()
+    return Lora(path, float(strength), float(alpha) if alpha else None, qkv_layout or "auto")
 
 
 def _reference_flag(kind: str, summary: str) -> dict[str, Any]:
@@ -121,8 +122,8 @@ LORA: Flags = {
         "type": _parse_lora,
         "action": "append",
         "dest": "loras",
-        "metavar": "FILE[@STRENGTH[,ALPHA]]",
-        "help": "may repeat; a Turbo LoRA brings its steps and shifts",
+        "metavar": "FILE[@STRENGTH[,ALPHA][,QKV_LAYOUT]]",
+        "help": "may repeat; a Turbo LoRA brings its steps and shifts; QKV_LAYOUT is stacked or interleaved",
     }
 }
 FILES: Flags = {
@@ -279,6 +280,7 @@ JOB = {  # the tables that describe one clip's job, by their headings in the hel
     "files": FILES | LORA | EMBEDDINGS,
     "size": SIZE,
     "conditions": CONDITIONS,
+    "control": CONTROL,
     "sampling": SAMPLING,
     "sparse": SPARSE,
     "cache": CACHE,

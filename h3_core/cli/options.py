@@ -9,6 +9,7 @@ from ..engine.execution import ExecutionConfig
 from ..planner.search import ParallelConfig
 from ..runtime.memory import budgets
 from . import flags
+from .control_flags import controls
 
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def generate_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         **flags.given(arguments, flags.SIZE | flags.SAMPLING | flags.EDIT | flags.GUIDANCE),
         "conditions": keyframes + continuations + references,
+        "controls": controls(arguments) or None,
         "loras": arguments.loras,
         "sparse": sparse_config(arguments),
         "cache": cache_config(arguments),

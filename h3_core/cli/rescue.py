@@ -3,10 +3,10 @@
 import argparse
 import hashlib
 import os
+import re
 import secrets
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..clip import Clip
-from ..engine.job import latents_path
+from ..engine.job import resume_path
 from ..engine.progress import Progress, ResumeFile
 from ..errors import H3Error
 from ..media.output import Output, writable_folder
@@ -25,13 +25,13 @@ RESUME_SUFFIX = ".resume.safetensors"
 LONGEST_NAME = 200  # bytes. File systems take 255, and a longer name might leave no room for the suffix.
 ROOMY = 2**30  # bytes; a folder with fewer free is tried last
 # The flags of a run that `h3-pool decode` also takes.
-DECODE_FLAGS = ("model", *flags.FILES, *flags.DEVICES, *flags.DECODING, "output", *flags.OUTPUT)
+DECODE_FLAGS = ("model", *flags.FILES, *flags.DEVICES, *flags.DECODING, *flags.OUTPUT)
 
 
 def resume_file_for(output: Output, given: str | None) -> ResumeFile:
     """Return the file that `--resume` names, or else one beside the output."""
-    if (path := latents_path("--resume", given)) is not None:
-        return ResumeFile(path, replace_other_job=False)  # it may be all that is left of another run
+    if given is not None:
+        return ResumeFile(resume_path(given), replace_other_job=False)  # it may be all that is left of another run
     return ResumeFile(output.path.with_name(_short(output.path.name) + RESUME_SUFFIX))
 
 
@@ -73,11 +73,10 @@ def _keep(progress: Progress, arguments: argparse.Namespace, output: Output, res
     path = _saved(progress, output, resume)
     if path is None:
         return "No folder has room for the finished steps, so they could not be kept."
-    changes = [] if path == resume.path else ["--resume", str(path)]
-    try:
-        writable_folder(output.path.parent)
-    except H3Error:
-        changes += ["--output", str(path.with_name(path.name.removesuffix(RESUME_SUFFIX)))]
+    target = next(filter(_can_write, (output.path, *other_places(output.path))), output.path)
+    changes = [] if target == output.path else ["--output", str(target)]
+    if changes or path != resume.path:
+        changes += ["--resume", str(path)]
     advice = (
         f"{progress.steps_done} of {progress.report['steps']} steps are kept in {path}. To go on from there, run:\n"
         f"  {_command([*arguments.argv, *changes])}"
@@ -85,8 +84,17 @@ def _keep(progress: Progress, arguments: argparse.Namespace, output: Output, res
     if not progress.finished:
         return advice
     given = {name: value for name in DECODE_FLAGS if (value := vars(arguments)[name]) is not None}
-    decode = ["decode", str(path), *(f"--{name.replace('_', '-')}={value}" for name, value in given.items())]
-    return f"{advice}\nOr, to decode them with another VAE or other settings, change this:\n  {_command(decode)}"
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in (given | {"output": target}).items()]
+    decode = _command(["decode", str(path), *options])
+    return f"{advice}\nOr, to decode them with another VAE or other settings, change this:\n  {decode}"
+
+
+def _can_write(file: Path) -> bool:
+    try:
+        writable_folder(file.parent)
+    except H3Error:
+        return False
+    return not os.path.isdir(file)
 
 
 def _saved(progress: Progress, output: Output, resume: ResumeFile) -> Path | None:
@@ -117,5 +125,12 @@ def other_places(target: Path) -> list[Path]:
 def _command(words: Sequence[str]) -> str:
     """Write a command so that this system's shell reads the same words."""
     program = [sys.executable, "-m", "h3_core"] if Path(sys.argv[0]).name == "__main__.py" else ["h3-pool"]
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join([*program, *words])
+    return " ".join(map(quoted_for_windows if sys.platform == "win32" else shlex.quote, (*program, *words)))
+
+
+def quoted_for_windows(word: str) -> str:
+    """Quote a word for cmd.exe. `subprocess.list2cmdline` would leave the < and > of a prompt's tags to redirect."""
+    if re.fullmatch(r"[\w./\\:=-]+", word):
+        return word
+    escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word)  # backslashes are special only before a quote
+    return '"' + escaped.replace('"', '""') + '"'

@@ -72,6 +72,10 @@ class Encoder:
 
         return self._cached((_digest(video), shape.latent_size, first), encode)
 
+    def video_mean(self, frames: Tensor) -> Tensor:
+        """Return the mean of the posterior for frames [T, H, W, 3], which is what a ControlNet's hint is made of."""
+        return self._cached((_digest(frames), "mean"), lambda: self._stages.encode_video(frames, mean=True))
+
     def media(self, x: Tensor) -> Tensor:
         """Return the latents of a waveform [2, N], a picture [H, W, 3] or a video [T, H, W, 3]."""
         return self._encode_media(x, _digest(x))

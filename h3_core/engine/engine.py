@@ -35,7 +35,7 @@ from . import edit, preflight
 from .deliver import deliver
 from .encode import Encoder
 from .execution import ExecutionConfig
-from .job import Job, check_channels, check_job, latents_path
+from .job import Job, check_channels, check_job, resume_path
 from .params import ResolvedParams, SamplingParams, resolve_params
 from .progress import Progress, ResumeFile, keeping_work, recipe_notes
 from .sampling_loop import SamplingLoop
@@ -93,14 +93,15 @@ class Engine(Stages):
             raise H3Error("resume is the progress of another job. Give the same prompt, settings and files as then.")
         restarts = self.pool.restarts
         timings = {"start": 0.0, "encode": 0.0}
-        with keeping_work(lambda: earlier):
-            self._check_open()
-            job.check_resources()
-            if earlier is not None and earlier.finished:
-                log.info("Sampling is already finished, so only decoding is left.")
-                latents, report = _finished(earlier)
-            else:
-                latents, report = self._encode_and_sample(job, timings, on_step, earlier, file)
+        if earlier is not None and earlier.finished:
+            log.info("Sampling is already finished, so only decoding is left.")
+            latents, report = _finished(earlier)
+        else:
+            with keeping_work(lambda: earlier):
+                conditioning, source, guidance = self._encode_job(job, timings)
+            latents, report = self.sample(
+                conditioning, job.shape, job.sampling, job.noise, on_step, source, guidance, earlier, file, job.recipe
+            )
         report |= {"seconds": timings | report["seconds"], "restarts": self.pool.restarts - restarts}
         report["recipe"] = job.recipe
         if job.save_latents is not None:
@@ -108,14 +109,9 @@ class Engine(Stages):
                 latents.save(job.save_latents, recipe_notes(report))
         return latents, report
 
-    def _encode_and_sample(
-        self,
-        job: Job,
-        timings: dict[str, float],
-        on_step: Callable[[StepOutput], object] | None,
-        earlier: Progress | None,
-        file: ResumeFile | None,
-    ) -> tuple[Latents, Report]:
+    def _encode_job(self, job: Job, timings: dict[str, float]) -> tuple[Conditioning, Source | None, Guidance | None]:
+        self._check_open()
+        job.check_resources()  # again, since a batch may have checked the job hours ago
         inputs, guidance = job.inputs, None
         conditions = inputs.keyframes, inputs.references, inputs.continuation
         with _timed(timings, "start"):
@@ -124,10 +120,7 @@ class Engine(Stages):
             conditioning = self.encode(job.prompt, *conditions)
             if job.negative_prompt is not None:
                 guidance = Guidance(self.encode(job.negative_prompt, *conditions), job.cfg)
-            source = self.encode_source(inputs)
-        return self.sample(
-            conditioning, job.shape, job.sampling, job.noise, on_step, source, guidance, earlier, file, job.recipe
-        )
+            return conditioning, self.encode_source(inputs), guidance
 
     def finish(
         self, latents: Latents, report: Report, output: Output | None = None, soundtrack: Soundtrack | None = None
@@ -193,7 +186,7 @@ class Engine(Stages):
 
     def session(self, sampling: ResolvedParams, execution: ExecutionConfig | None = None) -> Session:
         """Return a run of the DiT, which a sampler then asks for each prediction."""
-        return Session(self.pool, execution or self.execution, sampling)
+        return Session(self.pool, execution or self.execution, sampling, self.encode.video_mean)
 
     def sample(
         self,
@@ -269,11 +262,7 @@ def resume_file(resume: Resume | None) -> ResumeFile | None:
     """Return the file that the argument `resume` names, if it names one."""
     if resume is None or isinstance(resume, Progress):
         return None
-    if isinstance(resume, ResumeFile):
-        return resume
-    path = latents_path("resume", resume)
-    assert path is not None
-    return ResumeFile(path)
+    return resume if isinstance(resume, ResumeFile) else ResumeFile(resume_path(resume))
 
 
 def _check_resumable(progress: Progress, shape: ClipShape, sampling: ResolvedParams) -> None:

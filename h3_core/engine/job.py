@@ -58,8 +58,8 @@ class Job:
         """Raise unless the job's files are still there and its frames will fit in memory."""
         has_sound = self.shape.frames > 1 or any(reference.sound is not None for reference in self.inputs.references)
         check_files(self.sampling.checkpoint, [part for part in Part if has_sound or part is not Part.AUDIO_VAE])
-        for lora in self.sampling.loras:
-            require_file("LoRA", Path(lora.address.path))
+        for path in self.sampling.files:
+            require_file("file", path)
         check_memory(self.shape, streamed=self.output is not None)
 
 
@@ -83,7 +83,10 @@ def check_job(
         return {name: settings[name] for name in names if name in settings}
 
     output = check_output(*(settings.pop(name, None) for name in ("output", "quality", "bit_depth")))
-    save_latents = latents_path("save_latents", settings.pop("save_latents", None))
+    save_latents = None
+    if "save_latents" in settings:
+        save_latents = _latents_path("save_latents", settings.pop("save_latents"))
+        writable_folder(save_latents.parent)
     inputs = prepare_inputs(settings.get("conditions"), poll, **those(EDIT), still=still, **those(SIZE))
     notices = [*inputs.notices, *_edit_notices(inputs, settings)]
     negative_prompt, cfg = _guidance(settings, notices)
@@ -148,14 +151,18 @@ def _guidance(settings: dict[str, Any], notices: list[str]) -> tuple[str | None,
     return None, cfg
 
 
-def latents_path(name: str, value: object) -> Path | None:
-    """Check that latents can be saved at the path that the argument called `name` gives, if it gives one."""
-    if value is None:
-        return None
+def _latents_path(name: str, value: object) -> Path:
     path = as_path(name, value)
     if path.suffix.lower() != LATENTS_SUFFIX or path.is_dir():
         raise H3Error(f"{name} is {path}. Give the name of a file that ends in {LATENTS_SUFFIX}.")
-    writable_folder(path.parent)
+    return path
+
+
+def resume_path(value: object) -> Path:
+    """Check the path of a resume file. One that exists can be continued from even if its disk is now full."""
+    path = _latents_path("resume", value)
+    if not path.exists():
+        writable_folder(path.parent)
     return path
 
 

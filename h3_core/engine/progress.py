@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -140,7 +141,13 @@ class ResumeFile:
         problem = f"{self.path} holds a run with another prompt, other settings or other files"
         if not self.replace_other_job:
             raise H3Error(f"{problem}. Give the same ones as then, or choose another resume file.")
-        log.warning("%s, so this one starts from the beginning and replaces it.", problem)
+        if progress.finished:  # its decoding failed, and the user may have changed a setting only to mend that
+            aside = self.path.with_stem(f"{self.path.stem}-{secrets.token_hex(3)}")
+            progress.save(aside)
+            log.warning("%s, so this one starts from the beginning. That one's latents are now in %s.", problem, aside)
+        else:
+            log.warning("%s, so this one starts from the beginning and replaces it.", problem)
+        self.remove()
         return None
 
     def write(self, progress: Progress) -> None:
@@ -173,8 +180,7 @@ def keeping_work(latest: Callable[[], Progress | None]) -> Iterator[None]:
         with _out_of_memory_explained():
             yield
     except BaseException as error:
-        # An inner block's progress is the later one.
-        if vars(error).get("progress") is None and (progress := latest()) is not None:
+        if (progress := latest()) is not None:
             vars(error).update(latents=progress.latents, progress=progress)
         raise
 

@@ -14,8 +14,8 @@ from ..clip import Clip
 from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE, ClipShape, Latents
 from ..media import audio, video
+from ..media.audio import Sound
 from ..media.images import Picture
-from ..media.writer import Sound
 from .references import VIDEO, Reference
 
 LATENTS_SUFFIX = ".safetensors"
@@ -62,8 +62,7 @@ class ForeignClip:
             whole = read_sound(soundtrack, (first + frames) / FPS)
             start = round(first / FPS * whole.rate)
             return Sound(whole.waveform[:, start:], whole.rate) if start < whole.waveform.shape[1] else None
-        original = audio.original_of_video(self.given.source, frames, first) if soundtrack else None
-        return None if original is None else Sound(*original)
+        return audio.original_of_video(self.given.source, frames, first) if soundtrack else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,8 @@ def open_clip(name: str, given: object, poll: video.Poll) -> OwnClip | ForeignCl
     """Find the size and length of the clip that the argument called `name` gives."""
     if isinstance(given, (str, os.PathLike)) and Path(given).suffix.lower() == LATENTS_SUFFIX:
         given = Latents.load(given)
+    if isinstance(given, Clip) and given.latents is None:  # the user has put it together
+        given = Reference.video(given.video, audio=given.audio if given.audio.numel() else False)
     if isinstance(given, Clip):
         sound = given.soundtrack or Sound(given.audio, SAMPLE_RATE)
         return OwnClip(_checked(name, given.latents), sound if sound.waveform.numel() else None)
@@ -121,10 +122,10 @@ def _as_video(name: str, given: object) -> Reference:
 def read_sound(given: Reference, seconds: float) -> Sound:
     """Read the first `seconds` of a `Reference.audio` at its own rate."""
     if not isinstance(given.source, (str, os.PathLike)):
-        return Sound(*audio.original_of_waveform(given.source, given.rate, seconds))
+        return audio.original_of_waveform(given.source, given.rate, seconds)
     if (original := audio.original_of_file(given.source, seconds)) is None:
         raise H3Error(f"{given.source} has no sound. Give another file.")
-    return Sound(*original)
+    return original
 
 
 def at_model_rate(sound: Sound, samples: int) -> Tensor:

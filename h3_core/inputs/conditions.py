@@ -71,7 +71,7 @@ def prepare_inputs(
     given = _listed(conditions)
     keyframes = load_keyframes(_of_kind(given, Keyframe))
     continuation = _only_continuation(given)
-    continued = continuation and open_clip("the clip to continue", continuation.clip, poll)
+    continued = open_clip("the clip to continue", continuation.clip, poll) if continuation else None
     edited = None if source is None else open_clip("the source", source, poll)
     keeps_source_sound = is_of_source(soundtrack)
     sound = None if soundtrack is None or keeps_source_sound else open_soundtrack(soundtrack)

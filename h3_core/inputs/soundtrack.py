@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ..errors import H3Error
+from ..errors import H3Error, is_integer
 from ..geometry import AUDIO_HOP, FPS, SAMPLE_RATE, ClipShape
-from ..media.audio import Waveform
-from ..media.writer import Sound
+from ..media.audio import Sound, Waveform
 from .clips import ForeignClip, OwnClip, at_model_rate, read_sound
 from .references import AUDIO, Reference
 
@@ -39,7 +38,7 @@ def open_soundtrack(given: object) -> Reference:
             return given
         case str() | os.PathLike() | Tensor() | np.ndarray():
             return Reference.audio(given)
-        case (Tensor() | np.ndarray() as waveform, rate):
+        case (Tensor() | np.ndarray() as waveform, rate) if is_integer(rate):
             return Reference.audio(waveform, rate)
     raise H3Error(
         f'soundtrack is {given!r:.60}. Give a path, a waveform, (waveform, sample_rate), or "{OF_SOURCE}" for the '

@@ -15,7 +15,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from h3_core import H3, Continuation, H3Error, Latents, cli, pipeline
+from h3_core import H3, Continuation, H3Error, Latents, Lora, cli, pipeline
+from h3_core.cli.rescue import quoted_for_windows
 from h3_core.engine.stages import Stages
 from h3_core.latents import LatentsFile
 from h3_core.media.output import SaveError
@@ -96,6 +97,20 @@ def test_the_edit_flags_mean_what_the_python_names_do(h3_pool, h3, diffusers_fol
     job = h3.check("Cats", source=video, mask=mask, conditions=[Continuation(video, 5)], **settings)
     assert difference(Latents.load("x.safetensors"), h3.run(job)[0]) == 0
     assert sorted(os.listdir()) == ["clip.mp4", "x.safetensors"]
+
+
+def test_the_flags_of_a_controlnet_and_of_a_loras_row_order_reach_generate(no_workers, monkeypatch):
+    given = {}
+
+    def generate(self, prompt, **options):
+        given.update(options)
+        raise H3Error("Seen.")
+
+    monkeypatch.setattr(H3, "generate", generate)
+    flags = "--control demo --control-video pose.mp4 --lora a@0.5,interleaved --lora b@1,8,stacked --mask 0"
+    assert cli.main(f"generate --model demo --prompt a {flags}".split()) == 1
+    assert given["loras"] == [Lora("a", 0.5, None, "interleaved"), Lora("b", 1, 8, "stacked")] and given["mask"] == 0
+    assert [(control.file, control.video) for control in given["controls"]] == [("demo", "pose.mp4")]
 
 
 def test_saved_latents_decode_to_the_same_file(h3_pool, command, diffusers_folder):
@@ -202,3 +217,17 @@ def test_the_longest_name_that_a_clip_can_have_leaves_room_for_its_resume_file(h
     fail_in_step(monkeypatch, 1, H3Error("Stopped."))
     code, printed = h3_pool(*command, "--output", "猫" * 83 + ".mp4")
     assert code == 1 and "1 of 4 steps are kept" in printed.err and "--resume" not in printed.err
+
+
+@pytest.mark.parametrize(
+    ("word", "quoted"),
+    [
+        (r"--model=C:\models", r"--model=C:\models"),
+        ("<d>Hi</d>", '"<d>Hi</d>"'),
+        ('a "b" & c', '"a ""b"" & c"'),
+        ("C:\\my clips\\", r'"C:\my clips\\"'),
+        ("", '""'),
+    ],
+)
+def test_a_command_for_windows_quotes_whatever_its_shell_would_act_on(word, quoted):
+    assert quoted_for_windows(word) == quoted

@@ -169,6 +169,22 @@ def test_another_jobs_file_is_not_continued_and_the_file_goes_once_the_clip_is_m
     assert not list(tmp_path.iterdir())
 
 
+def test_another_jobs_finished_latents_are_set_aside_instead(h3, undisturbed, tmp_path, caplog):
+    h3.run(h3.check("Cats", **SMALL), resume=tmp_path / "run.safetensors")
+    h3.run(h3.check("Dogs", **SMALL), resume=tmp_path / "run.safetensors")
+    [aside] = tmp_path.glob("run-*")
+    assert difference(Latents.load(aside), undisturbed[0].latents) == 0 and str(aside) in caplog.text
+
+
+def test_a_decode_that_fails_inside_on_step_leaves_the_runs_own_progress(h3, undisturbed):
+    def preview(index, latents):
+        h3.decode(Latents(latents.video * torch.nan, latents.audio))
+
+    with pytest.raises(H3Error, match="NaN") as caught:
+        h3.generate("Cats", **SMALL, on_step=preview)
+    assert not caught.value.progress.finished and difference(caught.value.latents, undisturbed[1][0]) == 0
+
+
 def test_a_file_that_is_no_resume_file_of_this_release_is_refused_and_left_alone(h3, tmp_path):
     SOURCE.save(tmp_path / "plain.safetensors")
     LatentsFile(SOURCE, {"progress": json.dumps({"version": 2})}, {}).write(tmp_path / "newer.safetensors")

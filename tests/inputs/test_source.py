@@ -64,6 +64,19 @@ def test_another_aspect_ratio_crops_the_source_and_its_mask_alike():
     assert inputs.mask[0, 0].tolist() == [0, 1, 0, 0]
 
 
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+def test_a_photo_as_a_stills_source_and_mask_is_turned_upright(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = Image.new("L", (96, 64))
+    upright.paste(255, (0, 0, 32, 16))
+    path = saved(upright.transpose(Image.Transpose.ROTATE_90), tmp_path / f"photo{suffix}", exif=exif, quality=100)
+    inputs = prepared(path, mask=path, still=True)
+    assert inputs.shape == ClipShape(96, 64, 1) and not inputs.notices
+    assert np.abs(inputs.source.pixels[0, ..., 0].int().numpy() - np.array(upright)).max() < 8
+    assert inputs.mask[0].nonzero().tolist() == [[0, 0], [0, 1]]
+
+
 def test_own_latents_are_cut_to_a_shorter_clip_and_keep_a_size_beyond_the_trained_one():
     latents = Latents(torch.randn(1, 1, 12, 68, 120), torch.randn(1, 1, 2, 65))
     inputs = prepared(latents, frames=22)
