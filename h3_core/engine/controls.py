@@ -31,6 +31,13 @@ class ResolvedControl:
     def network(self) -> ControlNetConfig:
         return config_of(self.file)
 
+    @property
+    def videos_to_encode(self) -> int:
+        """How often the video VAE encodes a whole clip for its hint."""
+        if not isinstance(self.hint, ControlMedia):
+            return 0
+        return (self.hint.video is not None) + (self.hint.mask is not None)
+
     def active_steps(self, schedule: Schedule) -> list[int]:
         return [step for step, sigma in enumerate(schedule.sigmas[:-1]) if self.settings.is_active_at(sigma)]
 

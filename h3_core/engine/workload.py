@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 
-from ..architecture import DiTConfig, Part
+from ..architecture import DiTConfig, Part, TextEncoderConfig, VideoVAEConfig
 from ..attention.config import AttentionConfig
 from ..attention.pattern import DENSE, Dense, Pattern, Segment, token_count
 from ..attention.sparse.training_free import Windowed
 from ..cache.config import CacheConfig
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.controlnet import config_of
+from ..planner.network_time import Networks
 from ..planner.workload import ControlNetWork, Workload
 from ..weights.component import Component
 from ..weights.lora.adapter import Adapter
@@ -21,6 +23,8 @@ from ..weights.quant.schemes import INT8
 
 QKV_LAYERS = r"(?:control_)?blocks\.\d+\.attn\.qkv_proj"
 BLOCK_LAYERS = r"(?:control_)?blocks\.\d+\.(attn|mlp)\."
+DECODER_BLOCKS = r"decoder\.transformer_blocks\."
+TEXT_LAYERS = r"language_model\.layers\."
 SKIP_LAYERS = r"control_blocks\.\d+\.after_proj\."
 
 
@@ -98,6 +102,23 @@ class ModelSummary:
                 passes=sum(shares),
                 sequences=run.sequences,
             )
+
+
+def networks_of(checkpoint: Checkpoint) -> Networks:
+    """Summarise a checkpoint's text encoder and video VAE from their headers."""
+    networks = Networks(None, 0, None, 0, decoder_int8=False)
+    if encoder := checkpoint.components.get(Part.TEXT_ENCODER):
+        config = cast(TextEncoderConfig, encoder.config)
+        networks = replace(networks, text_encoder=config, text_layer_bytes=encoder.bytes_in(TEXT_LAYERS))
+    if vae := checkpoint.components.get(Part.VIDEO_VAE):
+        schemes = [scheme for layer, scheme in vae.schemes.items() if re.match(DECODER_BLOCKS, layer)]
+        networks = replace(
+            networks,
+            video_vae=cast(VideoVAEConfig, vae.config),
+            decoder_bytes=vae.bytes_in(DECODER_BLOCKS),
+            decoder_int8=any(scheme.format == INT8 and not scheme.full_precision for scheme in schemes),
+        )
+    return networks
 
 
 def _mean_sparse_share(pattern: Pattern) -> float:

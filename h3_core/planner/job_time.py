@@ -21,7 +21,7 @@ class Job:
     file_bytes: int  # of all the networks and LoRAs
     text_tokens: int  # the prompt's, and those that stand for pictures
     shown_tokens: Sequence[int]  # of each picture, or group of video frames, that the text encoder is shown
-    encoded: Sequence[ClipShape]  # the keyframes and references that the video VAE encodes
+    encoded: Sequence[ClipShape]  # the keyframes, references and hints that the video VAE encodes
     sparse_shares: Sequence[float]  # for each step, the share of its blocks whose attention is sparse
     cache: CacheConfig | None  # fitted to these steps
 
@@ -47,6 +47,12 @@ class JobTime:
     conditions: float
     sampling: Sampling
     decode: float
+
+    @property
+    def later_clip(self) -> float:
+        """The seconds of a clip after the first, if a cache that decides from the data skips a middling number."""
+        sampling = (self.sampling.least_seconds + self.sampling.most_seconds) / 2
+        return self.reload + self.text + self.conditions + sampling + self.decode
 
 
 def job_time(job: Job, chosen: Estimate, work: Workload, hardware: Hardware) -> JobTime:

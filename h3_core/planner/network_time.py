@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..architecture import TextEncoderConfig, VideoVAEConfig
+from ..attention.backends import kitchen
 from ..geometry import CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT, TAIL_LATENTS, ClipShape
 from ..model.vae_tiling import WINDOW, WINDOW_FRAMES, TileGrid
 from .hardware import Card
@@ -83,8 +84,14 @@ def decode_seconds(networks: Networks, cards: Sequence[Card], shape: ClipShape, 
     matmuls = 2 * tokens * config.block_weights
     attention = 4 * tokens**2 * config.decoder_width
     passes = DECODER_PASSES * tokens * config.decoder_width * value_bytes
+
+    def attention_seconds(card: Card) -> float:
+        """Where the run attends in int8, so does an int8 decoder. It is taken to do so at the same rate."""
+        in_int8 = networks.decoder_int8 and card.dense_backend == kitchen.INT8.backend
+        return card.attention_seconds(attention) if in_int8 else card.matmul_seconds(attention)
+
     block_seconds = max(
-        card.matmul_seconds(matmuls, networks.decoder_int8) + card.matmul_seconds(attention) + card.pass_seconds(passes)
+        card.matmul_seconds(matmuls, networks.decoder_int8) + attention_seconds(card) + card.pass_seconds(passes)
         for card in cards
     )
     download = cards[0].upload_seconds(WINDOW_FRAMES * shape.height * shape.width * 3 * value_bytes)

@@ -10,9 +10,9 @@ from PIL import Image
 
 from h3_core import Keyframe, Reference, cli
 from h3_core.architecture import Part
-from h3_core.cli.plan.conditions import CAPTION_TOKENS, encoded_sizes
+from h3_core.engine.encoded_sizes import CAPTION_TOKENS, encoded_sizes
 from h3_core.inputs.conditions import prepare_inputs
-from support import runs
+from support import media, runs
 from support.holes import write_published
 from support.simulated_gpu.jobs import TURBO_LORA
 
@@ -171,3 +171,18 @@ def test_plan_measures_the_devices_that_are(capsys):
     output = capsys.readouterr().out
     assert "Chosen: Ulysses 2" in output and "Measured rates" in output
     assert float(row(output, "Rank 1")[2].removesuffix(" TFLOPS")) > 0
+
+
+def test_the_fast_path_credits_an_int8_decoder_with_int8_attention(plan):
+    for model, is_faster in (("default", True), ("bf16", False)):
+        exact, fast = (seconds(plan(f"--model {model} --cards 1x24@165 {flag}"), "Decoding") for flag in ("", "--fast"))
+        assert (fast < exact) == is_faster
+
+
+def test_a_continuation_adds_the_tokens_of_its_overlap(plan, tmp_path):
+    video = media.write_media(tmp_path / "before.mp4", np.zeros((24, 64, 96, 3), np.uint8))
+    size = f"{PAIR} --width 96 --height 64 --frames 56"
+    plain, continued = (
+        re.search(r"(\d+) tokens, of", text)[1] for text in (plan(size), plan(size, "--continuation", video))
+    )
+    assert int(continued) - int(plain) == 7 * 2 * 3 + 2 * 37

@@ -159,8 +159,8 @@ def decoder(config, weights):
 def test_the_vaes_keep_to_their_device(checkpoint):
     meta = torch.device("meta")
     video, audio = (
-        (own.config, Weights(OnDisk(own), meta, torch.float16))
-        for own in (checkpoint.components[part] for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
+        (vae.config, Weights(OnDisk(vae), meta, torch.float16))
+        for vae in (checkpoint.components[part] for part in (Part.VIDEO_VAE, Part.AUDIO_VAE))
     )
     with StrictDevice():
         moments = VideoEncoder(*video)(torch.zeros(3, 17, 32, 32, dtype=torch.uint8, device=meta))
@@ -185,5 +185,7 @@ def test_tiles_decode_in_batches_as_they_do_alone(checkpoint):
     vae, latents = checkpoint.components[Part.VIDEO_VAE], torch.randn(7, 24, 7, 2, 2)
     network, batches = decoder(vae.config, Weights(OnDisk(vae), torch.device("cpu"), torch.float32)), []
     alone = [network(tile[None])[0] for tile in latents]
-    batched = spread(SingleRank(), 0, 7, lambda own: batches.append(len(own)) or network(latents[own]), alone[0], 4)
+    batched = spread(
+        SingleRank(), 0, 7, lambda tiles: batches.append(len(tiles)) or network(latents[tiles]), alone[0], 4
+    )
     assert batches == [4, 3] and difference(tuple(batched), tuple(alone)) < 1e-5

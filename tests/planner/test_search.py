@@ -122,6 +122,6 @@ def test_a_link_too_slow_to_help_is_flagged():
 )
 def test_ulysses_takes_the_exchange_with_the_fewest_bytes(count, int8, exchange, head_chunks, share):
     work, cards = Workload(PUBLISHED_DIT, 37_968, 2, int8=int8), describe(f"{count}x80@400")
-    chosen, packed = (plan(work, cards, ParallelConfig(ulysses=count, exchange=own), False) for own in (None, "qkv"))
+    chosen, packed = (plan(work, cards, ParallelConfig(ulysses=count, exchange=way), False) for way in (None, "qkv"))
     assert (chosen.layout.exchange, chosen.layout.head_chunks) == (exchange, head_chunks)
     assert chosen.ranks[0].sent / packed.ranks[0].sent == pytest.approx(share)

@@ -3,31 +3,32 @@
 import argparse
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ...attention.pattern import Segment
 from ...attention.registry import KERNELS
+from ...engine.encoded_sizes import PROMPT_TOKENS, encoded_sizes, planned_job
 from ...engine.execution import FAST, ExecutionConfig
 from ...engine.params import ResolvedParams, SamplingParams, resolve_params
-from ...engine.workload import RunSummary, sparse_shares
+from ...engine.workload import RunSummary
 from ...errors import H3Error, whole_number
 from ...geometry import MAX_TOKENS
 from ...inputs.conditions import prepare_inputs
 from ...planner import search
 from ...planner.hardware import Hardware
-from ...planner.job_time import Job, job_time
+from ...planner.job_time import job_time
 from ...planner.workload import Workload
 from ...pool.pool import Pool
+from ...pool.scratch import Scratch
 from ...runtime.devices import Vendor, vendor_of
 from .. import flags
 from ..options import execution_config, generate_options
-from .conditions import encoded_sizes
 from .described import describe
 from .models import Model, open_model
 from .report import Basis, Report
 
 SUMMARY = "estimate a job's time and memory, and show the layout that would be chosen"
-PROMPT_TOKENS = 256
 START_SECONDS = 20.0  # assumed for described cards: to import torch, open the devices and try their kernels
 
 
@@ -67,10 +68,16 @@ class _Setup:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    with Scratch() as scratch:
+        print(_report(arguments, scratch))
+    return 0
+
+
+def _report(arguments: argparse.Namespace, scratch: Path) -> Report:
     options = generate_options(arguments)
     size = {name: options.pop(name) for name in flags.SIZE if name in options}
     inputs = prepare_inputs(options.pop("conditions"), **size)
-    model = open_model(arguments.model, flags.given(arguments, flags.FILES), bool(inputs.references))
+    model = open_model(arguments.model, flags.given(arguments, flags.FILES), bool(inputs.references), scratch)
     dit = model.transformer.dit
     prompt_tokens = whole_number("--prompt-tokens", arguments.prompt_tokens, 1, MAX_TOKENS)
     sizes = encoded_sizes(inputs, prompt_tokens, dit, model.networks.text_encoder)
@@ -80,19 +87,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     setup = _set_up(request, arguments)
     params = setup.params
-    job = Job(
-        shape=inputs.shape,
-        networks=model.networks,
-        file_bytes=model.file_bytes + sum(lora.bytes_in("") for lora in params.loras),
-        text_tokens=len(sizes.conditioning.text),
-        shown_tokens=sizes.shown_tokens,
-        encoded=sizes.encoded,
-        sparse_shares=sparse_shares(setup.work.pattern, params.schedule.sigmas[:-1], dit.blocks),
-        cache=params.working_cache,
-    )
+    job = planned_job(inputs.shape, sizes, params, model.networks, model.file_bytes, setup.work)
     search_arguments = setup.work, setup.hardware, request.execution.parallel, setup.ring_allowed
     chosen = search.plan(*search_arguments)
-    report = Report(
+    return Report(
         job=job,
         work=setup.work,
         hardware=setup.hardware,
@@ -100,10 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
         chosen=chosen,
         rivals=search.survey(*search_arguments),
         time=job_time(job, chosen, setup.work, setup.hardware),
-        warnings=[*params.warnings(sizes.conditioning), *setup.basis.notices, *chosen.warnings],
+        warnings=[*inputs.notices, *params.warnings(sizes.conditioning), *setup.basis.notices, *chosen.warnings],
     )
-    print(report)
-    return 0
 
 
 def _set_up(request: _Request, arguments: argparse.Namespace) -> _Setup:

@@ -86,7 +86,8 @@ class Report:
         if job.encoded:
             frames = sum(shape.frames for shape in job.encoded)
             work = f"{frames} frame(s), if they are new" if job.networks.video_vae else missing
-            add("Keyframes and references", _seconds(time.conditions), work)
+            stage = "Hints, keyframes and references" if self.work.controlnets else "Keyframes and references"
+            add(stage, _seconds(time.conditions), work)
         add("Sampling", _span(time.sampling.least_seconds, time.sampling.most_seconds), self._steps())
         add("Decoding", _seconds(time.decode), f"{job.shape.frames} frames" if job.networks.video_vae else missing)
         return table(rows)
@@ -137,7 +138,11 @@ class Report:
         room = self.hardware.cards[0].room
         rows = [
             ["Network on rank 0", "Memory", "Fits"],
-            ["Transformer", size_text(dit.memory), _yes(dit.memory <= room)],
+            [
+                "Transformer and ControlNets" if self.work.controlnets else "Transformer",
+                size_text(dit.memory),
+                _yes(dit.memory <= room),
+            ],
         ]
         needs = {
             "Text encoder": text_encoder_bytes(self.job, self.work.value_bytes),
@@ -212,6 +217,8 @@ class Report:
                 f"Sparse attention is assumed to do {self.work.sparse_density:.0%} of the dense work, plus an "
                 "overhead that is fitted to published timings."
             )
+        if any(controlnet.passes < controlnet.streams for controlnet in self.work.controlnets):
+            lines.append("A ControlNet that acts in only some steps has its time spread evenly over all of them.")
         if sampling.fewest_skipped != sampling.most_skipped:
             lines.append("The cache decides from the clip itself which steps to skip, so sampling has a range.")
         lines.append("The audio VAE and writing the MP4 are not counted. h3-pool tune times real steps.")

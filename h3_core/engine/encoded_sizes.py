@@ -1,4 +1,4 @@
-"""The sizes that a job's prompt, keyframes and references will have once they are encoded, found without a network."""
+"""The sizes that a job's prompt, keyframes and references will have once they are encoded. No network runs."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...architecture import PUBLISHED_TEXT_ENCODER, DiTConfig, TextEncoderConfig
-from ...engine.encode import shown_to_text_encoder, whole_chunks
-from ...geometry import AUDIO_HOP, CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT, TAIL_LATENTS, ClipShape
-from ...inputs.conditions import PreparedInputs
-from ...model.conditioning import Conditioning, KeyframeLatent, Modality, ReferenceLatent
+from ..architecture import PUBLISHED_TEXT_ENCODER, DiTConfig, TextEncoderConfig
+from ..geometry import AUDIO_HOP, CHUNK_FRAMES, CHUNK_LATENTS, PIXELS_PER_LATENT, TAIL_LATENTS, ClipShape
+from ..inputs.conditions import PreparedInputs
+from ..model.conditioning import Conditioning, KeyframeLatent, Modality, ReferenceLatent
+from ..planner.job_time import Job
+from ..planner.network_time import Networks
+from ..planner.workload import Workload
+from ..sampling.noise import latent_shapes
+from .encode import shown_to_text_encoder, whole_chunks
+from .params import ResolvedParams
+from .workload import sparse_shares
 
+PROMPT_TOKENS = 256  # assumed where the prompt has not been tokenised
 CAPTION_TOKENS = 8  # about as many label a picture, a sound, or a group of a video's frames
 
 
@@ -32,7 +39,11 @@ def encoded_sizes(
     captions = len(shown_tokens) + sum(pixels is None for pixels in shown)
     text_tokens = prompt_tokens + sum(shown_tokens) + CAPTION_TOKENS * captions
 
-    keyframes = (KeyframeLatent(frame, _video_latents(dit, pixels)) for frame, pixels in inputs.keyframes.items())
+    keyframes = [KeyframeLatent(frame, _video_latents(dit, pixels)) for frame, pixels in inputs.keyframes.items()]
+    if inputs.continuation is not None:  # the text encoder is not shown it
+        overlap = inputs.continuation.shape
+        video, audio = (torch.empty(size, device="meta") for size in latent_shapes(dit, overlap))
+        keyframes.append(KeyframeLatent(0, video, audio))
     references = (
         ReferenceLatent(_video_latents(dit, reference.pixels), _audio_latents(dit, reference.sound))
         for reference in inputs.references
@@ -45,6 +56,24 @@ def encoded_sizes(
     )
     media = [*inputs.keyframes.values(), *(reference.pixels for reference in inputs.references)]
     return EncodedSizes(conditioning, shown_tokens, [_encoded_shape(pixels) for pixels in media if pixels is not None])
+
+
+def planned_job(
+    shape: ClipShape, sizes: EncodedSizes, params: ResolvedParams, networks: Networks, file_bytes: int, work: Workload
+) -> Job:
+    """Describe a whole job to the planner. `file_bytes` are the model's, without its LoRAs and ControlNets."""
+    controlnets = {control.file.digest: control.file for control in params.controls}.values()
+    added_bytes = sum(file.bytes_in("") for file in params.loras) + sum(file.bytes_in() for file in controlnets)
+    return Job(
+        shape=shape,
+        networks=networks,
+        file_bytes=file_bytes + added_bytes,
+        text_tokens=len(sizes.conditioning.text),
+        shown_tokens=sizes.shown_tokens,
+        encoded=sizes.encoded + [shape] * sum(control.videos_to_encode for control in params.controls),
+        sparse_shares=sparse_shares(work.pattern, params.schedule.sigmas[:-1], params.checkpoint.dit.blocks),
+        cache=params.working_cache,
+    )
 
 
 def _vision_tokens(config: TextEncoderConfig, pixels: Tensor) -> list[int]:
