@@ -15,11 +15,11 @@ from ..geometry import PATCH
 from ..model.controlnet import ControlAdaLNTable, ControlNet, offloaded_control_blocks
 from ..parallel.tensor_parallel import TPShard
 from ..weights.component import Component, component_of
+from ..weights.files import read_weights
 from ..weights.infer_config import HeaderView
 from ..weights.key_maps import DIFFUSERS_DIT, FusedOrder, Naming
 from ..weights.loader import Inventory, Weights
 from ..weights.quant.schemes import Scheme
-from ..weights.safetensors_file import read_tensors
 from .audit import check_tensors
 
 EXAMPLE = "minimax_h3_fun_controlnet_union_pruned_int8_convrot.safetensors"
@@ -37,7 +37,7 @@ NAMINGS = (
 
 def open_controlnet(path: Path, dit: DiTConfig) -> Component:
     """Describe the ControlNet at `path`, or raise if it cannot run beside this transformer. No weights are loaded."""
-    header = read_tensors(path)
+    header = read_weights(path)
     naming = next((naming for naming in NAMINGS if naming.telltale in header.tensors), None)
     if naming is None:
         raise H3Error(f"{path} is not a Fun ControlNet for MiniMax-H3. Choose a file such as {EXAMPLE}.")

@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from ..architecture import ControlNetConfig, DiTConfig
 from ..errors import H3Error
 from ..weights.component import Component
@@ -50,16 +48,5 @@ def write(path: Path, dit: DiTConfig, version: int = 1) -> Path:
         metadata[controlnet.MASKING_KEY] = controlnet.POST_NORM
     if dit.time_table:
         metadata["minimax_h3_fun_controlnet"] = "adaln_basis"  # how ComfyUI tells a pruned one
-    save_file(_random_tensors(shapes), path, metadata)
+    save_file(demo.random_tensors(shapes, SEED), path, metadata)
     return path
-
-
-def _random_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """Draw values that keep activations at their size: norms near 1, biases near 0, and matrices of unit gain."""
-    random = np.random.default_rng(SEED)  # the same on every machine, which remote workers rely on
-    tensors = {}
-    for name, shape in shapes.items():
-        spread = np.sqrt(3 / shape[1]) if len(shape) == 2 else 0.2
-        centre = 1.0 if "norm" in name else 0.0
-        tensors[name] = random.uniform(centre - spread, centre + spread, shape).astype(np.float32)
-    return tensors

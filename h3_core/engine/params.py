@@ -18,7 +18,7 @@ from ..inputs.control import Control, EncodedControl
 from ..model.conditioning import Conditioning
 from ..runtime.devices import Vendor
 from ..sampling import samplers
-from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for
+from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for, unknown_steps
 from ..sampling.noise import MAX_SEED
 from ..sampling.schedule import Schedule
 from ..weights.file_watch import files_of
@@ -133,6 +133,8 @@ def resolve_params(
         for lora in lora_recipes
         if recipe.fixed and lora.base_sigmas and lora is not recipe
     ]
+    if params.steps is None and params.sigmas is None and not params.external_sampler and not recipe.fixed:
+        notes += unknown_steps(lora_recipes)
     sampler = _sampler(params, recipe)
     controls = open_controls(params.controls, checkpoint, schedule)
     notes += control_notices(controls, None if params.external_sampler and params.sigmas is None else schedule)

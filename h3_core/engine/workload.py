@@ -19,7 +19,6 @@ from ..planner.workload import ControlNetWork, Workload
 from ..weights.component import Component
 from ..weights.lora.adapter import Adapter
 from ..weights.lora.changes import LowRankChange
-from ..weights.quant.schemes import INT8
 
 QKV_LAYERS = r"(?:control_)?blocks\.\d+\.attn\.qkv_proj"
 BLOCK_LAYERS = r"(?:control_)?blocks\.\d+\.(attn|mlp)\."
@@ -60,9 +59,7 @@ class ModelSummary:
     def _of_blocks(dit: DiTConfig, component: Component) -> "ModelSummary":
         weights = dit.blocks * dit.block_weights(dit.heads, dit.ffn)
         schemes = [scheme for name, scheme in component.schemes.items() if re.match(QKV_LAYERS, name)]
-        int8 = bool(schemes) and all(
-            scheme.format == INT8 and not scheme.full_precision and not scheme.smoothed for scheme in schemes
-        )
+        int8 = bool(schemes) and all(scheme.rounds_input_to_int8 for scheme in schemes)
         return ModelSummary(dit, component.dtype, component.bytes_in(BLOCK_LAYERS) / weights, int8)
 
     def workload(self, value_bytes: int, run: RunSummary) -> Workload:
@@ -116,7 +113,7 @@ def networks_of(checkpoint: Checkpoint) -> Networks:
             networks,
             video_vae=cast(VideoVAEConfig, vae.config),
             decoder_bytes=vae.bytes_in(DECODER_BLOCKS),
-            decoder_int8=any(scheme.format == INT8 and not scheme.full_precision for scheme in schemes),
+            decoder_int8=any(scheme.rounds_input_to_int8 for scheme in schemes),
         )
     return networks
 

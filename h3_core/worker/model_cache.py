@@ -21,7 +21,7 @@ from ..weights.component import Address, Component, open_component
 from ..weights.loader import OnDisk, Weights
 from ..weights.lora.adapter import Adapter, LoraAddress, file_name, open_adapter
 from ..weights.offload import OffloadedBlocks
-from ..weights.quant.schemes import INT8
+from ..weights.quant.format_trials import with_tried_kernels
 from ..weights.resident import Resident
 
 log = logging.getLogger("h3_pool")
@@ -70,8 +70,7 @@ class ModelCache:
         """Open a part. Another file, or one that was replaced on disk, displaces everything built from the last."""
         entry = self._entries.get(address.part)
         if entry is None or entry.address != address or entry.component.changed_on_disk():
-            component = self._component(address)
-            self._warn_if_dequantised(component)
+            component = with_tried_kernels(self._component(address), self._device)
             self._entries[address.part] = Entry(address, component, self._device)
         return self._entries[address.part]
 
@@ -88,12 +87,6 @@ class ModelCache:
             for digest, address in wanted.items()
         }
         return self._controlnets
-
-    def _warn_if_dequantised(self, component: Component) -> None:
-        int8 = any(scheme.format == INT8 and not scheme.full_precision for scheme in component.schemes.values())
-        if int8 and self._device.int8_obstacle and component.part is not Part.TEXT_ENCODER:
-            message = "The %s's int8 layers are dequantised at every call on %s, which is slower. %s"
-            log.warning(message, component.part.title, self._device.name, self._device.int8_obstacle)
 
     def _evictable(self) -> list[Evictable]:
         """List what is on the device, from the last to give way to the first: sampling, decoding, then encoding."""
@@ -177,7 +170,8 @@ class ModelCache:
             component = open_controlnet(path, dit)
             return component, component.digest
 
-        return _first_copy("ControlNet", self._namesakes(CONTROLNETS, address.path), address.digest, opened)
+        component = _first_copy("ControlNet", self._namesakes(CONTROLNETS, address.path), address.digest, opened)
+        return with_tried_kernels(component, self._device)
 
     def _namesakes(self, kind: str, path: str) -> list[Path]:
         """List the files in this machine's folders for that kind that are named like `path`, and then `path` itself."""
