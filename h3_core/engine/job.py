@@ -87,7 +87,7 @@ def check_job(
     if "save_latents" in settings:
         save_latents = _latents_path("save_latents", settings.pop("save_latents"))
         writable_folder(save_latents.parent)
-    inputs = prepare_inputs(settings.get("conditions"), poll, **those(EDIT), still=still, **those(SIZE))
+    inputs = prepare_inputs(settings.get("conditions"), poll, still=still, **those((*EDIT, "controls", *SIZE)))
     notices = [*inputs.notices, *_edit_notices(inputs, settings)]
     negative_prompt, cfg = _guidance(settings, notices)
     sampling = resolve(SamplingParams(**those(SAMPLING)), bool(inputs.references)).with_warnings(*notices)

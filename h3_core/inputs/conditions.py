@@ -13,6 +13,8 @@ from ..media.images import Picture, cropped, resized, rgb
 from ..media.video import Poll
 from .clips import AnyClip, FittedClip, open_clip
 from .continuation import Continuation, fit_continuation
+from .control import Control
+from .control_media import ControlMedia
 from .default_shape import with_length_of, with_size_of
 from .masks import AnyMask, fit_mask
 from .references import PreparedReference, Reference, fit_references
@@ -61,12 +63,14 @@ def prepare_inputs(
     source: AnyClip | None = None,
     mask: AnyMask | None = None,
     soundtrack: AnySound | None = None,
+    controls: object = None,
     still: bool = False,
     **size: Any,
 ) -> PreparedInputs:
     """Resolve the clip's shape from `size`, the arguments of `resolve_shape`, and load its inputs to fit it.
 
-    What `size` leaves open follows the source, the clip that is continued, the earliest keyframe and the soundtrack.
+    What `size` leaves open follows the source, the clip that is continued, the earliest keyframe, the soundtrack and
+    the first of the `controls`, whose hints the session fits for itself.
     """
     given = _listed(conditions)
     keyframes = load_keyframes(_of_kind(given, Keyframe))
@@ -79,8 +83,9 @@ def prepare_inputs(
         raise H3Error("There is a mask, but no source for it to keep parts of. Give a source too.")
 
     notices: list[str] = []
-    size = with_size_of(edited or continued, size, leading_size(keyframes), still)
-    shape = still_shape(**size) if still else resolve_shape(**with_length_of(edited, sound, size))
+    hint = _first_hint(controls)
+    size = with_size_of(edited or continued, size, leading_size(keyframes) or (hint.size if hint else None), still)
+    shape = still_shape(**size) if still else resolve_shape(**with_length_of(edited, sound, hint, size))
     pictures = len(keyframes) + (continued is not None) + (edited is not None)
     references = fit_references(_of_kind(given, Reference), shape, poll, pictures)
     inputs = PreparedInputs(shape, fit_keyframes(keyframes, shape), references, keeps_source_sound=keeps_source_sound)
@@ -111,6 +116,12 @@ def _listed(conditions: Iterable[Condition] | None) -> list[Condition]:
 
 def _of_kind(conditions: Sequence[Condition], kind: type[ConditionT]) -> list[ConditionT]:
     return [condition for condition in conditions if isinstance(condition, kind)]
+
+
+def _first_hint(controls: object) -> ControlMedia | None:
+    """Open the media of the first ControlNet that is switched on. The sampling settings refuse what is no Control."""
+    given = controls if isinstance(controls, Iterable) else [controls]
+    return next((ControlMedia(control) for control in given if isinstance(control, Control) and control.strength), None)
 
 
 def _only_continuation(conditions: Sequence[Condition]) -> Continuation | None:

@@ -14,6 +14,7 @@ from ..geometry import (
     nearest_side,
 )
 from .clips import ForeignClip, OwnClip, read_sound
+from .control_media import ControlMedia
 from .references import Reference
 from .soundtrack import seconds_of
 
@@ -38,15 +39,17 @@ def with_size_of(
 
 
 def with_length_of(
-    source: OwnClip | ForeignClip | None, soundtrack: Reference | None, size: dict[str, Any]
+    source: OwnClip | ForeignClip | None, soundtrack: Reference | None, hint: ControlMedia | None, size: dict[str, Any]
 ) -> dict[str, Any]:
-    """Complete those arguments with the source's length, or else the soundtrack's, rounded up so that none is lost."""
+    """Complete those arguments with the length of the first of these inputs, rounded up so that none of it is lost."""
     if size.get("frames") is not None or size.get("seconds") is not None:
         return size
     if source is not None:
         frames = source.frames if isinstance(source, OwnClip) else min(source.frames, TRAINED_FRAMES)
     elif soundtrack is not None:
         frames = min(round(seconds_of(read_sound(soundtrack, TRAINED_FRAMES / FPS)) * FPS), TRAINED_FRAMES)
+    elif hint is not None and (length := hint.length(TRAINED_FRAMES)):
+        frames = length
     else:
         return size
     return size | {"frames": frames + (TAIL_FRAMES - frames) % CHUNK_FRAMES}

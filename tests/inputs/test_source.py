@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from h3_core import H3Error, Latents, Reference
+from h3_core import Control, H3Error, Keyframe, Latents, Reference
 from h3_core.geometry import ClipShape
 from h3_core.inputs.conditions import prepare_inputs
 from support.media import tone, write_media
@@ -54,6 +54,13 @@ def test_a_foreign_video_is_brought_to_the_clips_size_rate_and_length_with_a_not
 )
 def test_the_clip_follows_the_source_in_whatever_is_left_open(source, size, expected):
     assert prepared(numbered(*source), **size).shape == ClipShape(*expected)
+
+
+def test_a_control_video_gives_its_aspect_ratio_and_length_where_nothing_else_does():
+    controls = [Control("off", numbered(5), strength=0), Control("on", numbered(30, 32, 64))]
+    assert prepared(controls=controls, short_edge=64).shape == ClipShape(64, 128, 39)
+    assert prepare_inputs([Keyframe(numbered(1))], controls=controls, short_edge=64).shape == ClipShape(96, 64, 39)
+    assert prepared(numbered(22), controls=controls).shape == ClipShape(96, 64, 22)
 
 
 def test_another_aspect_ratio_crops_the_source_and_its_mask_alike():
