@@ -65,7 +65,7 @@ def spelled(parameter):
 
 def test_the_released_names_are_exported():
     assert set(h3_core.__all__) >= NAMES
-    assert vars(h3_core).keys() >= NAMES
+    assert {getattr(h3_core, name).__name__ for name in h3_core.__all__} == set(h3_core.__all__) <= set(dir(h3_core))
 
 
 @pytest.mark.parametrize("name", POSITIONAL_ARGUMENTS)

@@ -85,7 +85,8 @@ def test_the_core_needs_only_what_comfyui_ships_and_defers_the_slow_and_the_opti
         "pickle",
         "multiprocessing",
     }
-    deferred = {"av", "transformers", "tokenizers", "safetensors", "huggingface_hub", "torchaudio", "typing_extensions"}
+    deferred = {"av", "transformers", "tokenizers", "safetensors", "huggingface_hub", "typing_extensions"}
+    deferred |= {"gguf", "pillow_heif"}  # which are optional
     for path in CORE:
         for name, level, at_top in imports(path):
             assert (
