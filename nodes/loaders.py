@@ -12,11 +12,11 @@ from ..h3_core.checkpoint import demo
 from ..h3_core.errors import H3Error
 from ..h3_core.weights.key_maps import networks_in
 from ..h3_core.weights.safetensors_file import read_tensors
-from .host.handle import Handle
+from .host.handle import Handle, engine
 from .host.model_files import AUTO, choices, path_of, stamps
 from .host.pool_settings import PoolSettings
 from .host.pooled_network import PooledNetwork
-from .host.schema import CATEGORY, aliases
+from .host.schema import CATEGORY, aliases, tell
 from .load import Load
 from .model import pooled_model
 from .proxies import relying_on_internals
@@ -127,7 +127,15 @@ class UNETLoader(io.ComfyNode):
             cache=None if cache == OFF else CacheConfig.preset(cache),
             cache_node=None if cache == OFF else cls.hidden.unique_id,
         )
-        return io.NodeOutput(pooled_model(handle))
+        model = pooled_model(handle)
+        recipe = engine(handle).checkpoint.recipe
+        if recipe.sparsity is not None:  # ComfyUI's own loader would run it dense
+            tell(
+                cls.hidden.unique_id,
+                f"{recipe} Attention is sparse as trained, keeping {1 - recipe.sparsity:.0%}, unless Model Sparse "
+                "Attention sets it.",
+            )
+        return io.NodeOutput(model)
 
 
 class CLIPLoader(io.ComfyNode):

@@ -91,7 +91,8 @@ def _open(handle: Handle) -> tuple[SharedPool, H3]:
     """Open a model on the warm pool. That pool is replaced only once the new settings have proved valid."""
     handle = replace(handle, loras=(), cache=None, cache_node=None, sparse=None, controls=())
     shared = _pool_for(PoolSettings(handle.devices, handle.transport, handle.execution))
-    if shared.opened is None or shared.opened[0] != handle:
+    opened = shared.opened  # read once, since the stop button's thread may clear it
+    if opened is None or opened[0] != handle:
         files = ModelFiles(
             model=handle.model,
             parts=dict(handle.parts),
@@ -101,8 +102,8 @@ def _open(handle: Handle) -> tuple[SharedPool, H3]:
             spare_tokenizer=host_tokenizer(),
             embeddings=embedding_folders(),
         )
-        shared.opened = handle, H3.on_pool(shared.pool, files, handle.execution)
-    return _keep(shared), shared.opened[1]
+        opened = shared.opened = handle, H3.on_pool(shared.pool, files, handle.execution)
+    return _keep(shared), opened[1]
 
 
 def pool_of_graph() -> SharedPool:

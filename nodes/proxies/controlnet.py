@@ -87,7 +87,7 @@ def _holds(path: Path, weights: Mapping[str, Tensor]) -> bool:
 def _starts_alike(stored: Any, loaded: Tensor) -> bool:
     if tuple(stored.get_shape()) != loaded.shape:
         return False
-    first_row = slice(1) if loaded.ndim else ...
+    first_row = slice(1) if loaded.ndim > 1 else ...  # a vector counts as one row
     # ComfyUI may have rounded the weights as it loaded them.
     return torch.equal(stored[first_row].to(loaded.dtype).float(), loaded[first_row].cpu().float())
 

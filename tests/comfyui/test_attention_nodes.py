@@ -82,6 +82,7 @@ def test_on_a_fasth3_file_the_sparse_node_wins_and_says_so(graphs, plain):
     *values, as_trained = graphs.values(*(sampled(graphs, own) for pair in [*pairs, [v2]] for own in pair))
     assert difference(tuple(values[::2]), tuple(values[1::2])) < 1e-5 and difference(values[-1], as_trained) > 0.01
     assert "keeping 20% in tiles of 64. Bypass that node" in graphs.job.warnings
+    assert "sparse as trained, keeping 20%" in graphs.job.texts[v2[0]]
     assert "Choose 8 steps and the simple scheduler" in graphs.job.warnings
 
 
