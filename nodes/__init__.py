@@ -5,14 +5,18 @@ from server import PromptServer
 
 from .cache import CacheDiT
 from .continuation import ContinueClip
+from .control import ControlNet
 from .decode import Decode
 from .encode import Encode
+from .film import Film
 from .host.demo_graph import fit_to_demo
 from .host.routes import add_routes
 from .host.warnings import show_warnings_on_nodes
+from .join import JoinClips
 from .keyframe import KeyframeCondition
 from .latents import LoadLatents, SaveLatents
 from .load import Load
+from .loaders import LOADERS
 from .lora import H3Lora
 from .model import UseAsModel
 from .reference import ReferenceCondition
@@ -37,12 +41,16 @@ class H3PoolExtension(ComfyExtension):
             H3Lora,
             CacheDiT,
             SparseAttention,
+            ControlNet,
             ParallelSampler,
             Decode,
             UseAsModel,
             Encode,
             ContinueClip,
+            JoinClips,
+            Film,
             Upscale,
             SaveLatents,
             LoadLatents,
+            *LOADERS,
         ]

@@ -7,18 +7,18 @@ from comfy_api.latest import io
 
 from ..h3_core.architecture import Part
 from ..h3_core.checkpoint.fasth3 import HEAD_LAYOUTS
-from ..h3_core.engine.execution import ATTENTIONS, DTYPES, ExecutionConfig
+from ..h3_core.engine.execution import ATTENTIONS, DTYPES
 from ..h3_core.errors import H3Error
 from ..h3_core.parallel.mesh import TRANSPORTS
-from ..h3_core.planner.search import EXCHANGE_CHOICES, MAX_HEAD_CHUNKS, ParallelConfig
+from ..h3_core.planner.search import EXCHANGE_CHOICES, MAX_HEAD_CHUNKS
 from ..h3_core.runtime.devices import EXAMPLES, MAX_DEVICES
-from ..h3_core.runtime.memory import budgets
 from ..h3_core.weights.comfy_folders import subfolder
 from ..h3_core.weights.component import QKV_LAYOUTS
 from ..h3_core.weights.folders import VARIANTS
 from .host.handle import Handle, engine
 from .host.model_files import AUTO, choices, path_of, stamps
 from .host.part_files import PARTS, part_files
+from .host.pool_settings import PoolSettings
 from .host.preflight import check_graph
 from .host.schema import CATEGORY, H3Socket, aliases, tell
 
@@ -152,46 +152,23 @@ class Load(io.ComfyNode):
             return None  # running the node reports it
 
     @classmethod
-    def execute(
-        cls,
-        model: str,
-        text_encoder: str = AUTO,
-        video_vae: str = AUTO,
-        audio_vae: str = AUTO,
-        variant: str = AUTO,
-        devices: str = AUTO,
-        ulysses: int = 0,
-        ring: int = 0,
-        tensor: int = 0,
-        attention: str = AUTO,
-        dtype: str = AUTO,
-        transport: str = AUTO,
-        shares: str = "",
-        qkv_layout: str = AUTO,
-        memory: str = "",
-        head_layout: str = AUTO,
-        exchange: str = AUTO,
-        head_chunks: int = 0,
-    ) -> io.NodeOutput:
-        transformer = str(path_of(Part.DIT, model))
-        names = {"text_encoder": text_encoder, "video_vae": video_vae, "audio_vae": audio_vae}
-        parts = part_files(names | {"model": model, "variant": variant})
-        parallel = ParallelConfig.checked(
-            tensor or None, ulysses or None, ring or None, shares.strip() or None, exchange, head_chunks or None
-        )
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        transformer = str(path_of(Part.DIT, inputs["model"]))
+        parts = part_files(inputs)
+        settings = PoolSettings.of(inputs)
         handle = Handle(
             model=transformer,
             parts=tuple(parts.items()),
             stamps=stamps(transformer, *parts.values()),
-            variant=variant,
-            qkv_layout=qkv_layout,
-            head_layout=head_layout,
-            devices=devices,
-            transport=transport,
-            execution=ExecutionConfig(parallel, attention, dtype, budgets(memory)),
+            variant=inputs.get("variant", AUTO),
+            qkv_layout=inputs.get("qkv_layout", AUTO),
+            head_layout=inputs.get("head_layout", AUTO),
+            devices=settings.devices,
+            transport=settings.transport,
+            execution=settings.execution,
         )
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
         check_graph()
-        if taken := [Path(file).name for part, file in parts.items() if file and names[part.value] == AUTO]:
+        if taken := [Path(file).name for part, file in parts.items() if file and inputs.get(part.value, AUTO) == AUTO]:
             tell(cls.hidden.unique_id, "\n".join(["auto took:", *taken]))
         return io.NodeOutput(handle)

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from ..h3_core.checkpoint.loras import Lora, notices, open_loras, recipe_of
 from ..h3_core.errors import H3Error
+from ..h3_core.weights.component import QKV_LAYOUTS
 from .host.handle import Handle, engine
 from .host.model_files import lora_choices, lora_path, stamps
 from .host.schema import CATEGORY, H3Socket, aliases, h3_input, tell
@@ -28,7 +29,8 @@ class H3Lora(io.ComfyNode):
                     "path",
                     lora_choices(),
                     display_name="lora",
-                    tooltip="A file in models/loras: ComfyUI, kohya, diffusers, lightx2v or DiffSynth.",
+                    tooltip="A LoRA, LoKr, LoHa or DoRA in models/loras, from ComfyUI, kohya, diffusers, lightx2v or "
+                    "DiffSynth.",
                 ),
                 io.Float.Input(
                     "strength",
@@ -49,6 +51,16 @@ class H3Lora(io.ComfyNode):
                     advanced=True,
                     tooltip="0 is the file's own. Set it only if the file does not record its alpha.",
                 ),
+                io.Combo.Input(
+                    "qkv_layout",
+                    list(QKV_LAYOUTS),
+                    default="auto",
+                    optional=True,
+                    advanced=True,
+                    tooltip="Leave it on auto, unless this node warns that it has guessed. It is the order of the "
+                    "attention weights' rows that the LoRA was trained on: stacked for ComfyUI's files, and "
+                    "interleaved for MiniMax's own.",
+                ),
             ],
             outputs=[H3Socket.Output("h3", tooltip="For Parallel Sampler, or for the next H3 LoRA.")],
             hidden=[io.Hidden.unique_id],
@@ -62,8 +74,10 @@ class H3Lora(io.ComfyNode):
             return None  # running the node reports it
 
     @classmethod
-    def execute(cls, h3: Handle, path: str, strength: float = 1.0, alpha: float = 0.0) -> io.NodeOutput:
-        lora = Lora(lora_path(path), strength, alpha or None)
+    def execute(
+        cls, h3: Handle, path: str, strength: float = 1.0, alpha: float = 0.0, qkv_layout: str = "auto"
+    ) -> io.NodeOutput:
+        lora = Lora(lora_path(path), strength, alpha or None, qkv_layout)
         checkpoint = engine(h3).checkpoint
         adapters = open_loras([lora], checkpoint)  # reads the header, so that a wrong file is reported on this node
         if adapters:

@@ -160,6 +160,7 @@ class ParallelSampler(io.ComfyNode):
             loras=h3.loras,
             cache=h3.cache,
             sparse=h3.sparse,
+            controls=h3.controls,
         )
         prompt, guidance = convert.from_conditioning(conditioning), _guidance(negative, cfg)
         result, reports = sample_latent(h3, request, prompt, guidance, latent, add_noise)

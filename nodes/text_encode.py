@@ -96,7 +96,7 @@ class TextEncode(io.ComfyNode):
         if latent is not None:
             size, still = _size_of(latent, size, still)
         poll = comfy.model_management.throw_exception_if_processing_interrupted
-        inputs = prepare_inputs(conditions, poll, still=still, **size)
+        inputs = prepare_inputs(conditions, poll, still=still, controls=h3.controls, **size)
         for notice in inputs.notices:
             log.warning("%s", notice)
         labels = " ".join(labels_of(inputs.references))

@@ -24,34 +24,50 @@ log = logging.getLogger("h3_pool")
 def fit_to_demo(request: dict[str, Any]) -> dict[str, Any]:
     """Take the real model's files out of a request to /prompt, wherever they would go to the demo model."""
     graph = request.get("prompt", {})
-    for node in [Node(node_id, graph) for node_id in graph]:
-        if node.type == "H3PoolLoad" and _is_demo(node):
-            _use_demo_parts(node)
-        elif node.type == "H3PoolLora" and _is_demo(node.loader()) and _is_for_real_model(node, "path", "loras"):
-            _say(node, f"{node.inputs['path']} is left out, because the model is the demo.")
-            _bypass(node)
-        elif (
-            node.type == "H3PoolControl"
-            and _is_demo(node.loader())
-            and _is_for_real_model(node, "file", "model_patches")
-        ):
-            _say(node, "The demo uses its own ControlNet.")
-            node.inputs["file"] = demo.NAME
+    nodes = [Node(node_id, graph) for node_id in graph if "class_type" in graph[node_id]]  # ComfyUI reports the others
+    # The drop-in loaders of the text encoder and the VAEs have no link to the transformer's.
+    transformers = {node.inputs.get("unet_name") == demo.NAME for node in nodes if node.type == "H3PoolUNETLoader"}
+    only_demo = transformers == {True}
+    for node in nodes:
+        match node.type:
+            case "H3PoolLoad" if _is_demo(node):
+                _use_demo_parts(node)
+            case "H3PoolLora" if _leads_to_demo(node, "h3") and _is_for_real_model(node, "path", "loras"):
+                _leave_out(node, "h3", node.inputs["path"])
+            case "LoraLoaderModelOnly" if _leads_to_demo(node, "model") and _is_for_real_model(
+                node, "lora_name", "loras"
+            ):
+                _leave_out(node, "model", node.inputs["lora_name"])
+            case "H3PoolControl" if _leads_to_demo(node, "h3") and _is_for_real_model(node, "file", "model_patches"):
+                _replace(node, "file", demo.NAME)
+            case "H3PoolCLIPLoader" if only_demo and isinstance(node.inputs.get("clip_name"), str):
+                _replace(node, "clip_name", demo.NAME)
+            case "H3PoolVAELoader" if only_demo and isinstance(name := node.inputs.get("vae_name"), str):
+                part = Part.AUDIO_VAE if "audio" in name.lower() else Part.VIDEO_VAE
+                if _demo_replaces(part, name):
+                    _replace(node, "vae_name", "demo_audio" if part is Part.AUDIO_VAE else "demo_video")
     return request
 
 
-def _is_demo(loader: Node | None) -> bool:
-    return loader is not None and loader.inputs.get("model") == demo.NAME
+def _is_demo(loader: Node) -> bool:
+    widget = {"H3PoolLoad": "model", "H3PoolUNETLoader": "unet_name"}.get(loader.type)
+    return widget is not None and loader.inputs.get(widget) == demo.NAME
+
+
+def _leads_to_demo(node: Node, socket: str) -> bool:
+    return any(map(_is_demo, node.chain(socket)))
+
+
+def _demo_replaces(part: Part, name: str) -> bool:
+    """A real VAE does fit the demo, so one that the user has picked by hand stays."""
+    return part is Part.TEXT_ENCODER or is_default(part, name) or name not in choices(part)
 
 
 def _use_demo_parts(loader: Node) -> None:
     replaced = []
     for part in PARTS:
         name = loader.inputs.get(part.value, AUTO)
-        if name == AUTO or loader.is_linked(part.value):
-            continue
-        # A real VAE does fit the demo, so one that the user has picked by hand stays.
-        if part is Part.TEXT_ENCODER or is_default(part, name) or name not in choices(part):
+        if isinstance(name, str) and name != AUTO and _demo_replaces(part, name):
             loader.inputs[part.value] = AUTO
             replaced.append(part.title)
     if replaced:
@@ -69,12 +85,19 @@ def _is_for_real_model(node: Node, widget: str, folder: str) -> bool:
     return any(PUBLISHED_DIT.hidden in tensor.shape for tensor in header.tensors.values())
 
 
-def _bypass(node: Node) -> None:
-    """Link whatever takes this node's `h3` to the node before it."""
+def _replace(node: Node, widget: str, name: str) -> None:
+    if node.inputs[widget] != name:
+        _say(node, f"{name} takes the place of {node.inputs[widget]}, because the model is the demo.")
+        node.inputs[widget] = name
+
+
+def _leave_out(node: Node, socket: str, file: str) -> None:
+    """Link whatever takes this node's output to the node before it."""
+    _say(node, f"{file} is left out, because the model is the demo.")
     for other in node.graph.values():
-        for name, value in other["inputs"].items():
+        for name, value in other.get("inputs", {}).items():
             if value == [node.id, 0]:
-                other["inputs"][name] = node.inputs["h3"]
+                other["inputs"][name] = node.inputs[socket]
 
 
 def _say(node: Node, text: str) -> None:

@@ -1,8 +1,11 @@
 """Converting between ComfyUI's VIDEO, IMAGE and AUDIO and the core's media."""
 
+import uuid
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
+import folder_paths
 from comfy_api.latest import InputImpl, Types, io
 from torch import Tensor
 
@@ -62,3 +65,8 @@ def to_audio(waveforms: Tensor, rate: int) -> Audio:
 
 def to_video(frames: Tensor, audio: Audio | None) -> Any:
     return InputImpl.VideoFromComponents(Types.VideoComponents(images=frames, audio=audio, frame_rate=Fraction(FPS)))
+
+
+def temporary_video_path() -> Path:
+    """Name a new file for a VIDEO that is too long to hold in memory. ComfyUI empties this folder when it starts."""
+    return Path(folder_paths.get_temp_directory(), f"h3_pool_{uuid.uuid4().hex}.mp4")

@@ -1,20 +1,25 @@
 """The templates that edit, continue and refine a clip give what the Python API gives."""
 
+import html
 import json
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
-from h3_core import Continuation, Keyframe, Latents
+from h3_core import Continuation, Control, Keyframe, Latents, Shot
+from h3_core.checkpoint import demo_controlnet
+from h3_core.engine.execution import ExecutionConfig
+from h3_core.engine.stages import Stages
 from support import ROOT, difference, runs
 from support.media import read_mp4, tone, write_media
 
 SMALL = {"width": 96, "height": 64, "frames": 22}
 STEPS = {"steps": 2}
 SAMPLING = STEPS | {"seed": 1, "sampler": "res_multistep"}
-TEMPLATES = ("restyle", "inpaint", "lip_sync", "draft_then_refine", "still")
+TEMPLATES = ("restyle", "inpaint", "lip_sync", "draft_then_refine", "still", "controlnet", "extend", "film")
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +64,11 @@ def run(comfy, tmp_path):
 
 def prompt_of(graph):
     return graph["2"]["inputs"]["prompt"]
+
+
+def nearest_frames(saved, frames):
+    """For each frame that went through a codec, the number of the original that is most like it."""
+    return torch.cdist(saved.flatten(1), frames.flatten(1)).argmin(1).tolist()
 
 
 def warnings_of(job, node):
@@ -165,6 +175,57 @@ def test_a_clip_continues_from_latents_that_were_saved_and_loaded(comfy, templat
     assert difference(run(graph, ["3", 0])[1], clip.latents) < 1e-4
 
 
+def test_extend_gives_the_video_and_then_its_continuation_without_the_overlap(comfy, template, run, h3, media):
+    graph = template("extend", Continue={"frames": 5}, TextEncode={"frames": 22})
+    job, latents = run(graph, ["3", 0])
+    clip = h3.generate(prompt_of(graph), frames=22, conditions=[Continuation(media / "source.mov", 5)], **SAMPLING)
+    assert difference(latents, clip.latents) < 1e-4
+    frames, sound, facts = read_mp4(comfy.saved(job))
+    assert len(frames) == 22 + 17 and facts["seconds"] == pytest.approx((39 / 24, 39 / 24), abs=0.001)
+    assert nearest_frames(frames[22:], clip.video) == list(range(5, 22))
+    assert (sound[0, 2000:20_000] - tone(32_000)[2000:20_000]).abs().max() < 0.05  # the source's, through AAC
+
+
+def test_a_film_is_pythons_and_a_changed_last_shot_is_the_only_one_sampled_again(comfy, template, run, h3):
+    settings = SMALL | STEPS | {"overlap": "5"}
+    job, last = run(template("film", Film=settings | {"shots": 'Cats\n\n{"prompt": "Dogs", "frames": 39}'}), ["2", 1])
+    film = h3.film([Shot("Cats"), Shot("Dogs", frames=39)], overlap=5, **SMALL, **SAMPLING)
+    assert difference(last, film.shots[-1]) < 1e-4 and len(job.previews) == 4
+    frames, _, facts = read_mp4(comfy.saved(job))
+    assert nearest_frames(frames, film.video) == list(range(56))
+    assert facts["seconds"] == pytest.approx((56 / 24, 56 / 24), abs=0.001)
+
+    job = comfy.run(template("film", Film=settings | {"shots": "Cats\nBirds"}))
+    assert len(job.previews) == 2 and "Kept from earlier: 1" in html.unescape(job.texts["2"])
+
+
+def test_controlnet_follows_a_video_or_its_frames_at_another_rate(comfy, template, run, h3, media, checkpoint):
+    file = comfy.base / "models" / "model_patches" / "small_union.safetensors"
+    file.parent.mkdir(exist_ok=True)
+    demo_controlnet.write(file, checkpoint.dit)
+    graph = template("controlnet", Control={"file": file.name, "strength": 0.8})  # the clip takes the hint's size
+    control = Control(file, video=media / "source.mov", strength=0.8)
+    expected = h3.generate(prompt_of(graph), **SMALL, **SAMPLING, controls=[control]).latents
+    assert difference(expected, h3.generate(prompt_of(graph), **SMALL, **SAMPLING).latents) > 0.01
+    assert difference(run(graph, ["3", 0])[1], expected) < 1e-4
+
+    graph["parts"] = {"class_type": "GetVideoComponents", "inputs": {"video": ["7", 0]}}
+    graph["rebuilt"] = {"class_type": "CreateVideo", "inputs": {"images": ["parts", 0], "fps": 30}}
+    graph["8"]["inputs"]["video"] = ["rebuilt", 0]
+    assert difference(run(graph, ["3", 0])[1], expected) < 1e-4
+
+
+def test_an_embedding_comes_from_comfyuis_folder(comfy, template, run, pools, checkpoint):
+    folder = comfy.base / "models" / "embeddings"
+    folder.mkdir(exist_ok=True)
+    save_file({"qwen3vl_32b": torch.randn(3, checkpoint.dit.text_dim)}, folder / "slow_orbit.safetensors")
+    graph = template("text_to_video", TextEncode=SMALL | {"prompt": "embedding:slow_orbit Cats"})
+    _, [[states, _]] = run({key: graph[key] for key in "12"}, ["2", 0])
+    stages = Stages(checkpoint, pools(1), ExecutionConfig(), [folder])
+    assert difference(states[0], stages.encode_prompt("embedding:slow_orbit Cats")[0]) < 1e-4
+    assert states.shape[1] == 3 + len(stages.encode_prompt("Cats")[0])
+
+
 def test_saved_latents_keep_a_soundtracks_samples(template, run):
     graph = template("restyle")
     graph["keep"] = {"class_type": "H3PoolSaveLatents", "inputs": {"latent": ["3", 0]}}
@@ -205,6 +266,9 @@ def test_a_batch_has_comfyuis_noise_and_each_clip_gets_its_own_video(comfy, temp
         ("inpaint", {"Encode": {"keep": "picture"}}, "Encode", "the mask would change nothing"),
         ("restyle", {"LoadVideo": {"file": "silent.mov"}, "Encode": {"keep": "sound"}}, "Encode", "video has none"),
         ("restyle", {"TextEncode": {"seconds": 2}}, "TextEncode", "already 96x64, 22 frames"),
+        ("extend", {"TextEncode": {"frames": 5}}, "TextEncode", "longer than the new clip"),
+        ("film", {"Film": {"shots": '{"prompt": "Cats", "source": "source.mov"}'}}, "Film", "file"),
+        ("still", {"TextEncode": {"prompt": "embedding:absent"}}, "TextEncode", "embedding:absent, which is not in"),
         ("still", {"TextEncode": {"seconds": 2}}, "TextEncode", "A still has no length"),
         ("still", {"TextEncode": {"width": 64, "height": 64}, "Sampler": {"cfg": 2}}, "Sampler", "no negative prompt"),
     ],

@@ -1,5 +1,6 @@
 """The pack as ComfyUI, its registry and a script see it."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -35,6 +36,17 @@ def test_every_input_has_a_tooltip_and_a_line_of_help_in_both_languages(comfy, n
 
 def test_searching_for_minimax_finds_every_node(nodes):
     assert [name for name, node in nodes.items() if "MiniMax" not in (node["search_aliases"] or ())] == []
+
+
+def test_no_message_tells_the_user_to_unset_a_widget():
+    def texts(path):
+        """The file's strings, without its docstrings."""
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        return [str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in docstrings]
+
+    paths = [path for folder in ("h3_core", "nodes") for path in (ROOT / folder).rglob("*.py")]
+    assert [text for path in paths for text in texts(path) if "unset" in text.lower()] == []
 
 
 def test_importing_the_pack_changes_nothing_and_its_metadata_parses(comfy, tmp_path):

@@ -118,3 +118,18 @@ def test_choosing_demo_in_a_template_is_enough(comfy, downloaded):
             job = comfy.run(graph)
     assert read_mp4(comfy.saved(job))[0].shape == (5, 64, 64, 3)
     assert f"{name} is left out" in job.texts["7"] and "its own text encoder" in job.texts["1"]
+
+
+def test_choosing_demo_on_the_drop_in_loader_is_enough(graphs):
+    model = graphs.H3PoolUNETLoader(unet_name="demo", weight_dtype="default", devices="cpu,cpu")
+    model = graphs.LoraLoaderModelOnly(model=model, lora_name="absent_turbo.safetensors", strength_model=1)
+    clip = graphs.H3PoolCLIPLoader(clip_name="absent_qwen.safetensors", type="minimax")
+    text = graphs.CLIPTextEncode(clip=clip, text="Cats")
+    latent = graphs.custom(model, graphs.simple(model, steps=1), conditioning=text)
+    video_vae, audio_vae = (
+        graphs.H3PoolVAELoader(vae_name=f"absent_{kind}_vae.safetensors") for kind in ("video", "audio")
+    )
+    frames, audio = graphs.values(
+        graphs.VAEDecode(samples=latent, vae=video_vae), graphs.VAEDecodeAudio(samples=latent, vae=audio_vae)
+    )
+    assert frames.shape == (22, 64, 96, 3) and audio["waveform"].shape[:2] == (1, 2)

@@ -22,7 +22,7 @@ from support.media import read_mp4, tone, write_media
 from support.workers import eventually, mapped
 
 NAMES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
-# These have tests of their own, in test_editing.py and test_films.py.
+# These have tests of their own, in test_editing.py.
 EDITS = ("restyle", "inpaint", "lip_sync", "draft_then_refine", "still", "controlnet", "extend", "film")
 DEMO = {"model": "demo", "text_encoder": "auto", "video_vae": "auto", "audio_vae": "auto"}
 TURBO = ("turbo_lora", "fast_text_to_video", "fast_image_to_video")

@@ -19,6 +19,10 @@ class Graphs:
 
         return add
 
+    def change(self, output, **inputs):
+        """Change the inputs of the node that gives this output."""
+        self._nodes[output[0]]["inputs"] |= inputs
+
     def file(self, value):
         torch.save(value, path := self._folder / f"value {next(self._numbers)}")
         return str(path)
