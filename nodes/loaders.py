@@ -1,7 +1,6 @@
 """The three loaders that take the place of ComfyUI's own, with the same inputs first and in the same order."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import io
@@ -9,11 +8,9 @@ from comfy_api.latest import io
 from ..h3_core.architecture import Part
 from ..h3_core.cache.config import PRESETS, CacheConfig
 from ..h3_core.checkpoint import demo
-from ..h3_core.errors import H3Error
-from ..h3_core.weights.key_maps import networks_in
-from ..h3_core.weights.safetensors_file import read_tensors
 from .host.handle import Handle, engine
-from .host.model_files import AUTO, choices, path_of, stamps
+from .host.loader_files import DEMO_VAES, file_names, file_path, fingerprint, vae_file
+from .host.model_files import AUTO, choices, stamps
 from .host.pool_settings import PoolSettings
 from .host.pooled_network import PooledNetwork
 from .host.schema import CATEGORY, aliases, tell
@@ -26,7 +23,6 @@ log = logging.getLogger("h3_pool")
 DEFAULT = "default"
 OFF = "off"
 WEIGHT_DTYPES = [DEFAULT, "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"]
-DEMO_VAES = {"demo_video": Part.VIDEO_VAE, "demo_audio": Part.AUDIO_VAE}
 USE_STOCK_LOADER = "switch this node back to ComfyUI's own loader"
 # The inputs that are Load H3's, after devices, attention and cache. Saved workflows store them by position.
 ADVANCED_INPUTS = (
@@ -43,23 +39,6 @@ ADVANCED_INPUTS = (
     "qkv_layout",
     "head_layout",
 )
-
-
-def _files(part: Part) -> list[str]:
-    return [name for name in choices(part) if name != AUTO]
-
-
-def _path(part: Part, name: str) -> str:
-    """Return the path for a name on one of these loaders' lists, or the demo's name for a network of the demo."""
-    return demo.NAME if name == demo.NAME or name in DEMO_VAES else str(path_of(part, name))
-
-
-def _fingerprint(part: Part, name: str | None) -> object:
-    """Make ComfyUI load again when the file has been replaced. A name that comes over a link is None here."""
-    try:
-        return None if name is None else stamps(_path(part, name))
-    except H3Error:
-        return None  # running the node reports it
 
 
 class UNETLoader(io.ComfyNode):
@@ -101,7 +80,7 @@ class UNETLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> object:
-        return _fingerprint(Part.DIT, unet_name)
+        return fingerprint(Part.DIT, unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = DEFAULT, cache: str = OFF, **inputs: Any) -> io.NodeOutput:
@@ -112,7 +91,7 @@ class UNETLoader(io.ComfyNode):
                 weight_dtype,
                 unet_name,
             )
-        path = _path(Part.DIT, unet_name)
+        path = file_path(Part.DIT, unet_name)
         settings = PoolSettings.of(inputs)
         handle = Handle(
             model=path,
@@ -150,7 +129,7 @@ class CLIPLoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "clip_name",
-                    [*_files(Part.TEXT_ENCODER), demo.NAME],
+                    [*file_names(Part.TEXT_ENCODER), demo.NAME],
                     tooltip="H3's Qwen3-VL in models/text_encoders. demo goes with the demo transformer.",
                 ),
                 io.Combo.Input("type", ["minimax"], tooltip="Kept from ComfyUI's loader; H3 has one type."),
@@ -173,11 +152,11 @@ class CLIPLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, clip_name: str | None = None, **others: Any) -> object:
-        return _fingerprint(Part.TEXT_ENCODER, clip_name)
+        return fingerprint(Part.TEXT_ENCODER, clip_name)
 
     @classmethod
     def execute(cls, clip_name: str, type: str = "minimax", device: str = DEFAULT) -> io.NodeOutput:
-        network = PooledNetwork(Part.TEXT_ENCODER, _path(Part.TEXT_ENCODER, clip_name), on_cpu=device == "cpu")
+        network = PooledNetwork(Part.TEXT_ENCODER, file_path(Part.TEXT_ENCODER, clip_name), on_cpu=device == "cpu")
         with relying_on_internals(USE_STOCK_LOADER):
             from .proxies.clip import build_clip
 
@@ -197,7 +176,7 @@ class VAELoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "vae_name",
-                    [*_files(Part.VIDEO_VAE), *DEMO_VAES],
+                    [*file_names(Part.VIDEO_VAE), *DEMO_VAES],
                     tooltip="H3's video VAE or audio VAE in models/vae. demo_video and demo_audio need no download.",
                 )
             ],
@@ -206,22 +185,15 @@ class VAELoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None) -> object:
-        return _fingerprint(Part.VIDEO_VAE, vae_name)
+        return fingerprint(Part.VIDEO_VAE, vae_name)
 
     @classmethod
     def execute(cls, vae_name: str) -> io.NodeOutput:
-        path = _path(Part.VIDEO_VAE, vae_name)  # the two VAEs share a folder
-        network = PooledNetwork(DEMO_VAES.get(vae_name) or _vae_in(Path(path)), path)
+        network = PooledNetwork(*vae_file(vae_name))
         with relying_on_internals(USE_STOCK_LOADER):
             from .proxies.vae import build_vae
 
             return io.NodeOutput(build_vae(network))
-
-
-def _vae_in(path: Path) -> Part:
-    """Tell which VAE a file holds. One that holds neither is opened as the video VAE, for an error that says so."""
-    networks = networks_in(read_tensors(path).tensors)
-    return Part.AUDIO_VAE if Part.AUDIO_VAE in networks and Part.VIDEO_VAE not in networks else Part.VIDEO_VAE
 
 
 LOADERS: list[type[io.ComfyNode]] = [UNETLoader, CLIPLoader, VAELoader]
