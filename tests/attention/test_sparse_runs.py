@@ -5,14 +5,16 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from h3_core import CacheConfig, H3Error, SparseConfig
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli import main
 from h3_core.engine.params import SamplingParams
 from h3_core.inputs.conditions import prepare_inputs
+from h3_core.inputs.control import EncodedControl
 from h3_core.sampling.noise import initial_noise
-from support import difference, fasth3, kitchen, runs
+from support import controlnets, difference, fasth3, kitchen, runs
 from support.formula import attention
 
 PROMPT = " ".join(["cat"] * 90)  # so that the first tile holds only text
@@ -77,6 +79,28 @@ def test_a_method_matches_comfy_kitchen_in_a_whole_forward_on_one_two_and_three_
         shared, report = run(config, ranks, layout=layout, steps=1)
         print(f"{ranks} ranks, {layout}: {difference(shared, latents):.1e}")
         assert difference(shared, latents) < 1e-5 and report["layout"]["ring"] == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "sparse_places"), [(replace(SOL, dense_blocks=(0,)), [2]), (VSA, [])], ids=["sol", "vsa"]
+)
+def test_a_controlnets_block_is_as_sparse_as_the_one_it_follows_except_under_vsa(
+    run, in_diffusers, pipeline, scene, tmp_path, monkeypatch, config, sparse_places
+):
+    state, places = controlnets.invent(pipeline.transformer, blocks=2), (0, 2)
+    hint = torch.randn(1, 49, *scene[1].latent_size, generator=torch.Generator().manual_seed(0))
+    place_of_call = iter(places)
+
+    def attend(q, k, v, **_):
+        if next(place_of_call) in sparse_places:
+            return kitchen.reference(config, [len(q), AUDIO_TOKENS, GRID], q, k, v)
+        return attention(q, k, v)[0].float()
+
+    monkeypatch.setattr(controlnets.diffsynth("models.minimax_h3_dit"), "_sdpa_varlen_attention", attend)
+    with controlnets.beside(pipeline.transformer, controlnets.Applied(state, places, hint)):
+        expected = in_diffusers(config, [1, 0], is_sparse=lambda step, block: block not in config.dense_blocks)
+    control = EncodedControl(controlnets.save(tmp_path / "union.safetensors", state, places), hint)
+    assert difference(run(config, ranks=2, steps=1, controls=[control])[0], expected) < 2e-4
 
 
 def test_start_end_and_dense_blocks_leave_those_steps_and_blocks_dense(run, in_diffusers):

@@ -15,12 +15,14 @@ import torch
 from h3_core import H3, Lora, SparseConfig
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.params import SamplingParams
-from h3_core.engine.workload import ModelSummary, RunSummary, sparse_shares
+from h3_core.engine.workload import ModelSummary, sparse_shares
 from h3_core.geometry import resolve_shape
+from h3_core.inputs.control import EncodedControl
 from h3_core.model.conditioning import Conditioning
 from h3_core.planner import search
 from h3_core.planner.cost_model import estimate
 from h3_core.planner.search import SLACK, ParallelConfig
+from support import controlnets
 from support.holes import published, write_hollow
 from support.simulated_gpu import Machine, estimated_seconds, jobs, simulate
 
@@ -53,20 +55,23 @@ def comparisons_on(machine, folder):
     turbo = Lora(write_first_blocks(jobs.TURBO_LORA, folder))
     with simulate(machine) as simulation, H3.load(transformer, devices=machine.devices) as loaded:
 
-        def compare(attention="auto", lora=False, layout=None, **sampling):
+        def compare(attention="auto", lora=False, layout=None, controlnet=None, **sampling):
             execution = ExecutionConfig(ParallelConfig.checked(**layout or {}), attention)
             h3 = H3(loaded.checkpoint, loaded.pool, execution, progress=False)
+            if controlnet:
+                file = write_hollow(folder / controlnet, controlnets.true_size(3, int8=controlnet == "int8"))
+                sampling["controls"] = [EncodedControl(file, torch.zeros(1, 49, *SHAPE.latent_size))] * 2
             params = h3.sampling(SamplingParams(steps=2, loras=[turbo] if lora else None, **sampling))
             records = []
             h3.sample(PROMPT, SHAPE, params, on_step=lambda step: records.append(simulation.latest()))
 
-            run = RunSummary(PROMPT.segments(SHAPE), params.attention, params.loras)
+            run = params.summary(PROMPT.segments(SHAPE))
             with h3.pool.use() as workers:
                 kernels, work, hardware = execution.assess(workers, ModelSummary.of(h3.checkpoint), run)
             # The simulated clock ignores the link, so the pool's own measurement of it means nothing.
             hardware = replace(hardware, link=machine.link_rate)
             layout = search.plan(work, hardware, execution.parallel, kernels.supports_ring).layout
-            second_step = replace(work, sparse_share=sparse_shares(work.pattern, params.schedule.sigmas, BLOCKS)[1])
+            second_step = work.at_sparse_share(sparse_shares(work.pattern, params.schedule.sigmas, BLOCKS)[1])
             planned = estimate(layout, second_step, hardware).ranks[0]
             return Comparison(planned, records[1].on_card(0).peak_bytes, estimated_seconds(records[1], machine))
 
@@ -94,8 +99,15 @@ def assert_memory_is_covered_without_much_to_spare(comparison):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"lora": True}, {"attention": "int8"}, {"attention": "fast"}, {"sparse": SparseConfig()}],
-    ids=["exact", "lora", "int8", "fast", "sol beside exact"],
+    [
+        {},
+        {"lora": True},
+        {"attention": "int8"},
+        {"attention": "fast"},
+        {"sparse": SparseConfig()},
+        {"attention": "fast", "controlnet": "int8"},
+    ],
+    ids=["exact", "lora", "int8", "fast", "sol beside exact", "two controls"],
 )
 def test_one_cards_step_is_planned_as_it_is_simulated(one_card, settings):
     comparison = one_card(**settings)
@@ -112,8 +124,9 @@ def test_one_cards_step_is_planned_as_it_is_simulated(one_card, settings):
         {"attention": "int8", "layout": {"head_chunks": 1}},
         {"layout": {"ring": 2}},
         {"layout": {"tensor": 2}},
+        {"controlnet": "bf16"},
     ],
-    ids=["int8 input", "fast with a lora", "input", "one chunk", "ring", "tensor"],
+    ids=["int8 input", "fast with a lora", "input", "one chunk", "ring", "tensor", "two bf16 controls"],
 )
 def test_two_cards_step_is_planned_as_it_is_simulated(two_cards, settings):
     comparison = two_cards(**settings)
