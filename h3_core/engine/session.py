@@ -31,7 +31,6 @@ from .execution import ExecutionConfig
 from .params import ResolvedParams
 from .report import run_report
 from .sequences import SLOTS, PackedSequence, SequenceSlots
-from .stages import Stages
 from .workload import ModelSummary, RunSummary
 
 log = logging.getLogger("h3_pool")
@@ -42,16 +41,14 @@ PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is comput
 class Session:
     """A run that has the pool to itself from entry to exit. Nothing is loaded until the first prediction."""
 
-    def __init__(
-        self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams, encode: EncodeMean | None = None
-    ) -> None:
+    def __init__(self, pool: Pool, execution: ExecutionConfig, sampling: ResolvedParams, encode: EncodeMean) -> None:
         """`encode` makes the latents of ControlNets' hints, and may remember them from run to run."""
         self.sampling = sampling
         self.decisions: dict[int, Decision] = {}  # the cache's, by step, in the first call: the positive prompt's
         self.last_decision = Decision(False)  # in the latest call
         self._pool = pool
         self._execution = execution
-        self._encode = encode or partial(Stages(sampling.checkpoint, pool, execution).encode_video, mean=True)
+        self._encode = encode
         self._hints: dict[ClipShape, tuple[Tensor, ...]] = {}  # one for each ControlNet
         self._sequences = SequenceSlots()
         self._warnings: list[str] = []

@@ -42,6 +42,7 @@ def inputs(segments, heads=2, width=32):
         (SEVERAL, 0.6, None),  # reference videos stay dense
         (SEVERAL, 0.0, 0.1),  # so does everything, but the gate still counts
         ([(5, 1, 17)], 0.99, None),
+        ([20, 4, (1, 23, 41)], 0.8, None),  # a still
     ],
     ids=str,
 )

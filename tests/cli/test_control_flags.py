@@ -14,14 +14,14 @@ def test_each_control_takes_the_flags_after_it(monkeypatch, tmp_path, capsys):
     frames = np.random.default_rng(0).integers(256, size=(22, 32, 64, 3), dtype=np.uint8)
     video = media.write_media(tmp_path / "pose.mp4", frames)
     given, check = [], H3.check
-    monkeypatch.setattr(
-        H3,
-        "check",
-        lambda *arguments, **settings: (given.extend(settings["controls"]), check(*arguments, **settings))[1],
-    )
-    flags = (
-        "generate --model demo --devices cpu --prompt Cats --width 64 --height 32 --frames 5 --steps 2 --output OUT "
-    )
+
+    def note_controls(*arguments, **settings):
+        given.extend(settings["controls"])
+        return check(*arguments, **settings)
+
+    monkeypatch.setattr(H3, "check", note_controls)
+    flags = "generate --model demo --devices cpu --prompt Cats --output OUT "
+    flags += "--width 64 --height 32 --frames 5 --steps 2 "
     flags += "--control demo --control-video VIDEO --control-strength 0.5 --control-end 0.3 "
     flags += "--control demo --control-mask VIDEO --control-source VIDEO --control-start 0.3 --control-first-frame 4"
     paths = {"VIDEO": str(video), "OUT": str(tmp_path / "clip.mp4")}

@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save
 
 from h3_core import CacheConfig, Lora, SparseConfig
+from h3_core.engine.dit_run import DiTRun
 from h3_core.engine.sequences import SLOTS
 from h3_core.geometry import ClipShape
+from h3_core.model.conditioning import Conditioning
 from h3_core.sampling.noise import initial_noise
 from support import difference, layouts, runs
 
@@ -28,8 +30,6 @@ def through_every_step(h3, calls, **settings):
 @pytest.fixture
 def begun(monkeypatch):
     """The slot of each sequence that is set up on the workers."""
-    from h3_core.engine.dit_run import DiTRun
-
     slots, begin = [], DiTRun.begin
     monkeypatch.setattr(DiTRun, "begin", lambda run, slot, *rest: (slots.append(slot), begin(run, slot, *rest)))
     return slots
@@ -78,7 +78,7 @@ def test_equal_prompts_have_a_cache_each_under_guidance(pools, checkpoint, metho
 )
 def test_sparse_attention_and_caches_take_odd_shapes_on_any_layout(pools, checkpoint, shape, settings):
     text = runs.conditioning(checkpoint, 140)
-    calls = [(type(text)(text.text, text.tags), initial_noise(checkpoint.dit, shape, 0), 0)]
+    calls = [(Conditioning(text.text, text.tags), initial_noise(checkpoint.dit, shape, 0), 0)]
     (alone, report), (shared, _) = (
         through_every_step(runs.on(pools(ranks), checkpoint, ulysses=ranks), calls, **settings) for ranks in (1, 3)
     )

@@ -7,14 +7,14 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
-from h3_core import CacheConfig, Keyframe
+from h3_core import CacheConfig
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.geometry import ClipShape
 from h3_core.inputs.control import Control, EncodedControl
 from h3_core.model.conditioning import ReferenceLatent
+from h3_core.model.packing import Packing, latents_to_tokens
 from h3_core.sampling.noise import initial_noise
 from support import controlnets, difference, layouts, loras, quantise, reference, runs
 from support.controlnets import Applied
@@ -101,15 +101,39 @@ def test_stacked_controlnets_add_up_each_in_its_own_steps(ours, theirs, pipeline
     assert [control["steps"] for control in report["controls"]] == [[0, 1, 2], [0, 1], [1, 2]]
 
 
-def test_a_keyframe_gets_a_hint_of_zeros_and_the_skips(pools, checkpoint, pipeline, state, file, noise):
-    picture = torch.rand(SHAPE.height, SHAPE.width, 3, generator=torch.Generator().manual_seed(0))
-    picture = Image.fromarray((255 * picture).byte().numpy())
-    controls = [EncodedControl(file, random_hint())]
+def with_references(checkpoint):
+    """A keyframe with sound, and a video reference with sound: sound and pictures alternate among the conditions."""
+    generator = torch.Generator().manual_seed(0)
+    video, audio = (torch.randn(size, generator=generator) for size in ((1, 24, 2, 4, 4), (1, 32, 2, 9)))
+    return replace(runs.conditioning(checkpoint, 131), references=(ReferenceLatent(video, audio),))
+
+
+def test_conditions_pictures_get_a_hint_of_zeros_and_their_sound_no_skips(
+    pools, checkpoint, pipeline, state, file, noise
+):
+    """diffusers is given our packed sequence, which other tests tie to its own."""
+    conditioning = replace(with_references(checkpoint), video_condition_timestep=1.0)  # so that they get no noise
     h3 = runs.on(pools(3), checkpoint)
-    clip = h3.generate(PROMPT, **SIZE, steps=2, noise=noise, conditions=[Keyframe(picture)], controls=controls)
-    with controlnets.beside(pipeline.transformer, Applied(state, PLACES, random_hint())):
-        expected = reference.generate(pipeline, PROMPT, noise, 2, **SIZE, image=picture)[0]
-    assert difference(clip.latents, expected) < 2e-3  # as without a ControlNet: a keyframe's latents are rounded
+    with h3.session(runs.settled(h3, controls=[EncodedControl(file, random_hint())])) as session:
+        velocity = latents_to_tokens(session.predict(conditioning, noise, 1.0))
+
+    packing, x = Packing(conditioning, SHAPE), latents_to_tokens(noise)
+    tags, is_clean = torch.zeros(2, len(packing), dtype=torch.long)
+    tags[packing.text] = conditioning.tags
+    inputs = {"text_indices": torch.tensor(packing.text), "encoder_hidden_states": conditioning.text[None]}
+    for name, prefix, modality, tokens, values in (
+        ("video", "", 0, packing.video, x.video),
+        ("audio", "audio_", 2, packing.audio, x.audio),
+    ):
+        conditions = [condition for condition in packing.conditions if condition.modality == modality]
+        indices = torch.tensor([*(token for condition in conditions for token in condition.tokens), *tokens])
+        tags[indices], is_clean[indices[: -len(tokens)]] = modality, 1
+        inputs[f"{name}_indices"] = indices
+        inputs[f"{prefix}hidden_states"] = torch.cat([*(condition.values for condition in conditions), values])[None]
+    inputs |= {"timestep": torch.tensor([0.0, 1.0]), "timestep_indices": is_clean, "token_tags": tags}
+    with torch.no_grad(), controlnets.beside(pipeline.transformer, Applied(state, PLACES, random_hint())):
+        video, audio = pipeline.transformer(**inputs, position_ids=packing.positions, return_dict=False)
+    assert difference(velocity, (video[0, -len(x.video) :], audio[0, -len(x.audio) :])) < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -130,13 +154,6 @@ def test_a_hint_is_made_from_frames_as_videox_fun_makes_it(
     hint = controlnets.hint(pipeline.vae, **given, post_norm=masking == "post_norm")
     assert difference(latents, theirs(Applied(state, PLACES, hint))) < 2e-4
     assert report["warnings"] == [] and report["seconds"]["hints"] > 0
-
-
-def with_references(checkpoint):
-    """A keyframe with sound, and a video reference with sound: sound and pictures alternate among the conditions."""
-    generator = torch.Generator().manual_seed(0)
-    video, audio = (torch.randn(size, generator=generator) for size in ((1, 24, 2, 4, 4), (1, 32, 2, 9)))
-    return replace(runs.conditioning(checkpoint, 131), references=(ReferenceLatent(video, audio),))
 
 
 @pytest.fixture(scope="module")

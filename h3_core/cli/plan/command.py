@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _report(arguments: argparse.Namespace, scratch: Path) -> Report:
     options = generate_options(arguments)
     size = {name: options.pop(name) for name in flags.SIZE if name in options}
-    inputs = prepare_inputs(options.pop("conditions"), **size)
+    inputs = prepare_inputs(options.pop("conditions"), controls=options["controls"], **size)
     model = open_model(arguments.model, flags.given(arguments, flags.FILES), bool(inputs.references), scratch)
     dit = model.transformer.dit
     prompt_tokens = whole_number("--prompt-tokens", arguments.prompt_tokens, 1, MAX_TOKENS)
