@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..engine.deliver import VAES
 from ..engine.job import Job
 from ..engine.progress import RECIPE_NOTE, ResumeFile
+from ..engine.recipe import identity
 from ..errors import H3Error
 from ..latents import Latents, LatentsFile
 
@@ -46,7 +48,8 @@ class TakeFolder:
     """The folder in which a film keeps its shots. With None for a folder, they are kept in memory.
 
     A shot's name holds its job's identity, which covers the latents that it continues. So a change to one shot gives
-    new names to it and to those that follow from it, and to no other.
+    new names to it and to those that follow from it, and to no other. The VAEs are left out of it, so that a film
+    which failed to decode can be given another VAE without being sampled again.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -58,11 +61,16 @@ class TakeFolder:
         if path is None or not path.exists():
             return None
         try:
-            report = json.loads(LatentsFile.read(path).notes[REPORT_NOTE])
+            notes = LatentsFile.read(path).notes
+            report, weights = json.loads(notes[REPORT_NOTE]), json.loads(notes[RECIPE_NOTE])["weights"]
         except (H3Error, KeyError, ValueError) as error:
             log.warning("Shot %d is made again, because %s cannot be read: %s", index + 1, path, error)
             return None
         log.info("It is already made, in %s.", path)
+        if weights != job.recipe["weights"]:
+            warning = "Some kept shots were made with another VAE, which encoded any pictures and sounds that they had."
+            log.warning("%s To make shot %d again, delete %s.", warning, index + 1, path)
+            report["warnings"].append(warning)
         self._remove_resume_file(index, job)  # a kill may have come just after the shot was kept
         return Take(path, None, report, reused=True)
 
@@ -91,4 +99,7 @@ class TakeFolder:
             file.remove()
 
     def _path(self, index: int, job: Job) -> Path | None:
-        return self._folder / f"shot_{index + 1:03}_{job.identity[:16]}.safetensors" if self._folder else None
+        if self._folder is None:
+            return None
+        weights = job.recipe["weights"] | {vae.value: None for vae in VAES}
+        return self._folder / f"shot_{index + 1:03}_{identity(job.recipe | {'weights': weights})[:16]}.safetensors"

@@ -146,7 +146,7 @@ def _check_encoders(output: Output) -> None:
     if output.video is not None:
         offered = [offer.name for offer in av.Codec(output.video.name, "w").video_formats or ()]
         if output.video.pixel_format not in offered:
-            raise H3Error(f"This PyAV's {output.video.name} cannot write {output.bit_depth} bits. Unset bit_depth.")
+            raise H3Error(f"This PyAV's {output.video.name} cannot write {output.bit_depth} bits. Leave bit_depth out.")
 
 
 def _quality(file_format: Format, quality: str | None) -> str:

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..errors import H3Error
 from ..geometry import FPS, ClipShape
 from ..runtime.temp_cleanup import Sweeper
-from .audio import Sound  # noqa: F401
 from .encoders import ContainerFile, PngFrames
 from .formats import PNG
 from .output import Output, SaveError, partial_path, remedy

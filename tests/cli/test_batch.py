@@ -12,6 +12,7 @@ from h3_core import H3, H3Error, cli
 from h3_core.cli.app import build_parser
 from h3_core.cli.batch.runner import Runner
 from h3_core.cli.batch.seeds import read_seeds
+from h3_core.engine.batch_plan import BatchPlan
 from h3_core.errors import OutOfMemoryError
 from h3_core.media.tags import read_tag
 from support import ROOT
@@ -125,6 +126,26 @@ def test_one_clip_on_each_card_gives_the_same_clips_and_leaves_what_is_too_large
     for path in clips(tmp_path / "whole").values():
         (frames, sound, _), (expected, expected_sound, _) = read_mp4(tmp_path / "cards" / path.name), read_mp4(path)
         assert (frames - expected).abs().mean() < 0.02 and (sound - expected_sound).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "planner_says", "cards"),
+    [("", True, 2), ("", False, 0), ("--per-card", False, 2), ("--no-per-card", True, 0), ("--ulysses 2", True, 0)],
+)
+def test_the_planner_decides_by_the_largest_job_unless_a_flag_does(planned, monkeypatch, flags, planner_says, cards):
+    budgets = []
+
+    def plan_batch(pool, execution, sampling, inputs, clips):
+        assert (inputs.shape.frames, clips) == (22, 3)
+        return BatchPlan(planner_says, "It was measured.")
+
+    monkeypatch.setattr("h3_core.cli.batch.command.plan_batch", plan_batch)
+    monkeypatch.setattr(
+        Runner, "run_side_by_side", lambda runner, h3s: budgets.extend(h3.execution.memory for h3 in h3s)
+    )
+    pool = ["--devices", "cpu,cpu", "--memory", "1GiB,2GiB", *flags.split()]
+    planned("a", {"prompt": "b", "frames": 22}, "c", flags=[*TINY, *pool])
+    assert budgets == [(2**30,), (2**31,)][:cards]
 
 
 def test_every_bad_line_is_named_before_any_worker_starts(planned):

@@ -1,12 +1,15 @@
 import math
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from h3_core import H3, Continuation, H3Error, Keyframe, Latents, Reference, Shot
+from h3_core import H3, Continuation, Control, H3Error, Keyframe, Latents, Reference, Shot
+from h3_core.architecture import Part
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.film.script import parse_shots
 from h3_core.film.seams import joined_sound
@@ -100,6 +103,27 @@ def test_a_change_remakes_its_shot_and_those_that_continue_it_and_no_other(h3, t
     assert film.video.shape == (22 + 4 * 17 + 22, 32, 32, 3)
     assert read_mp4(film.save(tmp_path / "again.mp4"))[0].equal(read_mp4(film.path.with_name("film.mp4"))[0])
     assert make().path.read_bytes() == written
+
+
+def test_another_vae_decodes_the_kept_shots_and_says_so(h3, tmp_path):
+    options = SMALL | {"frames": 22, "overlap": 5, "steps": 1, "keep": tmp_path / "kept"}
+    film = h3.film(["One", "Two"], **options)
+    vae = shutil.copytree(h3.checkpoint.need(Part.AUDIO_VAE).path, tmp_path / "audio_vae")
+    [file] = vae.glob("*.safetensors")
+    save_file({name: 0.9 * tensor for name, tensor in load_file(file).items()}, file)
+    other = H3.on_pool(h3.pool, ModelFiles("demo", {Part.AUDIO_VAE: vae}), ExecutionConfig(), progress=False)
+    again = other.film(["One", "Two"], **options)
+    assert sampled(again) == [] and again.video.equal(film.video) and not again.audio.equal(film.audio)
+    assert not film.report["warnings"] and "another VAE" in again.report["warnings"][0]
+
+
+def test_a_hint_video_runs_along_the_whole_film(h3):
+    hint = torch.rand(39, 32, 32, 3, generator=torch.Generator().manual_seed(0))
+    options = SMALL | {"frames": 22, "steps": 1}
+    film = h3.film(["One", "Two"], **options, overlap=5, controls=[Control("demo", hint)])
+    conditions = [Continuation(film.shots[0], 5)]
+    job = h3.check("Two", **options, seed=1, conditions=conditions, controls=[Control("demo", hint[17:])])
+    assert film.shots[1].video.equal(h3.run(job)[0].video)
 
 
 def test_a_soundtrack_runs_under_the_film_and_is_saved_with_its_own_samples(h3, tmp_path):

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from ...engine.batch_plan import plan_batch
 from ...errors import H3Error, as_path
 from ...media.formats import FORMATS
 from ...media.output import Output, writable_folder
@@ -94,7 +95,12 @@ def _uses_each_card(arguments: argparse.Namespace, h3: H3, runner: Runner) -> bo
     """Follow the flag, or else the planner, which judges by the largest job."""
     if len(h3.pool.devices) == 1 or not runner.waiting or _whole_pool_reason(arguments, h3):
         return False
-    return bool(arguments.per_card)
+    if arguments.per_card is not None:
+        return bool(arguments.per_card)
+    job = max(runner.waiting, key=lambda order: order.tokens).check(h3)
+    plan = plan_batch(h3.pool, h3.execution, job.sampling, job.inputs, len(runner.waiting))
+    log.info("%s", plan.reason)
+    return plan.per_device
 
 
 def _on_one_card(arguments: argparse.Namespace, whole: H3, rank: int) -> H3:
