@@ -81,6 +81,13 @@ class ClipShape:
     def audio_tokens(self) -> int:
         return 2 * self.audio_frames  # the two stereo channels have tokens of their own
 
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """The warnings about making a clip of this shape."""
+        if max(self.width, self.height) > MAX_ASPECT_RATIO * min(self.width, self.height):
+            return (f"{self.width}x{self.height} is outside the 1:4 to 4:1 shapes that H3 was trained on.",)
+        return ()
+
     def __str__(self) -> str:
         if self.frames == 1:
             return f"{self.width}x{self.height}, 1 frame"
@@ -172,8 +179,6 @@ def _size(
     size = nearest_side(width, step), nearest_side(height, step)
     if size != (width, height):
         log.warning("H3's sides are multiples of %d: %dx%d becomes %dx%d.", step, width, height, *size)
-    if max(size) > MAX_ASPECT_RATIO * min(size):
-        log.warning("%dx%d is outside the 1:4 to 4:1 shapes that H3 was trained on.", *size)
     return size
 
 

@@ -175,7 +175,7 @@ class Session:
         if sequence := self._sequences.find(conditioning, shape, cache_owner):
             return sequence
         conditioning.check(self.sampling.checkpoint.dit, shape)
-        self.warn(*self.sampling.warnings(conditioning))
+        self.warn(*self.sampling.warnings(conditioning), *shape.notices)
         if self.sampling.controls and shape not in self._hints:
             self._encode_hints(shape)
         sequence = self._sequences.add(conditioning, shape, cache_owner, step)

@@ -99,6 +99,13 @@ def test_every_warning_is_in_the_report_and_once_in_the_log(pools, checkpoint, t
     assert runs.sample(runs.on(pools(1), checkpoint))[1]["warnings"] == []
 
 
+def test_a_shape_that_h3_was_not_trained_on_is_among_the_warnings(pools, checkpoint):
+    text = runs.conditioning(checkpoint, 131)
+    call = Conditioning(text.text, text.tags), initial_noise(checkpoint.dit, ClipShape(160, 32, 5), 0), 0
+    [warning] = through_every_step(runs.on(pools(1), checkpoint), [call])[1]["warnings"]
+    assert "160x32 is outside" in warning
+
+
 @pytest.mark.parametrize("way", ["in place", "by renaming"])
 def test_a_lora_that_is_overwritten_during_a_run_is_named(pools, checkpoint, lora, tmp_path, way):
     path = shutil.copy(lora.path, tmp_path / "training.safetensors")

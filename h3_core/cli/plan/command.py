@@ -98,7 +98,13 @@ def _report(arguments: argparse.Namespace, scratch: Path) -> Report:
         chosen=chosen,
         rivals=search.survey(*search_arguments),
         time=job_time(job, chosen, setup.work, setup.hardware),
-        warnings=[*inputs.notices, *params.warnings(sizes.conditioning), *setup.basis.notices, *chosen.warnings],
+        warnings=[
+            *inputs.notices,
+            *inputs.shape.notices,
+            *params.warnings(sizes.conditioning),
+            *setup.basis.notices,
+            *chosen.warnings,
+        ],
     )
 
 
