@@ -19,7 +19,6 @@ from .key_maps import FusedOrder, Naming, networks_in
 from .other_models import refuse_other_model
 from .qkv_order import QKV_LAYOUTS as QKV_LAYOUTS
 from .qkv_order import decide_qkv_order
-from .qkv_order import declared_order as declared_order
 from .quant.markers import take_schemes
 from .quant.schemes import Scheme
 from .safetensors_file import Header, Stored, file_stamp, parse_json

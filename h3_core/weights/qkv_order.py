@@ -59,11 +59,6 @@ def decide_qkv_order(naming: Naming, path: Path, header: Header, settings: Setti
     return _from_metadata(path, header) or _from_surroundings(path, header, settings)
 
 
-def declared_order(path: Path, metadata: dict[str, str]) -> FusedOrder | None:
-    """Return the QKV order that a file's metadata states, or None if it states none."""
-    return _order_named(metadata["qkv_layout"], path) if "qkv_layout" in metadata else None
-
-
 def _order_named(declared: str, path: Path) -> FusedOrder:
     for word, order in _ORDER_BY_WORD.items():
         if declared.lower().startswith(word):
@@ -73,7 +68,7 @@ def _order_named(declared: str, path: Path) -> FusedOrder:
 
 def _from_metadata(path: Path, header: Header) -> Decision | None:
     metadata = header.metadata
-    declared = declared_order(path, metadata)
+    declared = _order_named(metadata["qkv_layout"], path) if "qkv_layout" in metadata else None
     if metadata.get("convrot_format") == "comfy_quant_v1":
         # WanGP's converter stacks the rows as it quantises, and keeps all that its source's metadata says.
         return Decision(STACKED, "as WanGP's int8 converter writes them", is_guess=declared is INTERLEAVED)

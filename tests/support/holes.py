@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 
 from . import shared
 
-SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}
+SIZES = {"F32": 4, "F16": 2, "BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 
 
 def marker(length):
@@ -46,6 +47,47 @@ def published(name):
 def write_published(name, path):
     header = published(name)
     return write_hollow(path, header["tensors"], header["metadata"])
+
+
+def _layer_in(format_name, rows, columns):
+    """The dtype and shape of each tensor of one layer, as comfy-kitchen's quantisers return them."""
+    by_row = "F32", [rows]
+    return {
+        "w6a8_int8": {
+            "weight": ("I8", [rows, columns * 3 // 4]),
+            "weight_s_rel": ("F8_E4M3", [rows, columns // 32]),
+            "weight_s_channel": by_row,
+        },
+        "asym_w4a8_int8": {
+            "weight": ("I8", [rows, columns // 2]),
+            "weight_s_rel": ("F8_E4M3", [rows, columns // 16]),
+            "weight_s_channel": by_row,
+            "weight_codebook": ("F32", [16]),
+        },
+        "convrot_w4a4": {"weight": ("I8", [rows, columns // 2]), "weight_scale": by_row},
+        "mxfp8": {"weight": ("F8_E4M3", [rows, columns]), "weight_scale": ("F8_E8M0", [rows, columns // 32])},
+    }[format_name]
+
+
+def write_transformer(folder, format_name, blocks=50):
+    """The published pruned transformer, with its main layers in one of ComfyUI's formats or a GGML type."""
+    from . import gguf_files
+    from .quantise import MAIN_LINEARS
+
+    tensors = {
+        name: entry
+        for name, entry in published("minimax_h3_fl2va_pruned_bf16")["tensors"].items()
+        if not (block := re.match(r"blocks\.(\d+)\.", name)) or int(block[1]) < blocks
+    }
+    path = folder / f"minimax_h3_fl2va_pruned_{format_name}.safetensors"
+    if format_name.isupper():
+        return gguf_files.write_hollow(path.with_suffix(".gguf"), tensors, {rf"{MAIN_LINEARS}\.weight": format_name})
+    layers = [name.removesuffix(".weight") for name in tensors if re.fullmatch(rf"{MAIN_LINEARS}\.weight", name)]
+    for layer in layers:
+        stored = _layer_in(format_name, *tensors[f"{layer}.weight"][1])
+        tensors |= {f"{layer}.{suffix}": entry for suffix, entry in stored.items()}
+    table = {"layers": {layer: {"format": format_name} for layer in layers}}
+    return write_hollow(path, tensors, {"_quantization_metadata": json.dumps(table)})
 
 
 def fill_index(folder, tensors):

@@ -147,6 +147,43 @@ def test_older_ways_of_marking_a_layer_mean_the_same(tmp_path):
     assert OneLayer(tmp_path, {"weight": tensors["weight"]}).linear().dense().equal(tensors["weight"].float())
 
 
+def test_the_table_beats_a_marker_as_in_comfyui_unless_it_is_stale(tmp_path):
+    def table(**options):
+        return {"_quantization_metadata": json.dumps({"layers": {"a": options}})}
+
+    tensors, plain = quantise.layer(WEIGHT, "int8")
+    unrotated = OneLayer(tmp_path, tensors, table(format="int8_tensorwise")).linear().dense()
+    assert unrotated.equal(tensors["weight"] * tensors["weight_scale"])
+    assert difference(OneLayer(tmp_path, tensors, table(format="float8_e4m3fn")).linear().dense(), plain) < 1e-5
+    assert OneLayer(tmp_path, {"weight": WEIGHT}, table(format="int8_tensorwise")).linear().dense().equal(WEIGHT)
+
+
+def test_a_grouped_layers_shapes_beat_a_stale_group_size(tmp_path):
+    tensors, plain = quantise.layer(WEIGHT, "w6a8")
+    tensors["comfy_quant"] = torch.tensor(list(b'{"format": "w6a8_int8", "group_size": 16}'), dtype=torch.uint8)
+    assert difference(OneLayer(tmp_path, tensors).linear().dense(), plain) < 1e-5
+
+
+def test_an_old_marker_of_two_elements_asks_for_full_precision(tmp_path):
+    tensors, plain = quantise.layer(WEIGHT, "fp8")
+    legacy = {"weight": tensors["weight"], "scale_weight": tensors["weight_scale"], "scale_input": torch.tensor(0.05)}
+    for count in (0, 2):
+        layer = OneLayer(tmp_path, legacy | {"scaled_fp8": torch.zeros(count)}).linear(QuantKernels.FLOAT8)
+        assert (relative_error(layer(X), F.linear(X, plain, BIAS)) < 1e-5) == (count == 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantos_int8_and_float8_with_a_scale_for_each_row_are_read(tmp_path, dtype):
+    scale = (WEIGHT.abs().amax(1, keepdim=True) / 127).bfloat16()
+    codes, one = (WEIGHT / scale).round().to(dtype), torch.ones(())
+    quanto = {"weight._data": codes, "weight._scale": scale, "input_scale": one, "output_scale": one.clone()}
+    by_row = {"weight": codes, "weight_scale": scale, "input_scale": one}
+    source = OneLayer(tmp_path, quanto if dtype is torch.int8 else by_row)
+    layer = source.linear(QuantKernels.INT8 | QuantKernels.FLOAT8)
+    assert relative_error(layer(X), F.linear(X, codes.float() * scale, BIAS)) < 1e-5
+    assert "a.output_scale" not in source.tensors
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -191,6 +228,7 @@ LANGUAGE = r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.\w+)_proj"
     [
         (Part.TEXT_ENCODER, {LANGUAGE: "nvfp4", r"model\.embed_tokens": "plain int8"}),
         (Part.TEXT_ENCODER, {LANGUAGE: "int8"}),
+        (Part.TEXT_ENCODER, {r"model\.layers\.\d+\.self_attn\..*_proj": "block fp8", r".*\.up_proj": "w4a8"}),
         (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "fp8"}),
         (Part.VIDEO_VAE, {r"decoder\.transformer_blocks\.\d+\.(attn|ff)\.\w+": "int8"}),
     ],
