@@ -16,6 +16,7 @@ from ..architecture import DiTConfig
 from ..attention.sparse.vsa_tiles import TILE_SHAPES
 from ..errors import H3Error, is_integer
 from ..sampling.distillation import REFERENCES, TEXT, DistillSpec, PDDHeads
+from ..sampling.pdd_grouping import UngroupedHeads, even_edges
 from ..sampling.schedule import AUDIO_SHIFT, VIDEO_SHIFT
 from ..weights.component import Component
 from ..weights.variants import REF2VA
@@ -176,10 +177,9 @@ def _guess_without_contract(dit: Component, name: str, config: DiTConfig, shifts
             raise H3Error(
                 f"{dit.path} has pdd_steps={config.output_heads}, but no {CONTRACT_FILE}. Download that with it."
             )
-        steps = min(config.output_heads, PDD_STEPS)
-        edges = tuple(round(step * config.output_heads / steps) for step in range(steps + 1))
+        edges = even_edges(config.output_heads, min(config.output_heads, PDD_STEPS))
         if config.output_heads != PDD_HEAD_COUNT:
-            spec = pdd_spec(name, PDDHeads(edges))
+            spec = pdd_spec(name, UngroupedHeads(edges))
             return replace(spec, sparse=config.has_vsa_gates), f"{config.output_heads} heads"
         if not config.has_vsa_gates:
             return pdd_spec(name, PDDHeads(edges)), "32 heads and no gates, as when a PDD-Acc LoRA is merged"
@@ -201,9 +201,9 @@ def recipe_notices(dit: Component, spec: DistillSpec, head_layout: str) -> list[
         return []
     notices = head_layout_notices(dit, spec.heads) if head_layout == "auto" else []
     edges = spec.heads.edges
-    if edges[-1] != PDD_HEAD_COUNT and find_contract(dit) is None:
+    if isinstance(spec.heads, UngroupedHeads):
         notices.append(
             f"{dit.path.name} has {edges[-1]} PDD heads, and does not record how many steps they were trained for. "
-            f"They are used in {len(edges) - 1} steps."
+            f"Set steps to what its publisher says. The default is {len(edges) - 1}."
         )
     return notices

@@ -31,17 +31,17 @@ OLDEST = {"w6a8_int8": {"cutlass_int8_dequant"}, "convrot_w4a4": INT4, "mxfp8": 
 def test_a_block_is_multiplied_by_its_formats_kernel(tmp_path, kitchen, kernels_by_format):
     """The formats take turns on one pair of workers, which are slow to start."""
     models = jobs.write_models(tmp_path)
-    with simulate(MACHINE, oldest_kitchen() if kitchen == "oldest" else None) as simulation:
-        with contextlib.closing(Pool(MACHINE.devices.split(","))) as pool:
-            for format_name, kernels in kernels_by_format.items():
-                path = holes.write_transformer(models, format_name, blocks=1)
-                h3 = runs.on(pool, open_checkpoint(models, {Part.DIT: path}), dtype="auto", ulysses=2)
-                record = jobs.Rig(models, h3, simulation).step(**CLIP)
-                operations = matmul_operations(record, bits=16 if format_name == "Q4_K" else 8)
-                assert operations.keys() == kernels, format_name
-                assert operations.total() >= 2 * TOKENS * jobs.BLOCK_WEIGHTS, format_name
-                assert not record.fallbacks and races(record, MACHINE) == [], format_name
-                assert record.bytes("download") < 2**25, format_name  # latents and Ulysses' exchange, but no weights
+    folder = oldest_kitchen() if kitchen == "oldest" else None
+    with simulate(MACHINE, folder) as simulation, contextlib.closing(Pool(MACHINE.devices.split(","))) as pool:
+        for format_name, kernels in kernels_by_format.items():
+            path = holes.write_transformer(models, format_name, blocks=1)
+            h3 = runs.on(pool, open_checkpoint(models, {Part.DIT: path}), dtype="auto", ulysses=2)
+            record = jobs.Rig(models, h3, simulation).step(**CLIP)
+            operations = matmul_operations(record, bits=16 if format_name == "Q4_K" else 8)
+            assert operations.keys() == kernels, format_name
+            assert operations.total() >= 2 * TOKENS * jobs.BLOCK_WEIGHTS, format_name
+            assert not record.fallbacks and races(record, MACHINE) == [], format_name
+            assert record.bytes("download") < 2**25, format_name  # latents and Ulysses' exchange, but no weights
 
 
 def matmul_operations(record, bits):
