@@ -81,8 +81,13 @@ def _decode(h3: Handle, clips: list[Latents]) -> tuple[Tensor, Tensor]:
 
     def decode(index: int) -> tuple[Tensor, Tensor]:
         earlier = index * shape.frames
-        frames, waveform = model.decode(clips[index], lambda done, _: progress_bar.update_absolute(earlier + done))
-        return frames, waveform if shape.frames > 1 else torch.zeros(2, SAMPLE_RATE // FPS)
+
+        def advance(done: int, _: int) -> None:
+            progress_bar.update_absolute(earlier + done)
+
+        if shape.frames > 1:
+            return model.decode(clips[index], advance)
+        return model.decode_video(clips[index].video), torch.zeros(2, SAMPLE_RATE // FPS)  # a still is silent
 
     if len(clips) == 1:
         frames, waveform = decode(0)
@@ -98,7 +103,7 @@ def _decode(h3: Handle, clips: list[Latents]) -> tuple[Tensor, Tensor]:
 def _rescue(latent: dict[str, Any]) -> str:
     """Save latents that could not be decoded, and say how to go on from them."""
     folder = Path(folder_paths.get_output_directory(), latent_files.FOLDER)
-    go_on = "Mend this and queue it again with the same seed: Parallel Sampler has kept its result."
+    go_on = "Mend this and queue it again: with the same seed, Parallel Sampler does not sample again."
     try:
         # A name follows the contents, so that failing again adds no file.
         paths = [
@@ -107,4 +112,4 @@ def _rescue(latent: dict[str, Any]) -> str:
         ]
     except H3Error as error:
         return f"{go_on} {error}"
-    return f"{go_on} Load H3 Latents can also open it later, as {', '.join(map(latent_files.name_of, paths))}."
+    return f"{go_on} The latents are also saved for Load H3 Latents, as {', '.join(map(latent_files.name_of, paths))}."

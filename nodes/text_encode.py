@@ -7,6 +7,7 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from ..h3_core.architecture import DiTConfig, Part
+from ..h3_core.checkpoint import demo
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.inputs.conditions import Condition, PreparedInputs, prepare_inputs
@@ -22,6 +23,7 @@ from .host.size import size_arguments, size_inputs
 log = logging.getLogger("h3_pool")
 
 MAX_BATCH = 256
+DEMO_TOKENS = 5000  # a longer sequence keeps CPUs busy for minutes, even with the demo model
 
 
 class TextEncode(io.ComfyNode):
@@ -99,6 +101,10 @@ class TextEncode(io.ComfyNode):
         inputs = prepare_inputs(conditions, poll, still=still, controls=h3.controls, **size)
         for notice in inputs.notices:
             log.warning("%s", notice)
+        if h3.model == demo.NAME and engine(h3).pool.devices[0] == "cpu" and inputs.shape.video_tokens > DEMO_TOKENS:
+            log.warning(
+                "On CPUs, even the demo is slow at %s. For a quick try, make it smaller and shorter.", inputs.shape
+            )
         labels = " ".join(labels_of(inputs.references))
         tell(cls.hidden.unique_id, f"{inputs.shape}\n{labels}".strip())
         conditioning = convert.to_conditioning(_encode(h3, prompt, inputs), inputs.shape)

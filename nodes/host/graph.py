@@ -61,9 +61,11 @@ class Node:
 def nodes_that_will_run() -> list[Node]:
     """List the nodes that the running prompt is sure to need, whether they have run yet or not."""
     context = get_executing_context()
+    if context is None:
+        return []  # a script is using our MODEL, with no server
     running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
     for _, prompt_id, graph, _, outputs, *_ in running:
-        if context is not None and prompt_id == context.prompt_id:
+        if prompt_id == context.prompt_id:
             return _with_ancestors(Node(output, graph) for output in sorted(outputs))
     return []  # another program runs the nodes, without ComfyUI's queue
 
@@ -84,7 +86,6 @@ def _certain_sources(node: Node) -> Iterator[Node]:
     declared = comfy_nodes.NODE_CLASS_MAPPINGS[node.type].INPUT_TYPES()
     specs = declared.get("required", {}) | declared.get("optional", {})
     for name in node.inputs:
-        _, *options = specs.get(name, (None,))
-        is_lazy = bool(options) and options[0].get("lazy", False)
+        is_lazy = any(isinstance(options, dict) and options.get("lazy") for options in specs.get(name, ()))
         if not is_lazy and (source := node.source(name)):
             yield source

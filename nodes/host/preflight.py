@@ -10,6 +10,7 @@ from ...h3_core.architecture import Part
 from ...h3_core.errors import H3Error
 from ...h3_core.weights.comfy_folders import DEFAULT_FILES
 from .graph import Node, nodes_that_will_run
+from .loader_files import vae_loader_problems
 from .model_files import path_of
 from .part_files import PARTS, candidates, is_default, named_after_h3, own_parts, part_files, problem_with
 
@@ -21,7 +22,7 @@ STILL_SOURCES = ("EmptyLatentImage", "H3PoolLoadLatents")  # the latent that the
 def check_graph() -> None:
     """Raise one H3Error that lists everything that a node of the running graph will find missing."""
     nodes = nodes_that_will_run()
-    problems = [*_file_problems(nodes), *_output_problems(nodes)]
+    problems = [*_file_problems(nodes), *vae_loader_problems(nodes), *_output_problems(nodes)]
     if problems:
         raise H3Error("\n".join(problems))
 

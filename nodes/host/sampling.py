@@ -56,7 +56,10 @@ def sample_latent(
     """Return the sampled LATENT, and the report of each clip in it."""
     check_graph()
     model = acquire_engine(h3)
-    shape = ClipShape.of(convert.clips_of(convert.from_latent(latent))[0])
+    clips = convert.clips_of(convert.from_latent(latent))
+    shape = ClipShape.of(clips[0])
+    if will_be_decoded():
+        model.check_memory(ClipShape(shape.width, shape.height, shape.frames * len(clips)))
     sampling = model.sampling(request, references=bool(prompt.references))
     steps = sampling.schedule.steps
     sources = convert.to_sources(latent, sampling.schedule, unfinished=not add_noise)
@@ -71,8 +74,6 @@ def sample_latent(
         log.warning(
             "%d of %d steps were kept from the last run, and are not sampled again.", done, steps * len(sources)
         )
-    elif will_be_decoded():
-        model.check_memory(ClipShape(shape.width, shape.height, shape.frames * len(sources)))
 
     display = StepDisplay()
 
@@ -88,12 +89,12 @@ def sample_latent(
             latents, report = model.sample(
                 prompt, shape, sampling, noise, partial(show_step, index), source, guidance, progress.get(index)
             )
-        except H3Error as error:
-            if error.progress is not None:
-                progress[index] = error.progress
+        except Exception as error:  # Cancel is no Exception: the next run then starts afresh
+            if latest := vars(error).get("progress"):  # the core puts it on any error after the first step
+                progress[index] = latest
             work.keep(progress)
             record_failure()
-            if progress:
+            if progress and isinstance(error, H3Error):
                 raise H3Error(
                     f"{error} The finished steps are kept: queue it again with the same seed to go on."
                 ) from error

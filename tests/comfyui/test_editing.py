@@ -124,6 +124,14 @@ def test_a_kept_sound_is_not_output_once_a_sampler_has_replaced_it(template, run
     assert run(graph, ["4", 2])[1]["sample_rate"] == 32_000
 
 
+def test_a_kept_sound_also_passes_through_comfyuis_own_sampler(graphs, media, newer_host):
+    h3 = graphs.h3()
+    model, latent = graphs.H3PoolModel(h3=h3), graphs.H3PoolEncode(h3=h3, video=graphs.LoadVideo(file="source.mov"))
+    sampled = graphs.custom(model, graphs.simple(model, steps=2, denoise=0.6), latent=latent)
+    [audio] = graphs.values([graphs.H3PoolDecode(h3=h3, latent=sampled)[0], 2])
+    assert audio["sample_rate"] == 48_000
+
+
 def test_draft_then_refine_doubles_the_size(comfy, template, run, h3):
     graph = template("draft_then_refine", TextEncode={"width": 64, "height": 32, "frames": 5, "short_edge": 0})
     job, draft, latents = run(graph, ["3", 0], ["8", 0])
@@ -203,7 +211,8 @@ def test_controlnet_follows_a_video_or_its_frames_at_another_rate(comfy, templat
     file = comfy.base / "models" / "model_patches" / "small_union.safetensors"
     file.parent.mkdir(exist_ok=True)
     demo_controlnet.write(file, checkpoint.dit)
-    graph = template("controlnet", Control={"file": file.name, "strength": 0.8})  # the clip takes the hint's size
+    # The aspect ratio and the length come from the hint.
+    graph = template("controlnet", TextEncode={"short_edge": 64}, Control={"file": file.name, "strength": 0.8})
     control = Control(file, video=media / "source.mov", strength=0.8)
     expected = h3.generate(prompt_of(graph), **SMALL, **SAMPLING, controls=[control]).latents
     assert difference(expected, h3.generate(prompt_of(graph), **SMALL, **SAMPLING).latents) > 0.01

@@ -6,6 +6,7 @@ import shutil
 import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import torch
 
@@ -80,6 +81,19 @@ def test_a_file_is_missed_only_once_a_node_that_will_run_needs_it(comfy, graph, 
         comfy.run(graph)
         graph["3"]["inputs"]["seed"] += 1
         assert "needs H3's audio VAE" in refusal(comfy, graph | {"5": save_video})
+
+
+def test_a_still_needs_no_audio_vae(comfy, workflow):
+    graph = workflow("still", Load=AUTO, TextEncode={"width": 64, "height": 64}, Sampler={"steps": 1})
+    with moved(comfy, "audio_vae"):
+        assert comfy.saved(comfy.run(graph)).suffix == ".png"
+
+
+def test_frames_that_cannot_fit_in_ram_are_refused_before_sampling(comfy, graph):
+    graph["2"]["inputs"] |= {"width": 512, "height": 512, "frames": 124, "batch_size": 256}  # 93 GiB of frames
+    if psutil.virtual_memory().total + psutil.swap_memory().total > 90 * 2**30:
+        pytest.skip("this machine has room for them")
+    assert "GiB of RAM" in refusal(comfy, graph)
 
 
 def test_a_default_file_that_was_cut_short_is_named(comfy, graph):
