@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .clip import Clip
     from .errors import H3Error
     from .film.film import Film
+    from .film.join import join_clips
     from .film.shots import Shot
     from .inputs.conditions import Keyframe
     from .inputs.continuation import Continuation
@@ -35,6 +36,7 @@ _MODULES = {
     "Reference": "inputs.references",
     "Shot": "film.shots",
     "SparseConfig": "attention.sparse.config",
+    "join_clips": "film.join",
 }
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "Reference",
     "Shot",
     "SparseConfig",
+    "join_clips",
 ]
 
 

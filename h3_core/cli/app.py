@@ -8,7 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import H3Error, as_path
-from . import INTERRUPTED, batch, convert, decode, doctor, download, film, flags, generate, plan, remake, tune, worker
+from . import (
+    INTERRUPTED,
+    batch,
+    convert,
+    decode,
+    doctor,
+    download,
+    film,
+    flags,
+    generate,
+    join,
+    plan,
+    remake,
+    tune,
+    worker,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ COMMANDS = {
     "generate": Command(generate.SUMMARY, generate.add_flags, generate.run),
     "image": Command(generate.IMAGE_SUMMARY, generate.add_image_flags, generate.run_image),
     "decode": Command(decode.SUMMARY, decode.add_flags, decode.run),
+    "join": Command(join.SUMMARY, join.add_flags, join.run),
     "film": Command(film.SUMMARY, film.add_flags, film.run),
     "batch": Command(batch.SUMMARY, batch.add_flags, batch.run),
     "remake": Command(remake.SUMMARY, remake.add_flags, remake.run),

@@ -15,7 +15,7 @@ from ..errors import H3Error
 from ..geometry import FPS, SAMPLE_RATE, ClipShape, Latents
 from ..media import audio, video
 from ..media.audio import Sound
-from ..media.images import Picture
+from ..media.images import PILLOW_ERRORS, Picture
 from .references import VIDEO, Reference
 
 LATENTS_SUFFIX = ".safetensors"
@@ -43,7 +43,7 @@ class OwnClip:
 
 @dataclass(frozen=True)
 class ForeignClip:
-    """A video of which only pixels and sound are known. No more than its first frame has been read."""
+    """A video of which only pixels and sound are known. Its frames have not been read yet."""
 
     given: Reference
     size: tuple[int, int]  # (width, height)
@@ -76,8 +76,11 @@ class FittedClip:
     sound: Tensor | None = None  # [2, N] at 32 kHz
 
 
-def open_clip(name: str, given: object, poll: video.Poll) -> OwnClip | ForeignClip:
-    """Find the size and length of the clip that the argument called `name` gives."""
+def open_clip(name: str, given: object, poll: video.Poll, limit: int = video.ANY_LENGTH) -> OwnClip | ForeignClip:
+    """Find the size and length of the clip that the argument called `name` gives.
+
+    A video's frames are counted only up to `limit`, since some kinds of file must be decoded to count them.
+    """
     if isinstance(given, (str, os.PathLike)) and Path(given).suffix.lower() == LATENTS_SUFFIX:
         given = Latents.load(given)
     if isinstance(given, Clip) and given.latents is None:  # the user has put it together
@@ -89,7 +92,7 @@ def open_clip(name: str, given: object, poll: video.Poll) -> OwnClip | ForeignCl
         return OwnClip(_checked(name, given))
     reference = _as_video(name, given)
     try:
-        info = video.probe(reference.source, reference.rate, poll=poll)
+        info = video.probe(reference.source, reference.rate, limit, poll)
     except H3Error as error:
         raise H3Error(f"Cannot use {name}. {error}") from None
     if info.frames == 0:
@@ -107,7 +110,11 @@ def _checked(name: str, latents: Latents) -> Latents:
 def _as_video(name: str, given: object) -> Reference:
     if isinstance(given, Reference) and given.kind == VIDEO:
         return given
-    if isinstance(given, Image.Image) or (isinstance(given, (Tensor, np.ndarray)) and given.ndim in (2, 3)):
+    if (
+        isinstance(given, Image.Image)
+        or is_picture_file(given)
+        or (isinstance(given, (Tensor, np.ndarray)) and given.ndim in (2, 3))
+    ):
         return Reference.video([given])
     if isinstance(given, (Tensor, np.ndarray)) and given.ndim == 4 and len(given):
         return Reference.video(given)
@@ -117,6 +124,17 @@ def _as_video(name: str, given: object) -> Reference:
         f"Cannot use {name}, which is given as {given!r:.60}. Give a clip, its latents, the path of a video, or frames "
         "shaped [T, H, W, C]."
     )
+
+
+def is_picture_file(given: object) -> bool:
+    """Return whether this is the path of a single picture, which as a video would last as long as its format says."""
+    if not isinstance(given, (str, os.PathLike)):
+        return False
+    try:
+        with Image.open(os.path.expanduser(given), formats=("PNG", "JPEG", "WEBP", "GIF")) as picture:
+            return not getattr(picture, "is_animated", False)  # only some of Pillow's formats have it
+    except PILLOW_ERRORS:
+        return False  # FFmpeg gets its turn, and says why if it cannot read the file either
 
 
 def read_sound(given: Reference, seconds: float) -> Sound:

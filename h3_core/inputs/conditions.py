@@ -19,7 +19,7 @@ from .default_shape import with_length_of, with_size_of
 from .masks import AnyMask, fit_mask
 from .references import PreparedReference, Reference, fit_references
 from .soundtrack import AnySound, Soundtrack, fit_soundtrack, is_of_source, open_soundtrack, soundtrack_of
-from .source import fit_source
+from .source import LONGEST_COUNTED, fit_source
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ def prepare_inputs(
     keyframes = load_keyframes(_of_kind(given, Keyframe))
     continuation = _only_continuation(given)
     continued = open_clip("the clip to continue", continuation.clip, poll) if continuation else None
-    edited = None if source is None else open_clip("the source", source, poll)
+    edited = None if source is None else open_clip("the source", source, poll, LONGEST_COUNTED)
     keeps_source_sound = is_of_source(soundtrack)
     sound = None if soundtrack is None or keeps_source_sound else open_soundtrack(soundtrack)
     if mask is not None and edited is None:

@@ -16,8 +16,8 @@ from ..geometry import CHUNK_LATENTS, FPS, FRAMES_PER_LATENT, ClipShape
 from ..media import video
 from ..media.images import Picture, rgb
 from ..sampling.upscale import centre_crop
-from .clips import ForeignClip, OwnClip
-from .source import held
+from .clips import ForeignClip, OwnClip, is_picture_file
+from .source import LONGEST_COUNTED, held
 
 # Compression and resizing leave black and white a little grey. In a file, values this near them count as them.
 FILE_NOISE = 16 / 255
@@ -46,8 +46,9 @@ def fit_mask(mask: object, source: OwnClip | ForeignClip, shape: ClipShape, poll
 def _from_file(
     path: str | os.PathLike[str], source: OwnClip | ForeignClip, shape: ClipShape, poll: video.Poll
 ) -> Tensor:
+    footage = [path] if is_picture_file(path) else path
     try:
-        info = video.probe(path)
+        info = video.probe(footage, limit=LONGEST_COUNTED, poll=poll)
     except H3Error as error:
         raise H3Error(f"Cannot use the mask. {error}") from None
     with suppress(OSError), Image.open(os.path.expanduser(path)) as picture:  # Pillow cannot open a video
@@ -55,7 +56,7 @@ def _from_file(
     _check_size(info.size, source, shape)
     if info.frames > 1:
         _check_length(info.frames, source, shape)
-    frames = video.read(path, (shape.width, shape.height), shape.frames, crop=True, poll=poll).frames
+    frames = video.read(footage, (shape.width, shape.height), shape.frames, crop=True, poll=poll).frames
     pooled = torch.stack([_pooled(frame.amax(-1), shape) for frame in frames])
     return pooled.masked_fill(pooled <= FILE_NOISE, 0).masked_fill(pooled >= 1 - FILE_NOISE, 1)
 
@@ -95,7 +96,7 @@ def _from_planes(planes: Tensor, source: OwnClip | ForeignClip, shape: ClipShape
         raise H3Error("The mask has values outside 0..1. Scale it to that range, where 1 is generated anew.")
     # A mask that moves has one picture for each of the source's frames, or else one for each of the clip's.
     fps = source.fps if isinstance(source, ForeignClip) else FPS
-    frames = round(len(planes) * FPS / fps)
+    frames = min(round(len(planes) * FPS / fps), LONGEST_COUNTED)
     if len(planes) == 1 or (len(planes) == shape.frames and abs(frames - source.frames) > 1):
         fps, frames = FPS, len(planes)
     else:

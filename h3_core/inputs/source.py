@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..geometry import AUDIO_HOP, FPS, ClipShape, Latents
+from ..geometry import AUDIO_HOP, FPS, MAX_FRAMES, ClipShape, Latents
 from ..media.video import Poll
 from .clips import FittedClip, ForeignClip, OwnClip, at_model_rate
+
+LONGEST_COUNTED = MAX_FRAMES + 2  # frames; enough to tell that a source or its mask outlasts any clip
 
 
 def fit_source(clip: OwnClip | ForeignClip, shape: ClipShape, poll: Poll, notices: list[str]) -> FittedClip:
@@ -17,10 +19,8 @@ def fit_source(clip: OwnClip | ForeignClip, shape: ClipShape, poll: Poll, notice
         how = "scaled" if width * shape.height == height * shape.width else "scaled and cropped"
         notices.append(f"The source is {width}x{height}, so it is {how} to {shape.width}x{shape.height}.")
     if clip.frames > shape.frames:
-        notices.append(
-            f"The source has {clip.frames} frames, and only its first {shape.frames} ({shape.frames / FPS:.2f} s) are "
-            "used."
-        )
+        used = "frame is" if shape.frames == 1 else f"{shape.frames} frames ({shape.frames / FPS:.2f} s) are"
+        notices.append(f"The source is longer than the clip, so only its first {used} used.")
     elif clip.frames < shape.frames:
         notices.append(
             f"The source has {clip.frames} frame(s) and the clip {shape.frames}, so its last frame is held, in silence."

@@ -119,6 +119,13 @@ def test_saved_latents_decode_to_the_same_file(h3_pool, command, diffusers_folde
     assert Path("later.mkv").read_bytes() == command[-1].read_bytes()
 
 
+def test_join_shows_the_overlap_once(tmp_path):
+    frames = np.broadcast_to(np.arange(39, dtype=np.uint8)[:, None, None, None], (39, 32, 32, 3))
+    videos = write_media(tmp_path / "a.mov", frames[:22].copy()), write_media(tmp_path / "b.mov", frames[17:].copy())
+    assert cli.main(["join", *map(str, videos), "--overlap", "5", "--output", str(tmp_path / "both.png")]) == 0
+    assert [Image.open(path).getpixel((0, 0))[0] for path in sorted(tmp_path.glob("both*.png"))] == list(range(39))
+
+
 def test_a_still_takes_an_embedding_and_is_one_picture(h3_pool, diffusers_folder, tmp_path):
     save_file({"qwen3vl_32b": torch.randn(3, 48)}, tmp_path / "out" / "style.safetensors")
     flags = "--prompt embedding:style --width 80 --height 48 --steps 1 --embeddings ../out"

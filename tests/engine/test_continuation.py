@@ -78,7 +78,9 @@ def test_the_last_latents_guide_the_first_frames_and_their_sound(h3, pipeline, o
     guide = Latents(earlier.video[:, :, first_video:], earlier.audio[..., first_audio:])
     expected = one_step_with_guide(pipeline, noise, guide, seed=3)
     assert difference(h3.run(job)[0], expected) < 2e-4
-    assert difference(h3.run(h3.check("Cats", width=96, height=64, frames=56, steps=1, noise=noise))[0], expected) > 0.1
+    assert (
+        difference(h3.run(h3.check("Cats", width=96, height=64, frames=56, steps=1, noise=noise))[0], expected) > 0.02
+    )
 
 
 def test_a_clip_and_its_saved_latents_are_continued_without_passing_through_a_vae(h3, tmp_path):

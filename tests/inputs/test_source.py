@@ -122,6 +122,8 @@ MASK_FORMS = {
     "a JPEG that is not quite black and white": lambda folder: saved(
         Image.fromarray(BOX.clip(6, 247)), folder / "mask.jpg"
     ),
+    "a WebP": lambda folder: saved(Image.fromarray(BOX), folder / "mask.webp", lossless=True),
+    "a GIF": lambda folder: saved(Image.fromarray(BOX), folder / "mask.gif"),
     "a video": lambda folder: write_media(folder / "mask.mov", np.tile(BOX[None, ..., None], (22, 1, 1, 3))),
 }
 
