@@ -20,6 +20,7 @@ from ..runtime.devices import Vendor
 from ..sampling import samplers
 from ..sampling.distillation import KEYFRAMES, REFERENCES, TEXT, DistillSpec, governing, schedule_for, unknown_steps
 from ..sampling.noise import MAX_SEED
+from ..sampling.pdd_grouping import regrouped
 from ..sampling.schedule import Schedule
 from ..weights.file_watch import files_of
 from ..weights.lora.adapter import Adapter
@@ -120,7 +121,7 @@ def resolve_params(
 ) -> ResolvedParams:
     adapters = open_loras(params.loras, checkpoint)
     lora_recipes = [recipe_of(adapter) for adapter in adapters]
-    recipe = governing(checkpoint.recipe, lora_recipes)
+    recipe = governing(regrouped(checkpoint.recipe, params.steps, params.sigmas), lora_recipes)
     notes = [*checkpoint.notices, *params.warnings]
     shifts = params.video_shift, params.audio_shift
     if params.external_sampler:

@@ -53,6 +53,7 @@ class Session:
         self._sequences = SequenceSlots()
         self._warnings: list[str] = []
         self._files = FileWatch(sampling.files)
+        self._changed_files: tuple[str, ...] = ()
         self._run: DiTRun | None = None
         self._planned_for: RunSummary | None = None  # what the workers have left room for
         self._most_tokens = 0
@@ -131,8 +132,14 @@ class Session:
         attempt = partial(self._predict, sequence, with_fresh_padding(x, shape), Timestep(step, video_sigma, times))
         try:
             velocity, self.last_decision = self._pool.run_with_restarts(attempt, self._restart_history)
-        finally:  # a changed file may also be why the step failed
-            self._warn_of_changes(self._files.newly_changed(), step)
+        except H3Error as error:
+            if changed := self._files.newly_changed() or self._changed_files:
+                raise H3Error(
+                    f"{changed[0]} was overwritten during this run, which then failed. Run it again, with a copy of "
+                    f"the file if another program is writing to it. The failure was: {error}"
+                ) from error
+            raise
+        self._warn_of_changes(self._files.newly_changed(), step)
         if not replay:
             self.decisions.setdefault(step, self.last_decision)
             sequence.last_steps[batch_item] = step
@@ -152,6 +159,7 @@ class Session:
         }
 
     def _warn_of_changes(self, files: tuple[str, ...], step: int) -> None:
+        self._changed_files += files
         for file in files:
             self.warn(
                 f"{file} was overwritten during this run, by step {step + 1}. From there on the clip may mix its old "

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from h3_core import CacheConfig, Lora, SparseConfig
+from h3_core import CacheConfig, H3Error, Lora, SparseConfig
 from h3_core.engine.dit_run import DiTRun
 from h3_core.engine.sequences import SLOTS
 from h3_core.geometry import ClipShape
@@ -123,3 +123,16 @@ def test_a_lora_that_is_overwritten_during_a_run_is_named(pools, checkpoint, lor
     [warning] = runs.sample(h3, steps=4, loras=[Lora(path)], on_step=overwrite)[1]["warnings"]
     assert f"{path} was overwritten during this run, by step 3." in warning
     assert runs.sample(h3, loras=[Lora(path)])[1]["warnings"] == []
+
+
+def test_a_run_that_an_overwritten_lora_breaks_names_it_and_keeps_its_latents(pools, checkpoint, lora, tmp_path):
+    path = shutil.copy(lora.path, tmp_path / "training.safetensors")
+    not_numbers = save({name: x * torch.nan for name, x in load_file(path).items()})
+
+    def overwrite(step):
+        with open(path, "r+b") as file:
+            file.write(not_numbers)
+
+    with pytest.raises(H3Error, match=r"training\.safetensors was overwritten during this run.*NaN") as raised:
+        runs.sample(runs.on(pools(1), checkpoint), loras=[Lora(path)], on_step=overwrite)
+    assert raised.value.latents.video.isfinite().all()
