@@ -27,8 +27,7 @@ PROMPT_BOX_HEIGHT = "node.widgets.find((widget) => widget.name == 'prompt').comp
 # The odd width and length each draw a warning.
 SMALL = {"model": "demo", "devices": "cpu,cpu", "attention": "auto", "tensor": 0, "ulysses": 0, "steps": 2}
 SMALL |= {"aspect_ratio": "auto", "short_edge": 0, "seconds": 0}
-SMALL_SIZE = {"width": 40, "height": 64}
-SHORT = {"frames": 4}
+SIZE = {"width": 60, "height": 96, "frames": 4}
 
 
 @pytest.fixture(scope="module")
@@ -64,14 +63,16 @@ def keep_screenshot(page, name):
 
 
 def shrink(graph):
+    continues = any(node["class_type"] in ("H3PoolContinue", "H3PoolFilm") for node in graph.values())
     for node in graph.values():
         inputs = node["inputs"]
-        changes = SMALL.copy()
-        if node["class_type"] == "H3PoolTextEncode":
-            changes["prompt"] = f"{inputs['prompt']} {uuid.uuid4()}"  # so that ComfyUI's cache skips no node
+        inputs |= {name: value for name, value in SMALL.items() if name in inputs}
+        for name in inputs.keys() & {"prompt", "shots"}:
+            inputs[name] += f" {uuid.uuid4()}"  # so that ComfyUI's cache skips no node
             if "latent" not in inputs:  # which would set the size itself
-                changes |= SMALL_SIZE if inputs["still"] else SMALL_SIZE | SHORT
-        inputs |= {name: value for name, value in changes.items() if name in inputs}
+                inputs |= SIZE
+            if continues or inputs["still"]:
+                inputs["frames"] = 39 if continues else 0  # longer than the overlap, or no length at all
 
 
 def defaults(schema):

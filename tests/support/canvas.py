@@ -77,7 +77,10 @@ class Canvas:
 
     def prompt(self):
         """The open workflow in API form, as the front end would queue it."""
-        return json.loads(self.page.evaluate("async () => JSON.stringify((await app.graphToPrompt()).output)"))
+        graph = json.loads(self.page.evaluate("async () => JSON.stringify((await app.graphToPrompt()).output)"))
+        for node in graph.values():
+            node["inputs"].pop("video-preview", None)  # the front end sends its video player as an input
+        return graph
 
     def queue(self):
         self.page.evaluate("() => { window.ending = null; return app.queuePrompt(0); }")
