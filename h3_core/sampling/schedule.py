@@ -43,7 +43,7 @@ class Schedule:
     def part(self, first: int, steps: int) -> "Schedule":
         """Return the schedule of `steps` consecutive steps, from step `first` on."""
         sigmas = self.sigmas[first : first + steps + 1]
-        return replace(self, sigmas=sigmas, first=first, scales_noise=self.scales_noise or first > 0)
+        return replace(self, sigmas=sigmas, first=self.first + first, scales_noise=self.scales_noise or first > 0)
 
     def audio_carry(self, sigma: float) -> float:
         """Return the video's sigma divided by the audio's, where the video's is `sigma`.
