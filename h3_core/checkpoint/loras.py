@@ -55,7 +55,8 @@ def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
     shapes = patchable_tensors(checkpoint.dit)
     adapter = open_adapter(path, address, checkpoint.dit, shapes)
     if adapter.too_wide:
-        basis = find_time_basis(checkpoint.components[Part.DIT], path, max(adapter.too_wide.values()))
+        width = max(layer.inputs for layer in adapter.too_wide.values())
+        basis = find_time_basis(checkpoint.components[Part.DIT], path, width)
         if basis is not None:
             adapter = open_adapter(path, replace(address, time_basis=basis), checkpoint.dit, shapes)
     if not (adapter.changes or adapter.pdd_heads):
@@ -71,9 +72,9 @@ def _open_lora(lora: Lora, checkpoint: Checkpoint) -> Adapter:
 def notices(adapter: Adapter, variant: str) -> list[str]:
     """List the warnings that the user should see about applying this LoRA to a transformer of this variant."""
     warnings = [f"{adapter.name} {guess}" for guess in adapter.guesses]
-    if adapter.left_out:
+    if adapter.unmatched:
         warnings.append(
-            f"{adapter.name} applies only in part. This transformer has no place for {listed(adapter.left_out, 8)}."
+            f"{adapter.name} applies only in part. This transformer has no place for {listed(adapter.unmatched, 8)}."
         )
     if adapter.too_wide:
         warnings.append(

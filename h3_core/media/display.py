@@ -29,9 +29,10 @@ class _Orientation(NamedTuple):
 
 
 class Display:
-    """Converts the frames of one video stream to RGB pictures."""
+    """Converts the frames of one video stream to RGB pictures. Make it once the stream's first frame is decoded."""
 
     def __init__(self, stream: Any) -> None:
+        self.hdr = HDR_CURVES.get(stream.codec_context.color_trc)  # PyAV 16's frames do not have this
         self._pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
         self._graphs: dict[object, Any] = {}  # a stream may change its format part of the way through
 
@@ -57,19 +58,14 @@ class Display:
 
     def _filters(self, frame: Any) -> tuple[Filter, ...]:
         filters = []
-        if curve := hdr_curve(frame):
-            filters += _tone_mapping(curve)
+        if self.hdr:
+            filters += _tone_mapping(self.hdr)
         width, height = self._with_square_pixels(frame)
         if width != frame.width:
             filters.append(("scale", f"w={width}:h={height}:flags=lanczos"))
         turns = ("transpose", "dir=cclock_flip"), ("hflip", ""), ("vflip", "")
         filters += [turn for turn, wanted in zip(turns, _orientation(frame), strict=True) if wanted]
         return tuple(filters)
-
-
-def hdr_curve(frame: Any) -> HDRCurve | None:
-    """Return a frame's transfer curve if that is one for high dynamic range."""
-    return HDR_CURVES.get(frame.color_trc)
 
 
 def _tone_mapping(curve: HDRCurve) -> list[Filter]:

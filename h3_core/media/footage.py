@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import H3Error, as_path
 from ..geometry import FPS
 from .containers import opened
-from .display import Display, hdr_curve
+from .display import Display
 from .images import PILLOW_ERRORS, Picture, rgb
 
 File = str | os.PathLike[str]
@@ -121,12 +121,11 @@ def _from_container(path: File, container: Any, fps: float | None, needed_from: 
     display = Display(stream)
     rate = float(fps or stream.average_rate or stream.guessed_rate or FPS)
     timed = _with_end_times(frames, first.time or 0.0, rate, use_timestamps=not fps)
-    curve = hdr_curve(first)
     return Source(
         size=display.size(first),
         fps=rate,
         frames=(SourceFrame(partial(display.picture, frame), end) for frame, end in timed),
-        hdr=curve.name if curve else None,
+        hdr=display.hdr.name if display.hdr else None,
     )
 
 

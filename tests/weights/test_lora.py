@@ -325,6 +325,7 @@ def test_without_a_time_basis_the_rest_of_the_lora_applies_with_a_warning(pools,
     assert difference(latents, run(Lora(rest), on=checkpoint)) == 0
     [warning] = report["warnings"]
     assert "without its AdaLN layers (blocks.0.adaln_proj.linear" in warning and GRID in warning
+    assert report["loras"][0]["left_out"] == sorted(name for name in load_file(lora.path) if "proj.linear.lora" in name)
 
 
 @pytest.mark.parametrize(

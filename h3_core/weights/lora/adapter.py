@@ -14,7 +14,7 @@ from ..safetensors_file import file_stamp, read_header
 from ..variants import REF2VA
 from .alpha import AlphaScaling
 from .changes import Change
-from .matching import VSA_GATE_LAYER, Matcher, Shapes, group_by_layer
+from .matching import VSA_GATE_LAYER, Matcher, Shapes, WideLayer, group_by_layer
 from .metadata import LoraMetadata
 from .names import file_name as file_name
 from .names import listed as listed
@@ -44,8 +44,8 @@ class Adapter:
     address: LoraAddress
     changes: dict[str, list[Change]]  # by the internal name of the tensor that they change
     pdd_heads: CarriedHeads | None
-    left_out: tuple[str, ...]  # keys that the transformer has no place for
-    too_wide: dict[str, int]  # the AdaLN layers that are left out for want of a time basis, with their input widths
+    unmatched: tuple[str, ...]  # keys that the transformer has no place for
+    too_wide: dict[str, WideLayer]  # by its name in the file
     guesses: tuple[str, ...]  # warnings about what the file does not state clearly, each to follow its name
     made_for: str | None  # the variant that it was trained on, if its keys, its metadata or its name say
     metadata: LoraMetadata
@@ -54,6 +54,11 @@ class Adapter:
     @property
     def name(self) -> str:
         return file_name(self.address.path)
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """All its keys that are not applied."""
+        return tuple(sorted([*self.unmatched, *(key for layer in self.too_wide.values() for key in layer.keys)]))
 
     @property
     def has_vsa_gates(self) -> bool:
@@ -104,7 +109,7 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
         address=replace(address, digest=_digest(matcher.changes, pdd_heads, address.time_basis)),
         changes=matcher.changes,
         pdd_heads=pdd_heads,
-        left_out=tuple(sorted(unparsed + matcher.left_out)),
+        unmatched=tuple(sorted(unparsed + matcher.unmatched)),
         too_wide=matcher.too_wide,
         guesses=tuple(guesses),
         made_for=REF2VA if any(key.for_references for key in keys) else metadata.variant,

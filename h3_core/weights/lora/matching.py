@@ -54,6 +54,13 @@ def group_by_layer(path: Path, header: Header, variant: str) -> tuple[Mapping[st
     return layers, [name for name in names if name not in keys]
 
 
+class WideLayer(NamedTuple):
+    """An AdaLN layer of a LoRA that is left out for want of a time basis."""
+
+    inputs: int
+    keys: tuple[str, ...]
+
+
 class Matcher:
     """Collects what one LoRA does to a transformer. `basis_width` is that of the time basis that came with it, or 0."""
 
@@ -73,8 +80,8 @@ class Matcher:
         self._scaling = scaling
         self._orders = orders
         self.changes: dict[str, list[Change]] = {}  # by the internal name of the tensor that they change
-        self.left_out: list[str] = []  # the names of tensors that the transformer has no place for
-        self.too_wide: dict[str, int] = {}  # AdaLN layers that need a time basis, with their input widths
+        self.unmatched: list[str] = []  # the names of tensors that the transformer has no place for
+        self.too_wide: dict[str, WideLayer] = {}  # by its name in the file
         self.problems: dict[str, str] = {}  # why a layer does not fit, by its name in the file
 
     def match(self, layer: str, entries: Entries) -> None:
@@ -93,7 +100,7 @@ class Matcher:
                 self._add(f"{layer}.{tensor}", kind, own, magnitude, entries.get(Role.ALPHA))
             except MisfitError as error:
                 self.problems[next(iter(own.values())).key.layer_in_file] = str(error)
-        self.left_out += [entry.name for entry in unused.values()]
+        self.unmatched += [entry.name for entry in unused.values()]
 
     def _add(
         self, target: str, kind: type[AdapterKind], own: Entries, magnitude: Entry | None, alpha: Entry | None
@@ -108,16 +115,16 @@ class Matcher:
             raise MisfitError("It brings FastH3's gates, and this one has its own. Use MiniMax-H3 itself")
         changes_absent_gate = VSA_GATE_LAYER in target and not self._dit.has_vsa_gates and key.role != Role.VSA_GATE
         if target not in self._shapes or changes_absent_gate:
-            self.left_out += [entry.name for entry in entries]
+            self.unmatched += [entry.name for entry in entries]
             return
         if not all(entry.stored.dtype.is_floating_point and entry.stored.nbytes for entry in entries):
             raise MisfitError("Its values are not floating-point numbers: use the LoRA's unquantised file")
         if self._needs_time_basis(target, change.shape):
             if magnitude:  # DoRA divides by the norms of the unpruned weight, which no basis brings back
-                self.left_out += [entry.name for entry in entries]
+                self.unmatched += [entry.name for entry in entries]
                 return
             if change.shape[1] not in self._convertible_widths:
-                self.too_wide[key.layer_in_file] = change.shape[1]
+                self.too_wide[key.layer_in_file] = WideLayer(change.shape[1], tuple(entry.name for entry in entries))
                 return
         scale = self._scaling.scale(key, change.rank, alpha.stored if alpha else None) if change.rank else 1.0
         if magnitude is None:
