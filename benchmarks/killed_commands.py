@@ -173,9 +173,11 @@ class CommandSoak:
         counts, attempts, kept = self.counts[command], [], []
         for _ in range(self._chance.randint(1, MOST_KILLS)):
             attempts.append(self._start(command, folder))
-            counts["kills"] += self._disturb(attempts[-1], *self._seconds[command])
+            was_running = self._disturb(attempts[-1], *self._seconds[command])
             kept.append(KeptWork.of(folder, command))
-            counts["kills that left work"] += bool(kept[-1].finished or kept[-1].steps)
+            if was_running:
+                counts["kills"] += 1
+                counts["kills that left work"] += bool(kept[-1].finished or kept[-1].steps)
         last = self._start(command, folder)
         last.watch()
         files, expected_files = _files(folder), _files(expected)

@@ -58,13 +58,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 @contextmanager
 def advising_to_resume() -> Iterator[None]:
-    """If a film fails after a finished shot, see that its shots are on a disk, and say how to go on."""
+    """If a film fails after a finished step, see that its shots are on a disk, and say how to go on."""
     try:
         yield
     except BaseException as error:
-        if not (shots := vars(error).get("shots")):
+        shots = vars(error).get("shots")
+        if not shots and vars(error).get("progress") is None:
             raise
-        advice = _advice(shots)
+        advice = _advice(shots) if shots else "Run the same command to go on from the last step that was kept."
         if isinstance(error, H3Error):
             raise H3Error(f"{error}\n{advice}") from None
         print(advice, file=sys.stderr)

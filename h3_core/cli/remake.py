@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     file = as_path("FILE", arguments.file)
     recipe = read_recipe(file)
     if arguments.show:
-        print(json.dumps(recipe, indent=2))
+        print(json.dumps(recipe, indent=2, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
         return 0
     output = _output(arguments, file, recipe)
     options = check_keys("The recipe's model", recipe["model"], MODEL_KEYS) | load_options(arguments)

@@ -1,6 +1,7 @@
 """Short digests of a job's inputs, by which a later run can tell whether they are still the same."""
 
 import hashlib
+import stat
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..clip import Clip
 from ..errors import H3Error
 
 DIGITS = 16
+ORIENTATION = 0x0112  # the one EXIF tag that changes how a picture is read
 # A file up to BLOCKS * BLOCK_BYTES is hashed whole. Of a larger one, such as a LoRA, that much is sampled evenly.
 BLOCKS = 256
 BLOCK_BYTES = 2**18
@@ -26,6 +28,8 @@ def file_fingerprint(path: Path) -> str:
             files = sorted(file for file in path.iterdir() if file.is_file())
             return data_fingerprint([file_fingerprint(file) for file in files])
         status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe can be read only once, and the job has done that
+            return "a pipe"
         return _sampled_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except OSError as error:
         raise H3Error(f"Cannot read {path}: {error.strerror}. Check its name.") from None
@@ -56,7 +60,7 @@ def data_fingerprint(value: object) -> str:
         digest.update(f"{value.dtype} {value.shape}".encode())
         digest.update(np.ascontiguousarray(value).data)
     elif isinstance(value, Image.Image):
-        digest.update(repr((value.mode, value.size, value.getpalette(), value.getexif().tobytes())).encode())
+        digest.update(repr((value.mode, value.size, value.getpalette(), value.getexif().get(ORIENTATION))).encode())
         digest.update(value.tobytes())
     elif isinstance(value, Sequence) and not isinstance(value, str):
         digest.update(" ".join(map(data_fingerprint, value)).encode())

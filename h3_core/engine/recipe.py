@@ -6,7 +6,7 @@ docs/output.md describes the format.
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -145,7 +145,7 @@ class Recorder:
         if is_dataclass(value):
             recorded = {field.name: self._media(field.name, vars(value)[field.name]) for field in fields(value)}
             return {field: item for field, item in recorded.items() if item is not None}
-        if isinstance(value, Sequence):
+        if isinstance(value, Iterable):
             items = [self._media(name, item) for item in value]
             is_data = any(isinstance(item, dict) and IN_MEMORY in item for item in items)
             return {IN_MEMORY: data_fingerprint(json.dumps(items))} if is_data else items
@@ -173,8 +173,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, (CacheConfig, SparseConfig)):
         return {name: _plain(setting) for name, setting in vars(value).items()}
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, Iterable) and not isinstance(value, str):
         return [_plain(item) for item in value]
     if is_number(value):
         return int(value) if is_integer(value) else float(value)
-    return value
+    return value if isinstance(value, (str, bool, type(None))) else {IN_MEMORY: data_fingerprint(value)}

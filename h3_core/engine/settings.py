@@ -141,7 +141,7 @@ class SettingsReader:
 
     def _lora(self, data: Any) -> Lora:
         options = _options(Lora, "A LoRA", {"path": data} if isinstance(data, str) else data)
-        return Lora(**options | {"path": self.path("A LoRA's path", options.get("path"))})
+        return Lora(self.path("A LoRA's path", options.pop("path", None)), **options)
 
     def _control(self, data: Any) -> Control:
         options = _options(Control, "A control", data)

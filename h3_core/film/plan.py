@@ -109,7 +109,7 @@ class FilmPlan:
         length = {name: settings[name] for name in LENGTH if name in settings}
         if length or not settings.keys() & {"source", "soundtrack"}:
             return resolve_shape(width=SIDE_STEP, height=SIDE_STEP, **length).frames
-        media = {name: settings.get(name) for name in ("source", "soundtrack")}
+        media: dict[str, Any] = {name: settings.get(name) for name in ("source", "soundtrack")}
         return prepare_inputs(None, self._poll, width=SIDE_STEP, height=SIDE_STEP, **media).shape.frames
 
     def _conditions_during(self, span: Span) -> list[Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..geometry import FPS, ClipShape
 from .output import Output
-from .tags import RECIPE_TAG, read_tag
+from .tags import RECIPE_TAG, Recipe, read_tag, tag_text
 
 BT709 = 1  # FFmpeg's code for BT.709's primaries, transfer function and matrix alike
 LIMITED_RANGE = 1
@@ -25,7 +25,9 @@ PNG_HEADER_BYTES = 33  # the signature and the IHDR chunk, which must come first
 class ContainerFile:
     """One file with sound, and with a picture if its format has one."""
 
-    def __init__(self, output: Output, partial: Path, shape: ClipShape, sample_rate: int, recipe: str) -> None:
+    def __init__(
+        self, output: Output, partial: Path, shape: ClipShape, sample_rate: int, recipe: Recipe | None
+    ) -> None:
         av = _av()
         self._output = output
         self._partial = partial
@@ -34,7 +36,7 @@ class ContainerFile:
         options = {**output.format.muxer_options, "fflags": "+bitexact"}
         self._container = av.open(str(partial), "w", format=output.format.muxer, options=options)
         if recipe:
-            self._container.metadata[RECIPE_TAG] = recipe
+            self._container.metadata[RECIPE_TAG] = tag_text(recipe, output)
         if output.video is not None:
             os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder would print a page of its settings
             self._video = self._container.add_stream(output.video.name, rate=FPS, options=dict(output.video.options))
@@ -82,12 +84,14 @@ class ContainerFile:
 class PngFrames:
     """A PNG file for each frame, and a WAV file beside them. A still is one file, without sound."""
 
-    def __init__(self, output: Output, partial: Path, shape: ClipShape, sample_rate: int, recipe: str) -> None:
+    def __init__(
+        self, output: Output, partial: Path, shape: ClipShape, sample_rate: int, recipe: Recipe | None
+    ) -> None:
         assert output.video is not None
         self._output = output
         self._folder = partial
         self._frames = shape.frames
-        self._text = _png_text(RECIPE_TAG, recipe) if recipe else b""
+        self._text = _png_text(RECIPE_TAG, tag_text(recipe, output)) if recipe else b""
         self._codec = _av().CodecContext.create(output.video.name, "w")
         self._codec.height, self._codec.width = shape.height, shape.width
         self._codec.pix_fmt = output.video.pixel_format

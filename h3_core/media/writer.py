@@ -1,9 +1,7 @@
 """Writing a clip piece by piece, so that its frames need never be in memory together."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from ..runtime.temp_cleanup import Sweeper
 from .encoders import ContainerFile, PngFrames
 from .formats import PNG
 from .output import Output, SaveError, partial_path, remedy
-from .tags import SAVED_AS
+from .tags import Recipe
 
 
 def sample_at(frame: int, rate: int) -> int:
@@ -29,14 +27,14 @@ class ClipWriter:
     stop with the last frame. A failure to write raises a SaveError.
     """
 
-    def __init__(self, output: Output, shape: ClipShape, sample_rate: int, recipe: dict[str, Any] | None) -> None:
+    def __init__(self, output: Output, shape: ClipShape, sample_rate: int, recipe: Recipe | None) -> None:
         pixel_format = output.video.pixel_format if output.video else ""
         if pixel_format.startswith(("yuv420", "yuv422")) and (shape.width % 2 or shape.height % 2):
             raise H3Error(f"{output.format.title} needs even sides, and this is {shape}. Save it as .png.")
         self._output = output
         self._shape = shape
         self._sample_rate = sample_rate
-        self._recipe = json.dumps(recipe | {SAVED_AS: output.settings}) if recipe else ""
+        self._recipe = recipe
         self._waiting_sound = torch.empty(2, 0)
         self._frames_written = 0
         self._samples_written = 0

@@ -130,13 +130,22 @@ def test_one_clip_on_each_card_gives_the_same_clips_and_leaves_what_is_too_large
 
 @pytest.mark.parametrize(
     ("flags", "planner_says", "cards"),
-    [("", True, 2), ("", False, 0), ("--per-card", False, 2), ("--no-per-card", True, 0), ("--ulysses 2", True, 0)],
+    [
+        ("", True, 2),
+        ("", False, 0),
+        ("", None, 0),
+        ("--per-card", False, 2),
+        ("--no-per-card", True, 0),
+        ("--ulysses 2", True, 0),
+    ],
 )
 def test_the_planner_decides_by_the_largest_job_unless_a_flag_does(planned, monkeypatch, flags, planner_says, cards):
     budgets = []
 
     def plan_batch(pool, execution, sampling, inputs, clips):
         assert (inputs.shape.frames, clips) == (22, 3)
+        if planner_says is None:
+            raise H3Error("The clip does not fit.")
         return BatchPlan(planner_says, "It was measured.")
 
     monkeypatch.setattr("h3_core.cli.batch.command.plan_batch", plan_batch)

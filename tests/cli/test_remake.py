@@ -52,7 +52,7 @@ def test_a_clip_with_every_kind_of_setting_is_made_again_to_the_same_file(h3, co
         seed=2**64 - 1,
         sigmas=iter([0.9, 0.5, 0]),
         conditions=[Keyframe("cat.png", -1), Continuation("old.mov", 5), *references],
-        loras=[Lora("lora.safetensors", 0.5)],
+        loras={Lora("lora.safetensors", 0.5)},
         cache=CacheConfig(max_consecutive=None, mask="10"),
         sparse=SparseConfig(dense_blocks="0"),
         source=Reference.video("old.mov", audio=False),

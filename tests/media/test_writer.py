@@ -151,6 +151,7 @@ def test_png_frames_are_numbered_with_their_sound_beside_them_and_replace_a_long
             np.array_equal(image, (clip.video[4] * 255).round())
             and json.loads(image.text["comment"]).items() > RECIPE.items()
         )
+    assert read_tag(tmp_path / "cat_sound.wav")["saved_as"] == {"quality": "lossless", "bit_depth": 24}
     assert read_sound(tmp_path / "cat_sound.wav")[0].shape == (2, 6667)
 
 

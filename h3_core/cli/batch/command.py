@@ -97,8 +97,13 @@ def _uses_each_card(arguments: argparse.Namespace, h3: H3, runner: Runner) -> bo
         return False
     if arguments.per_card is not None:
         return bool(arguments.per_card)
-    job = max(runner.waiting, key=lambda order: order.tokens).check(h3)
-    plan = plan_batch(h3.pool, h3.execution, job.sampling, job.inputs, len(runner.waiting))
+    largest = max(runner.waiting, key=lambda order: order.tokens)
+    try:
+        job = largest.check(h3)
+        plan = plan_batch(h3.pool, h3.execution, job.sampling, job.inputs, len(runner.waiting))
+    except H3Error as error:  # that job will fail in its turn, but the smaller ones may well fit
+        log.warning("Each clip gets the whole pool, because %s cannot be planned. %s", largest, error)
+        return False
     log.info("%s", plan.reason)
     return plan.per_device
 
