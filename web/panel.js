@@ -62,7 +62,11 @@ function lostWorkers({ problem, outcome }) {
   return section("recovered", element("pre", "", cause));
 }
 
-const warning = ({ title, text }) => element("p", "", element("b", "", `${title}: `), text);
+// Several nodes may give the same warning. It is listed once, under the first of them.
+function warningList(warnings) {
+  const distinct = warnings.filter(({ text }, index) => warnings.findIndex((other) => other.text === text) === index);
+  return section("warnings", ...distinct.map(({ title, text }) => element("p", "", element("b", "", `${title}: `), text)));
+}
 
 function lastRun({ outcome, seconds = {}, last_run: run }) {
   const stages = ["start", "encode", "load", "sample", "decode"].filter((stage) => stage in seconds);
@@ -84,7 +88,7 @@ const sections = (status, warnings) =>
   [
     now(status),
     lostWorkers(status),
-    section("warnings", ...warnings.map(warning)),
+    warningList(warnings),
     section("workers", ...status.workers.map(worker)),
     section("setup", ...["layout", "attention", "transport"].map((name) => row(say(name), status[name]))),
     lastRun(status),

@@ -53,19 +53,15 @@ class Node:
 Graph = dict[str, Node]
 
 
-def is_ui_form(workflow: Json) -> bool:
-    return isinstance(workflow.get("nodes"), list)
-
-
 def read_graph(workflow: Any) -> Graph:
     """Flatten a workflow in UI form or API form, or the body of a request to ComfyUI's `/prompt`."""
     if not isinstance(workflow, dict):
         raise _not_a_workflow()
     try:
-        if is_ui_form(workflow):
+        if isinstance(workflow.get("nodes"), list):
             return _read_ui_form(workflow)
         return _read_api_form(workflow)
-    except (AttributeError, IndexError, KeyError, TypeError) as error:
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise H3Error(
             f"The workflow is damaged ({type(error).__name__}: {error}). Open it in ComfyUI and save it again."
         ) from error
@@ -105,6 +101,26 @@ def _definitions(body: Json) -> dict[str, Json]:
     return found
 
 
+def _id_text(node_id: str | float) -> str:
+    """Spell a node's ID as the browser does, for which 6, 6.0 and "6" are the same node."""
+    return str(node_id).removesuffix(".0")
+
+
+class _Link(NamedTuple):
+    origin: str
+    origin_slot: int
+    target: str
+    target_slot: int
+
+
+def _read_links(body: Json) -> dict[Any, _Link]:
+    links = {}
+    for saved in filter(None, body.get("links") or ()):
+        fields = saved if isinstance(saved, list) else [saved[name] for name in LINK_FIELDS]
+        links[fields[0]] = _Link(_id_text(fields[1]), int(fields[2]), _id_text(fields[3]), int(fields[4]))
+    return links
+
+
 class _Scope:
     """The top level of a workflow in UI form, or one use of a subgraph, which `host` stands for in `outer`."""
 
@@ -114,12 +130,10 @@ class _Scope:
         self.body = body
         self.outer = outer
         self.host = host or {}
-        self.prefix: str = f"{outer.prefix}{self.host['id']}:" if outer else ""
+        self.prefix: str = f"{outer.prefix}{_id_text(self.host['id'])}:" if outer else ""
         self.enclosing: list[str] = [*outer.enclosing, body["id"]] if outer else []
-        self.nodes = {str(saved["id"]): saved for saved in body["nodes"]}
-        links = [link for link in body.get("links") or () if link]
-        links = [dict(zip(LINK_FIELDS, link, strict=False)) if isinstance(link, list) else link for link in links]
-        self.links = {link["id"]: link for link in links}
+        self.nodes = {_id_text(saved["id"]): saved for saved in body["nodes"]}
+        self.links = _read_links(body)
         self.inner: dict[str, _Scope] = {}
         for node_id, saved in self.nodes.items():
             if saved["type"] in self.enclosing:
@@ -148,7 +162,7 @@ class _Scope:
         link = self.links.get(link_id)
         if link is None:
             return None
-        origin, slot = str(link["origin_id"]), link["origin_slot"]
+        origin, slot = link.origin, link.origin_slot
         if origin == SUBGRAPH_INPUTS:
             return self._from_outside(slot)
         if origin in self.inner:
@@ -157,7 +171,7 @@ class _Scope:
 
     def _from_inside(self, slot: int) -> Output | Promoted | None:
         for link_id, link in self.links.items():
-            if (str(link["target_id"]), link["target_slot"]) == (SUBGRAPH_OUTPUTS, slot):
+            if (link.target, link.target_slot) == (SUBGRAPH_OUTPUTS, slot):
                 return self._follow(link_id)
         return None
 
@@ -181,7 +195,7 @@ class _Scope:
         link_ids = {
             link_id
             for link_id, link in self.links.items()
-            if (str(link["origin_id"]), link["origin_slot"]) == (SUBGRAPH_INPUTS, slot)
+            if (link.origin, link.origin_slot) == (SUBGRAPH_INPUTS, slot)
         }
         slots = (entry for saved in self.nodes.values() for entry in saved.get("inputs") or ())
         return any("widget" in entry and entry.get("link") in link_ids for entry in slots)

@@ -29,7 +29,7 @@ H3_CLIP_TYPE = "minimax"
 OTHER_LOADER = re.compile(r"(unet|diffusion_?model|clip|vae).*loader", re.IGNORECASE)  # such as UnetLoaderGGUF
 H3_IMAGE_FILE = re.compile(r"h3.?image(?!.?to.?video)", re.IGNORECASE)
 THIRD_PARTY_VAE = re.compile(r"(?<![a-z])(taeh3|tae|sol|light(vae)?)(?![a-z])", re.IGNORECASE)
-POOL_ONLY_CHOICE = re.compile(r"demo(_video|_audio)?|.*/")  # the demo model, or a whole folder
+POOL_ONLY_CHOICE = re.compile(r"demo(_video|_audio)?|.*/|.*\.gguf", re.IGNORECASE)  # `.*/` is a whole folder
 UNTOUCHED = ("auto", "off", "", 0, None)  # the values of the pool's settings that change nothing
 
 
@@ -110,7 +110,7 @@ def _obstacle_to_pool(graph: Graph, node: Node, file: str) -> str | None:
 
 def _obstacle_to_stock(graph: Graph, node: Node, file: str) -> str | None:
     if POOL_ONLY_CHOICE.fullmatch(file):
-        return "ComfyUI's own loader does not offer this choice. Choose a file first."
+        return "ComfyUI's own loader does not offer this choice. Choose a safetensors file first."
     slots = node.saved.get("inputs") or ()
     connected = [*node.links] if isinstance(slots, dict) else [slot["name"] for slot in slots if slot.get("link")]
     if settings := [name for name in connected if name not in BY_TYPE[node.type].inputs]:
@@ -133,7 +133,7 @@ def _other_packs_loaders(graph: Graph) -> list[Entry]:
             values = [*node.values.values(), node.widget("", 0)]
             files = [value for value in values if isinstance(value, str) and H3_FILE.search(value)]
             if files:
-                remark = "Only ComfyUI's own loaders are switched. Replace this one by hand."
+                remark = "Only ComfyUI's own loaders are switched. Replace this one with the pool's by hand."
                 entries.append(Entry(node.id, node.type, files[0], remark))
     return entries
 

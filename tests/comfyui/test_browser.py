@@ -67,6 +67,8 @@ def shrink(graph):
     for node in graph.values():
         inputs = node["inputs"]
         inputs |= {name: value for name, value in SMALL.items() if name in inputs}
+        if node["class_type"] == "H3PoolEncode":
+            inputs["short_edge"] = 64
         for name in inputs.keys() & {"prompt", "shots"}:
             inputs[name] += f" {uuid.uuid4()}"  # so that ComfyUI's cache skips no node
             if "latent" not in inputs:  # which would set the size itself
@@ -169,7 +171,7 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     # A warning inside a subgraph shows on its own node, on the subgraph's badge and in the panel.
     assert any("random weights" in line for line in canvas.notes("140:127"))
     assert any("Warnings inside" in text for text in canvas.on(140, "node.badges.map((badge) => badge().text)"))
-    panel.get_by_text("random weights").first.wait_for()
+    panel.get_by_text("random weights").wait_for()  # once, though all four loaders say it
 
 
 def test_the_official_templates_in_api_form_are_what_the_front_end_queues(canvas):

@@ -132,6 +132,13 @@ def test_a_promoted_widget_overrides_the_value_inside_the_subgraph(older_front_e
     assert ids(result.switched) == {"140:120", "140:127", "140:128"}
 
 
+@pytest.mark.parametrize("number", [float, str])
+def test_ids_and_slots_may_be_spelt_in_any_way_that_the_browser_reads(number):
+    workflow = json.loads(json.dumps(official.ui(T2V)), parse_int=number)
+    switched = switch_loaders(workflow).switched
+    assert ids(switched) == H3_LOADERS[T2V] and all("minimax_h3" in entry.file for entry in switched)
+
+
 def test_a_loader_stays_if_another_use_of_its_subgraph_needs_it():
     workflow = official.ui(T2V)
     second = copy.deepcopy(subgraph_node(workflow)) | {"id": 200}
@@ -160,8 +167,9 @@ def test_a_subgraph_inside_a_subgraph_is_switched():
         (node("VAELoader", vae_name="h3_lightvae.safetensors"), False, "third party"),
         (node("CLIPLoader", clip_name="qwen_minimax_h3.safetensors", type="wan"), False, "type is not minimax"),
         (node("UnetLoaderGGUF", unet_name="minimax_h3_fl2va_pruned-Q4_K.gguf"), False, "by hand"),
-        (node("H3PoolVAELoader", vae_name="demo_audio"), True, "Choose a file"),
-        (node("H3PoolUNETLoader", unet_name="MiniMax-H3/"), True, "Choose a file"),
+        (node("H3PoolVAELoader", vae_name="demo_audio"), True, "Choose a safetensors file"),
+        (node("H3PoolCLIPLoader", clip_name="qwen-Q4_K.gguf"), True, "Choose a safetensors file"),
+        (node("H3PoolUNETLoader", unet_name="MiniMax-H3/"), True, "Choose a safetensors file"),
         (node("H3PoolUNETLoader", unet_name="a.safetensors", devices=["2", 0]), True, "no input devices"),
     ],
 )
