@@ -1,6 +1,7 @@
 """The three loaders that take the place of ComfyUI's own, with the same inputs first and in the same order."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,8 +11,7 @@ from ..h3_core.cache.config import PRESETS, CacheConfig
 from ..h3_core.checkpoint import demo
 from .host.handle import Handle, engine
 from .host.loader_files import DEMO_VAES, file_names, file_path, fingerprint, vae_file
-from .host.model_files import AUTO, choices, stamps
-from .host.pool_settings import PoolSettings
+from .host.model_files import choices
 from .host.pooled_network import PooledNetwork
 from .host.schema import CATEGORY, aliases, tell
 from .load import Load
@@ -91,21 +91,9 @@ class UNETLoader(io.ComfyNode):
                 weight_dtype,
                 unet_name,
             )
-        path = file_path(Part.DIT, unet_name)
-        settings = PoolSettings.of(inputs)
-        handle = Handle(
-            model=path,
-            parts=(),
-            stamps=stamps(path),
-            variant=inputs.get("variant", AUTO),
-            qkv_layout=inputs.get("qkv_layout", AUTO),
-            head_layout=inputs.get("head_layout", AUTO),
-            devices=settings.devices,
-            transport=settings.transport,
-            execution=settings.execution,
-            cache=None if cache == OFF else CacheConfig.preset(cache),
-            cache_node=None if cache == OFF else cls.hidden.unique_id,
-        )
+        handle = Handle.of(file_path(Part.DIT, unet_name), {}, inputs)
+        if cache != OFF:
+            handle = replace(handle, cache=CacheConfig.preset(cache), cache_node=cls.hidden.unique_id)
         model = pooled_model(handle)
         recipe = engine(handle).checkpoint.recipe
         if recipe.sparsity is not None:  # ComfyUI's own loader would run it dense

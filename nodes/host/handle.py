@@ -1,7 +1,9 @@
 """The `h3` value that travels through the graph, and the one warm pool behind it and behind the drop-in loaders."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import folder_paths
@@ -15,7 +17,7 @@ from ...h3_core.inputs.control import Control
 from ...h3_core.pipeline import H3, ModelFiles
 from ...h3_core.pool.pool import Pool
 from .memory import ComfyMemoryProxy
-from .model_files import Stamp, host_tokenizer
+from .model_files import AUTO, Stamp, host_tokenizer, stamps
 from .pool_settings import PoolSettings, settings_in_running_graph
 from .prompts import running_prompt_id
 
@@ -38,6 +40,22 @@ class Handle:
     cache_node: str | None = None  # the ID of the node that shows what the cache did
     sparse: SparseConfig | None = None
     controls: tuple[Control, ...] = ()
+
+    @staticmethod
+    def of(model: str, parts: Mapping[Part, str | None], inputs: Mapping[str, Any]) -> "Handle":
+        """Make a loader's handle from the paths of its files, and its other inputs."""
+        settings = PoolSettings.of(inputs)
+        return Handle(
+            model=model,
+            parts=tuple(parts.items()),
+            stamps=stamps(model, *parts.values()),
+            variant=inputs.get("variant", AUTO),
+            qkv_layout=inputs.get("qkv_layout", AUTO),
+            head_layout=inputs.get("head_layout", AUTO),
+            devices=settings.devices,
+            transport=settings.transport,
+            execution=settings.execution,
+        )
 
 
 @dataclass

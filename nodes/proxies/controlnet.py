@@ -12,13 +12,12 @@ from typing import Any
 import folder_paths
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ...h3_core.errors import H3Error
 from ...h3_core.geometry import Latents
 from ...h3_core.inputs.control import EncodedControl
 from .compatibility import refusal
+from .scratch_files import remove, write_tensors
 from .stock_patches import active_range
 
 FOLDER = "model_patches"
@@ -66,8 +65,9 @@ def _file_of(network: torch.nn.Module, scratch: Path) -> Path:
     candidates = [_files[network], *listed] if network in _files else listed
     path = next((path for path in candidates if _holds(path, weights)), None)
     if path is None:
-        path = _write(weights, scratch)
-        weakref.finalize(network, _remove, path)
+        path = scratch / f"controlnet-{secrets.token_hex(4)}.safetensors"
+        write_tensors(path, weights, "ControlNet", f"put its file in models/{FOLDER}, where it is read in place")
+        weakref.finalize(network, remove, path)
     _files[network] = path
     return path
 
@@ -90,23 +90,3 @@ def _starts_alike(stored: Any, loaded: Tensor) -> bool:
     first_row = slice(1) if loaded.ndim > 1 else ...  # a vector counts as one row
     # ComfyUI may have rounded the weights as it loaded them.
     return torch.equal(stored[first_row].to(loaded.dtype).float(), loaded[first_row].cpu().float())
-
-
-def _write(weights: Mapping[str, Tensor], folder: Path) -> Path:
-    path = folder / f"controlnet-{secrets.token_hex(4)}.safetensors"
-    try:
-        save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, path)
-    except (OSError, SafetensorError) as error:
-        path.unlink(missing_ok=True)
-        raise H3Error(
-            f"Could not write the MODEL's ControlNet to {folder} for the workers: {error}. Free some space there, or "
-            f"put its file in models/{FOLDER}, where it is read in place."
-        ) from error
-    return path
-
-
-def _remove(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except PermissionError:
-        pass  # Windows refuses while a worker maps the file. It is removed later, with the pool's folder.

@@ -68,7 +68,7 @@ def outside_sampler(call: Call) -> Latents:
 class PooledTransformer(WeightlessModule, host.MiniMaxH3Model):
     """ComfyUI's H3 transformer without its layers.
 
-    Only `_forward` is replaced. The inherited `forward` runs other nodes' wrappers, and in newer ComfyUI versions also
+    Only `_forward` is replaced. ComfyUI's `forward` runs other nodes' wrappers, and in newer ComfyUI versions also
     rescales the audio and the masks.
     """
 
@@ -92,6 +92,11 @@ class PooledTransformer(WeightlessModule, host.MiniMaxH3Model):
     def preprocess_text_embeds(self, text_states: Tensor) -> Tensor:
         return text_states  # workers refine the text
 
+    def forward(self, x: Sequence[Tensor], *arguments: Any, **options: Any) -> Any:
+        if isinstance(x, Tensor) or len(x) != 2:
+            raise H3Error(NOT_H3)
+        return super().forward(x, *arguments, **options)
+
     def _forward(
         self,
         x: Sequence[Tensor],
@@ -108,8 +113,6 @@ class PooledTransformer(WeightlessModule, host.MiniMaxH3Model):
         payload = minimax_payload or {}
         patches = read_patches(options)
         check_inputs(others | {key: value for key, value in payload.items() if key not in KNOWN_PAYLOAD_KEYS})
-        if isinstance(x, Tensor) or len(x) != 2:
-            raise H3Error(NOT_H3)
         if context is None:
             raise H3Error("The conditioning has no text. Connect H3's text encoder.")
         video_shift = float(options.get(VIDEO_SHIFT_OPTION, self.sigma_shift_video))

@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import difference
 from support.media import tone
@@ -236,3 +237,12 @@ def test_a_wrong_file_or_link_is_reported_with_its_remedy(comfy, graphs, ours):
     }
     for remedy, output in errors.items():
         assert remedy in graphs.error(output)
+
+
+def test_a_damaged_vae_is_found_before_sampling(comfy, graphs, ours, single_files):
+    tensors = load_file(single_files["audio_vae"])
+    del tensors["dec_in_proj.bias"]
+    ours.audio_vae = graphs.H3PoolVAELoader(vae_name=comfy.add_model("vae", "damaged.safetensors", tensors))
+    sound = decoded(graphs, ours, sampled(graphs, ours, graphs.text(5), graphs.empty()))[1]
+    assert "dec_in_proj.bias" in graphs.error(sound)
+    assert not any(step["value"] for step in graphs.job.data("progress"))
