@@ -142,7 +142,7 @@ class ParallelSampler(io.ComfyNode):
         cfg: float = 1.0,
     ) -> io.NodeOutput:
         latent = convert.with_still_for_empty_image(latent, engine(h3).checkpoint.dit)
-        convert.from_latent(latent)
+        convert.from_latent(latent)  # refuses another model's latent, even if no step is taken
         if denoise == 0 or (sigmas is not None and len(sigmas) < 2):  # ComfyUI's samplers take no step here either
             return io.NodeOutput(latent)
         if not add_noise and sigmas is None and denoise == 1:

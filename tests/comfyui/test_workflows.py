@@ -52,11 +52,12 @@ def test_a_template_says_the_same_as_its_api_twin(comfy, name):
         if node["type"] == "MarkdownNote":
             continue
         schema = comfy.call(f"/object_info/{node['type']}")[node["type"]]["input"]
-        sockets = {socket["name"]: links.get(socket["link"]) for socket in node["inputs"] if "widget" not in socket}
+        sockets = {socket["name"]: links.get(socket["link"]) for socket in node["inputs"] if socket["link"]}
         values, inputs = iter(node.get("widgets_values", ())), {}
         for key, (kind, *options) in (schema["required"] | schema.get("optional", {})).items():
             is_widget = isinstance(kind, list) or kind in WIDGET_TYPES
-            inputs[key] = next(values, None) if is_widget else sockets.get(key)  # a template may predate an input
+            value = next(values, None) if is_widget else None  # a template may predate an input
+            inputs[key] = sockets.get(key, value)
             if options and options[0].get("control_after_generate"):
                 next(values)
         converted[str(node["id"])] = node["type"], {key: value for key, value in inputs.items() if value is not None}
