@@ -45,7 +45,6 @@ class UNETLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         load_inputs = {load_input.id: load_input for load_input in Load.define_schema().inputs}
-        load_inputs["attention"].advanced = False
         return io.Schema(
             node_id="H3PoolUNETLoader",
             display_name="Load Diffusion Model (H3 Pool)",
@@ -69,6 +68,7 @@ class UNETLoader(io.ComfyNode):
                     [OFF, *PRESETS],
                     default=OFF,
                     optional=True,
+                    advanced=True,
                     tooltip="A preset of Cache-DiT Accelerator, which skips most of the transformer in steps that "
                     "change little. It trades fidelity for speed, and gains little with a few-step model.",
                 ),

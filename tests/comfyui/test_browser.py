@@ -231,6 +231,7 @@ def test_load_h3_folds_the_settings_that_are_at_their_defaults_and_demo_drops_th
     files = ["text_encoder", "video_vae", "audio_vae"]
     assert canvas.visible_widgets(1) == ["model", *files, "devices", "attention", "more_settings"]
     height = canvas.on(1, "node.size[1]")
+    assert eventually(lambda: canvas.on(1, "node.has_errors"))  # the real files are missing
     canvas.set(1, model="demo")
     assert [canvas.prompt()["1"]["inputs"][name] for name in files] == ["auto"] * 3
     assert eventually(lambda: not canvas.on(1, "node.has_errors"))
