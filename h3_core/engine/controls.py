@@ -97,7 +97,7 @@ def _sigma_range(control: Control, schedule: Schedule) -> tuple[float, float]:
 
 def control_notices(controls: Iterable[ResolvedControl], schedule: Schedule | None) -> list[str]:
     """List the warnings about these ControlNets. `schedule` is None if the sampler has not given its sigmas yet."""
-    notices = []
+    notices: list[str] = []
     for control in controls:
         name = control.file.path.name
         notices += control.file.notices

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from ..architecture import Part
 from ..attention.config import AttentionConfig
 from ..attention.pattern import DENSE, Pattern, Segment
@@ -30,6 +32,7 @@ from .execution import FAST, SPARSE, ExecutionConfig
 from .external_schedule import external_schedule
 from .workload import RunSummary
 
+PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is computed step by step
 UNTRAINED = VSA(64, 0.9)  # for a model that was trained dense
 
 
@@ -88,6 +91,24 @@ class ResolvedParams:
         steps = self.schedule.steps
         controls = [(control.file, len(control.active_steps(self.schedule)) / steps) for control in self.controls]
         return RunSummary(segments, self.attention, self.loras, self.working_cache, sequences, controls)
+
+    def planned_times(self, conditioning: Conditioning) -> tuple[float, ...]:
+        """Return the timesteps whose AdaLN modulation the workers compute ahead."""
+        schedule = self.schedule
+
+        def times_of(conditioning: Conditioning) -> tuple[float, ...]:
+            steps = (conditioning.timesteps(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1])
+            return tuple(dict.fromkeys(timestep for step in steps for timestep in step))
+
+        masked, unmasked = times_of(conditioning), times_of(conditioning.unmasked())
+        return masked if len(masked) <= len(unmasked) + PLANNED_MASK_TIMES else unmasked
+
+    def pdd_mix(self) -> tuple[Tensor, Tensor] | None:
+        """Return the weights of a PDD model's video and audio heads at each step."""
+        schedule, heads = self.schedule, self.recipe.heads
+        if heads is None:
+            return None
+        return heads.mix(schedule.video_shift)[schedule.first :], heads.mix(schedule.audio_shift)[schedule.first :]
 
     def with_warnings(self, *warnings: str) -> "ResolvedParams":
         return replace(self, notices=tuple(dict.fromkeys((*self.notices, *warnings))))

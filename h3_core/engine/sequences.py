@@ -61,15 +61,16 @@ class SequenceSlots:
         return self._sequences[-1]
 
     def _evict(self, step: int) -> PackedSequence:
-        """Remove a sequence that the run has left behind, or else the one that was used last.
+        """Remove a sequence that the run has left behind, or else the one in the last slot.
 
         A sampler goes through its sequences in the same order at every step. If the least recently used gave way, each
-        would be gone just before its turn. This way the surplus ones share one slot, and the others keep theirs.
+        would be gone just before its turn. This way the surplus ones share a slot, and the others keep theirs.
         """
         if self._sequences[0].last_step < step - 1:
             return self._sequences.pop(0)
         self.overflowed = True
-        return self._sequences.pop()
+        slots = [sequence.slot for sequence in self._sequences]
+        return self._sequences.pop(slots.index(SLOTS - 1))
 
 
 def _same(one: Any, other: Any) -> bool:

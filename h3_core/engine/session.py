@@ -35,8 +35,6 @@ from .workload import ModelSummary, RunSummary
 
 log = logging.getLogger("h3_pool")
 
-PLANNED_MASK_TIMES = 256  # beyond that many, a soft mask's modulation is computed step by step
-
 
 class Session:
     """A run that has the pool to itself from entry to exit. Nothing is loaded until the first prediction."""
@@ -250,7 +248,7 @@ class Session:
         if run.loaded:
             run.reserve(activation_bytes)
         else:
-            run.load(self._planned_times(sequence.conditioning), self._pdd_mix(), activation_bytes)
+            run.load(self.sampling.planned_times(sequence.conditioning), self.sampling.pdd_mix(), activation_bytes)
         if streamed := max(rank.streamed_blocks for rank in run.loaded):
             log.info("%d blocks stream from host memory.", streamed)
         return run
@@ -278,23 +276,6 @@ class Session:
             log.info("Ulysses exchanges the %s, in %d chunk(s).", layout.exchange, layout.head_chunks)
         log.info("%d steps at shifts %g and %g.", schedule.steps, schedule.video_shift, schedule.audio_shift)
         self._pool.activity.plan = {"layout": str(layout), "attention": run.kernels.label}
-
-    def _planned_times(self, conditioning: Conditioning) -> tuple[float, ...]:
-        """Return the timesteps whose AdaLN modulation the workers compute ahead."""
-        schedule = self.sampling.schedule
-
-        def times_of(conditioning: Conditioning) -> tuple[float, ...]:
-            steps = (conditioning.timesteps(sigma, schedule.audio_sigma(sigma)) for sigma in schedule.sigmas[:-1])
-            return tuple(dict.fromkeys(timestep for step in steps for timestep in step))
-
-        masked, unmasked = times_of(conditioning), times_of(conditioning.unmasked())
-        return masked if len(masked) <= len(unmasked) + PLANNED_MASK_TIMES else unmasked
-
-    def _pdd_mix(self) -> tuple[Tensor, Tensor] | None:
-        schedule, heads = self.sampling.schedule, self.sampling.recipe.heads
-        if heads is None:
-            return None
-        return heads.mix(schedule.video_shift)[schedule.first :], heads.mix(schedule.audio_shift)[schedule.first :]
 
 
 @cache

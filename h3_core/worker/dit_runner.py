@@ -53,7 +53,7 @@ class _Run:
     sequences: dict[int, _Sequence] = field(default_factory=dict)  # by slot
 
     def describe(self) -> requests.LoadedDiT:
-        streamed = sum(blocks.streamed for blocks in (self.dit.blocks, *self.controls.blocks))
+        streamed = self.dit.blocks.streamed + sum(blocks.streamed for blocks in self.controls.blocks)
         return requests.LoadedDiT(streamed, self.ops.providers)
 
 

@@ -49,8 +49,8 @@ def test_more_prompts_than_slots_take_turns_in_one_and_the_rest_keep_their_cache
     calls = [(runs.conditioning(checkpoint, tokens), x, 0) for tokens in PROMPTS]
     h3, cache = runs.on(pools(1), checkpoint), CacheConfig(mask="110")
     velocities, report = through_every_step(h3, calls, cache=cache)
-    surplus = len(calls) - SLOTS
-    assert len(begun) <= len(calls) + 2 * (surplus + 1)
+    in_the_last_slot = len(calls) - (SLOTS - 1)
+    assert begun == [*range(SLOTS - 1), *[SLOTS - 1] * in_the_last_slot * 3]
     assert any("more than 8 prompts" in warning for warning in report["warnings"])
     assert report["tokens"] == max(PROMPTS) and report["cached_steps"] == [2]
     assert difference(velocities[:1], through_every_step(h3, calls[:1], cache=cache)[0]) == 0
