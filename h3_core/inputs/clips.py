@@ -110,15 +110,14 @@ def _checked(name: str, latents: Latents) -> Latents:
 def _as_video(name: str, given: object) -> Reference:
     if isinstance(given, Reference) and given.kind == VIDEO:
         return given
-    if (
-        isinstance(given, Image.Image)
-        or is_picture_file(given)
-        or (isinstance(given, (Tensor, np.ndarray)) and given.ndim in (2, 3))
-    ):
+    if isinstance(given, (Tensor, np.ndarray)):
+        if given.ndim in (2, 3, 4) and len(given):
+            return Reference.video(given if given.ndim == 4 else [given])
+    elif isinstance(given, Image.Image):
         return Reference.video([given])
-    if isinstance(given, (Tensor, np.ndarray)) and given.ndim == 4 and len(given):
-        return Reference.video(given)
-    if isinstance(given, (Sequence, os.PathLike)) and given:
+    elif isinstance(given, (str, os.PathLike)):
+        return Reference.video([given] if is_picture_file(given) else given)
+    elif isinstance(given, Sequence) and given:
         return Reference.video(given)
     raise H3Error(
         f"Cannot use {name}, which is given as {given!r:.60}. Give a clip, its latents, the path of a video, or frames "
@@ -126,12 +125,10 @@ def _as_video(name: str, given: object) -> Reference:
     )
 
 
-def is_picture_file(given: object) -> bool:
-    """Return whether this is the path of a single picture, which as a video would last as long as its format says."""
-    if not isinstance(given, (str, os.PathLike)):
-        return False
+def is_picture_file(path: str | os.PathLike[str]) -> bool:
+    """Return whether a file is a single picture. Read as a video, some formats would show it for several frames."""
     try:
-        with Image.open(os.path.expanduser(given), formats=("PNG", "JPEG", "WEBP", "GIF")) as picture:
+        with Image.open(os.path.expanduser(path), formats=("PNG", "JPEG", "WEBP", "GIF")) as picture:
             return not getattr(picture, "is_animated", False)  # only some of Pillow's formats have it
     except PILLOW_ERRORS:
         return False  # FFmpeg gets its turn, and says why if it cannot read the file either
