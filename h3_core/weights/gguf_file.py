@@ -98,7 +98,7 @@ def _read_piece(path: Path, stamp: object) -> Header:
         raise H3Error(f"Cannot read {path}: {error.strerror}. Check that it exists and may be read.") from None
     except EOFError as error:
         raise H3Error(f"{path} is cut short: {error}. Download it again.") from None
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
+    except (ValueError, KeyError, IndexError, OverflowError, AttributeError) as error:
         raise H3Error(
             f"{path} is a GGUF file that the gguf package does not understand ({error}). Update that package, or use "
             "another quantisation."

@@ -85,7 +85,7 @@ def _from_surroundings(path: Path, header: Header, settings: Settings) -> Decisi
     if _was_written_by_comfyui(header):
         return Decision(STACKED, "it was written for ComfyUI")
     if is_gguf(path):
-        return Decision(STACKED, "as every engine reads GGUF files")
+        return Decision(STACKED, "as ComfyUI-GGUF reads it")
     if all(_COMFYUI_FILE_NAME.match(stored.path.name) for stored in header.tensors.values()):
         return Decision(STACKED, "from its file name, which is ComfyUI's")
     if declared := settings.get(str, "", "checkpoint_qkv_layout"):

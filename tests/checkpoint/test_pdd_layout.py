@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from h3_core import H3Error
 from h3_core.checkpoint.checkpoint import open_checkpoint
-from support import fasth3
+from support import difference, fasth3, runs
 
 
 def write(pipeline, folder, count, offsets, metadata):
@@ -22,6 +23,23 @@ def test_a_file_may_have_any_number_of_heads(pipeline, tmp_path, count, edges):
     assert checkpoint.recipe.heads.edges == edges and checkpoint.recipe.heads.offsets
     [notice] = checkpoint.notices
     assert f"has {count} PDD heads" in notice
+
+
+def test_such_a_file_takes_the_steps_or_sigmas_that_it_is_given(pools, pipeline, tmp_path):
+    """Four steps of a file with 4 heads use one head each. So do those of a file that has each of them four times."""
+    heads = {name: x[:4] for name, x in fasth3.invent(pipeline.transformer)[1].items()}
+    models = []
+    for repeats in (1, 4):
+        stored = fasth3.stored({name: x.repeat_interleave(repeats, 0) for name, x in heads.items()}, offsets=True)
+        path = fasth3.single_file(tmp_path / f"{repeats}.safetensors", pipeline.transformer, stored)
+        models.append(runs.on(pools(1), open_checkpoint(path, {})))
+    four, sixteen = models
+    assert difference(runs.sample(four, steps=None)[0], runs.sample(sixteen, steps=4)[0]) < 1e-4
+    sigmas = [12 * base / (1 + 11 * base) for base in (0.75, 0.25, 0)]
+    sampling = runs.settled(sixteen, sigmas=sigmas, external_sampler=True)
+    assert (sampling.recipe.heads.edges, sampling.schedule.first) == ((0, 4, 12, 16), 1)
+    with pytest.raises(H3Error, match="from 1 to 16"):
+        runs.settled(sixteen, steps=20)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def _layer_in(format_name, rows, columns):
     """The dtype and shape of each tensor of one layer, as comfy-kitchen's quantisers return them."""
     by_row = "F32", [rows]
     return {
+        "int8_tensorwise": {"weight": ("I8", [rows, columns]), "weight_scale": by_row},
         "w6a8_int8": {
             "weight": ("I8", [rows, columns * 3 // 4]),
             "weight_s_rel": ("F8_E4M3", [rows, columns // 32]),
@@ -86,7 +87,7 @@ def write_transformer(folder, format_name, blocks=50):
     for layer in layers:
         stored = _layer_in(format_name, *tensors[f"{layer}.weight"][1])
         tensors |= {f"{layer}.{suffix}": entry for suffix, entry in stored.items()}
-    table = {"layers": {layer: {"format": format_name} for layer in layers}}
+    table = {"layers": {layer: {"format": format_name, "convrot": format_name != "mxfp8"} for layer in layers}}
     return write_hollow(path, tensors, {"_quantization_metadata": json.dumps(table)})
 
 

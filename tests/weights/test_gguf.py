@@ -40,7 +40,7 @@ class OneLayer:
 def test_each_type_stays_packed_and_means_what_the_package_says_at_any_cut(monkeypatch, tmp_path, kind):
     plain = gguf_files.write(tmp_path / "a.gguf", {"a.weight": WEIGHT}, {".*": kind})["a.weight"]
     weights = Weights(OneLayer(tmp_path / "a.gguf"), torch.device("cpu"), torch.float32)
-    monkeypatch.setattr("h3_core.weights.quant.linear.SLAB_VALUES", 7 * 768)
+    monkeypatch.setattr("h3_core.weights.quant.linear.SLAB_VALUES", 2 * 768)
     if kind in ON_DEVICE:
         monkeypatch.delattr("gguf.dequantize")
     layer, rows = weights.matrix("a", 768, 40), torch.tensor([39, 2, 2, 17])

@@ -35,6 +35,7 @@ class GGMLScheme(Scheme):
 @dataclass(frozen=True, kw_only=True)
 class GGMLLinear(QuantisedLinear):
     names: ClassVar[tuple[str, ...]] = (NAME,)
+    slab_size: ClassVar[int] = 4
 
     scheme: GGMLScheme
 

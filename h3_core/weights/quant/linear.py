@@ -57,6 +57,7 @@ class QuantisedLinear(ABC):
     """A shard of a quantised layer."""
 
     names: ClassVar[tuple[str, ...]] = ()  # of the formats that the class reads
+    slab_size: ClassVar[int] = 1  # in units of SLAB_VALUES; more where the temporaries are narrower than float32
 
     scheme: Scheme
     codes: Tensor  # [outputs, inputs / scheme.values_per_byte], as int8 or as bytes
@@ -198,7 +199,7 @@ class QuantisedLinear(ABC):
 
     def _slabs(self, rows: Rows, out: Tensor) -> Iterator[tuple[Rows, Tensor]]:
         """Divide some rows, and the matrix `out` that is to take them, into pieces that are small enough to decode."""
-        step = max(1, SLAB_VALUES // self.inputs)
+        step = max(1, self.slab_size * SLAB_VALUES // self.inputs)
         for start in range(0, len(out), step):
             piece = out[start : start + step]
             if isinstance(rows, Tensor):

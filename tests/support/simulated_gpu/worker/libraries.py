@@ -26,10 +26,11 @@ def _kitchen_counts(name, arguments, writes):
         operations = 2 * arguments["out"].numel() * arguments["w"].numel() // arguments["K"]
         return "convolution", "kitchen cuda", {"operations": operations}
     if re.search(r"^cutlass|gem[mv]|^int\d_linear", name):
+        result = arguments.get("out", writes[0])  # some list a workspace first
         return (
             "matmul",
             "kitchen cuda",
-            {"operations": 2 * writes[0].numel() * first.shape[-1], "bits": 8 * first.itemsize},
+            {"operations": 2 * result.numel() * first.shape[-1], "bits": 8 * first.itemsize},
         )
     rows = first.numel() // first.shape[-1] if name.startswith("quantize") else 0
     return "pass", "kitchen cuda", {"quantised_rows": rows}
