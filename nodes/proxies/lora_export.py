@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...h3_core.checkpoint.loras import Lora
-from ...h3_core.errors import H3Error
 from ...h3_core.weights.key_maps import is_attention_hint
 from .compatibility import refusal
+from .scratch_files import remove, write_tensors
 
 PREFIX = "diffusion_model."
 # For each of ComfyUI's adapter classes, what a file calls the items of its `weights`.
@@ -131,15 +129,7 @@ def _write(patches: Sequence[_Patch], folder: Path) -> Path:
             tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared storage
             storages.add(storage)
     path = folder / f"from-comfyui-{secrets.token_hex(4)}.safetensors"
-    try:
-        save_file(tensors, path)
-    except (OSError, SafetensorError) as error:
-        path.unlink(missing_ok=True)
-        raise H3Error(
-            f"Could not write the MODEL's LoRA to {folder} for the workers: {error}. Free some space there, or use H3 "
-            "LoRA, which reads the file in place."
-        ) from error
-    return path
+    return write_tensors(path, tensors, "LoRA", "use H3 LoRA, which reads the file in place")
 
 
 def _padded(name: str, tensor: Tensor, patch: _Patch) -> Tensor:
@@ -156,7 +146,4 @@ def _padded(name: str, tensor: Tensor, patch: _Patch) -> Tensor:
 
 def _forget(identity: object, path: Path) -> None:
     if _written.pop(identity, None) is not None:
-        try:
-            path.unlink(missing_ok=True)
-        except PermissionError:
-            pass  # Windows refuses while a worker maps the file. It is removed later, with the pool's folder.
+        remove(path)
