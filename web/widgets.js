@@ -21,8 +21,12 @@ function foldAdvanced(node) {
   }
   const isFolded = (widget) => !LiteGraph.vueNodesMode && !node.showAdvanced && canFold(widget);
 
-  const { isWidgetVisible, getLayoutWidgets } = node;
-  node.isWidgetVisible = (widget) => isWidgetVisible.call(node, widget) && !isFolded(widget);
+  // Only newer front ends have the second of these.
+  for (const method of ["isWidgetVisible", "isWidgetRowVisible"].filter((name) => name in node)) {
+    const isVisible = node[method];
+    node[method] = (widget) => isVisible.call(node, widget) && !isFolded(widget);
+  }
+  const getLayoutWidgets = node.getLayoutWidgets;
   node.getLayoutWidgets = () => {
     const count = node.widgets.filter(canFold).length;
     const more = count === 1 ? say("oneMoreSetting") : say("moreSettings", count);

@@ -49,7 +49,7 @@ def canvas(page):
 @pytest.fixture
 def panel(page):
     if not page.locator(".h3-pool-panel").count():
-        page.click(".h3-pool-tab-button")
+        page.click(browser.PANEL_TAB)
     return page.locator(".h3-pool-panel")
 
 
@@ -140,7 +140,7 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     original = canvas.prompt()
     tabs = page.evaluate("app.extensionManager.workflow.openWorkflows.length")
 
-    page.click(".comfy-menu-button-wrapper")
+    page.click(browser.MAIN_MENU)
     page.get_by_role("menuitem", name="H3 Pool", exact=True).hover()
     page.get_by_text("Switch H3 loaders to H3 Pool").click()
     page.get_by_text("Loaders switched to the pool: 4").wait_for()
@@ -326,7 +326,7 @@ def test_the_panel_shows_markup_as_text_and_follows_the_theme_and_the_language(p
     page.get_by_role("button", name="运行").first.wait_for()
     page.evaluate("app.refreshComboInNodes()")
     page.wait_for_function("LiteGraph.registered_node_types.H3PoolSampler?.title == '并行采样器'")
-    page.click(".comfy-menu-button-wrapper")
+    page.click(browser.MAIN_MENU)
     page.get_by_role("menuitem", name="H3 Pool", exact=True).hover()
     page.get_by_role("menuitem", name="将 H3 加载器切换到 H3 Pool").wait_for()
     keep_screenshot(page, "chinese")

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+# Each has two selectors, for older and newer front ends.
+PANEL_TAB = ".h3-pool-tab-button, [data-testid=h3-pool-tab-button]"
+MAIN_MENU = ".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]"
 
 
 def chromium():
@@ -32,5 +35,5 @@ def opened(comfy):
 
 
 def ready(page):
-    page.wait_for_selector(".h3-pool-tab-button")
+    page.wait_for_selector(PANEL_TAB)
     page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
