@@ -33,7 +33,7 @@ from h3_core.pool.pool import Pool
 
 from .killed_commands import soak_commands
 
-GROWTH = 1.1  # of memory, from the first tenth of the jobs to the last
+GROWTH = 1.1  # of memory, from the undisturbed runs to the last tenth of the jobs
 
 
 class Cancelled(BaseException):
@@ -138,22 +138,26 @@ class Soak:
 def soak_jobs(arguments: argparse.Namespace) -> bool:
     """Run the jobs on one pool, print what happened, and return whether all was well."""
     chance = random.Random(arguments.seed)
-    footprints = []
+    expected, undisturbed_footprints, footprints = [], [], []
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         soak = Soak(arguments.devices, arguments.transport, Path(folder))
         with soak.pool:
             mix = kinds(len(soak.pool.devices), Path(folder))
             soak.generate(mix[0])
-            expected = [soak.generate(kind) for kind in mix]
+            # The baseline covers every kind, since the files that a worker keeps mapped depend on its last jobs.
+            for kind in mix:
+                expected.append(soak.generate(kind))
+                undisturbed_footprints.append(soak.footprint())
             for index in chance.choices(range(len(mix)), k=arguments.jobs):
                 soak.job(mix[index], expected[index], sum(expected[index].report["seconds"].values()), chance)
                 footprints.append(soak.footprint())
     tenth = max(1, arguments.jobs // 10)
-    first = [max(column) for column in zip(*footprints[:tenth], strict=True)]
+    first = [max(column) for column in zip(*undisturbed_footprints, strict=True)]
     last = [max(column) for column in zip(*footprints[-tenth:], strict=True)]
     rows = [
-        [name, *(f"{peak:.0f}" for peak in peaks)] for name, peaks in (("first tenth", first), ("last tenth", last))
+        [name, *(f"{peak:.0f}" for peak in peaks)]
+        for name, peaks in (("undisturbed runs", first), ("last tenth", last))
     ]
     print(table([["Peak of the", "MiB", "Open files", "Processes", "Threads"], *rows]))
     print(f"{dict(soak.outcomes)} in {time.monotonic() - started:.0f} s")
