@@ -116,6 +116,18 @@ def test_a_template_matches_its_api_twin_and_is_tidy_before_and_after_a_run(comf
     assert not overlaps and not cut_off
 
 
+def test_a_released_workflow_opens_with_the_defaults_of_newer_inputs_whatever_was_open_before(canvas, with_defaults):
+    released_nodes = json.loads((ROOT / "tests" / "released" / "workflows_ui.json").read_bytes())["text_to_video"]
+    released_graph = json.loads((ROOT / "tests" / "released" / "workflows_api.json").read_bytes())["text_to_video"]
+    workflow = template("text_to_video")
+    for node in workflow["nodes"]:
+        if saved := released_nodes.get(str(node["id"])):
+            node["widgets_values"] = saved["widgets_values"]
+    canvas.open(template("still"))  # its Text Encode has the same ID, and a newer input turned on
+    canvas.open(workflow)
+    assert with_defaults(canvas.prompt()) == with_defaults(released_graph)
+
+
 def test_every_template_has_a_small_square_picture_on_its_card(comfy):
     assert sorted(comfy.call("/workflow_templates")[PACK_FOLDER]) == NAMES
     pictures = [comfy.read(f"/api/workflow_templates/{quote(PACK_FOLDER)}/{name}.jpg") for name in NAMES]
@@ -143,7 +155,7 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     page.click(browser.MAIN_MENU)
     page.get_by_role("menuitem", name="H3 Pool", exact=True).hover()
     page.get_by_text("Switch H3 loaders to H3 Pool").click()
-    page.get_by_text("Loaders switched to the pool: 4").wait_for()
+    page.get_by_text("Loaders switched to the pool: 4", exact=True).wait_for()
     assert loaders() == pooled and page.evaluate("app.extensionManager.workflow.openWorkflows.length") == tabs
     switched = canvas.prompt()
     assert switched.keys() == original.keys() and switched["140:129"]["inputs"]["noise_seed"] == 5
@@ -153,7 +165,7 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     assert canvas.prompt() == original
     press("Control+y", pooled)
     panel.locator(".h3-to-stock").click()
-    page.get_by_text("Loaders switched back: 4").wait_for()
+    page.get_by_text("Loaders switched back: 4", exact=True).wait_for()
     assert canvas.prompt() == original
     press("Control+z", pooled)
 
