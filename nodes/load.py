@@ -18,7 +18,6 @@ from ..h3_core.weights.folders import VARIANTS
 from .host.handle import Handle, engine
 from .host.model_files import AUTO, choices, path_of, stamps
 from .host.part_files import PARTS, part_files
-from .host.pool_settings import PoolSettings
 from .host.preflight import check_graph
 from .host.schema import CATEGORY, H3Socket, aliases, tell
 
@@ -155,18 +154,7 @@ class Load(io.ComfyNode):
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         transformer = str(path_of(Part.DIT, inputs["model"]))
         parts = part_files(inputs)
-        settings = PoolSettings.of(inputs)
-        handle = Handle(
-            model=transformer,
-            parts=tuple(parts.items()),
-            stamps=stamps(transformer, *parts.values()),
-            variant=inputs.get("variant", AUTO),
-            qkv_layout=inputs.get("qkv_layout", AUTO),
-            head_layout=inputs.get("head_layout", AUTO),
-            devices=settings.devices,
-            transport=settings.transport,
-            execution=settings.execution,
-        )
+        handle = Handle.of(transformer, parts, inputs)
         engine(handle)  # reads headers only, so that a wrong file is reported on this node
         check_graph()
         if taken := [Path(file).name for part, file in parts.items() if file and inputs.get(part.value, AUTO) == AUTO]:
