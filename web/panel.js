@@ -65,7 +65,8 @@ function lostWorkers({ problem, outcome }) {
 // Several nodes may give the same warning. It is listed once, under the first of them.
 function warningList(warnings) {
   const distinct = warnings.filter(({ text }, index) => warnings.findIndex((other) => other.text === text) === index);
-  return section("warnings", ...distinct.map(({ title, text }) => element("p", "", element("b", "", `${title}: `), text)));
+  const lines = distinct.map(({ title, text }) => element("p", "", element("b", "", `${title}: `), text));
+  return section("warnings", ...lines);
 }
 
 function lastRun({ outcome, seconds = {}, last_run: run }) {

@@ -95,7 +95,7 @@ def _read_ui_form(workflow: Json) -> Graph:
 
 def _definitions(body: Json) -> dict[str, Json]:
     """Return the subgraphs defined at any depth, by ID, which is the type of a node that uses one."""
-    found = {}
+    found: dict[str, Json] = {}
     for subgraph in (body.get("definitions") or {}).get("subgraphs") or ():
         found |= {subgraph["id"]: subgraph} | _definitions(subgraph)
     return found

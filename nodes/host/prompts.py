@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 HISTORY_DEPTH = 50  # how many finished prompts are searched for one that used the pool
@@ -32,8 +33,9 @@ def running_prompt() -> Prompt | None:
 
 
 def running_prompt_id() -> str | None:
-    prompt = running_prompt()
-    return prompt.id if prompt else None
+    """Return the ID of the prompt whose node is calling, or None in a script that runs nodes without a server."""
+    context = get_executing_context()
+    return context.prompt_id if context else None
 
 
 def cancel(prompt: Prompt) -> None:

@@ -66,7 +66,8 @@ def shrink(graph):
     continues = any(node["class_type"] in ("H3PoolContinue", "H3PoolFilm") for node in graph.values())
     for node in graph.values():
         inputs = node["inputs"]
-        inputs |= {name: value for name, value in SMALL.items() if name in inputs}
+        widgets = {name for name, value in inputs.items() if not isinstance(value, list)}
+        inputs |= {name: value for name, value in SMALL.items() if name in widgets}
         if node["class_type"] == "H3PoolEncode":
             inputs["short_edge"] = 64
         for name in inputs.keys() & {"prompt", "shots"}:
