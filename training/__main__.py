@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from . import audio_vae, transformer, video_vae
+from . import audio_vae, export, transformer, video_vae
 
+WEIGHTS = Path(__file__).parents[1] / "h3_core" / "checkpoint" / "demo_weights.npz"
 SEED = 0
 NETWORKS: dict[str, tuple[Callable[[int], dict[str, Tensor]], int]] = {  # how each is trained, and for how many steps
     "transformer": (transformer.train, 6000),
@@ -42,6 +43,8 @@ def main() -> None:
     torch.set_flush_denormal(True)
     if arguments.only:
         trained(arguments.only, arguments.work)
+    else:
+        export.write({name: trained(name, arguments.work) for name in NETWORKS}, WEIGHTS)
 
 
 if __name__ == "__main__":

@@ -72,4 +72,6 @@ def train_encoder(steps: int) -> dict[str, Tensor]:
     with torch.no_grad():
         vae.mean_proj.weight[codes.AUDIO_CHANNELS :] = 0
         vae.mean_proj.bias[codes.AUDIO_CHANNELS :] = 0
-    return {name: x for name, x in vae.state_dict().items() if name.startswith(("encoder.", "pre_block.", "mean_proj."))}
+    return {
+        name: x for name, x in vae.state_dict().items() if name.startswith(("encoder.", "pre_block.", "mean_proj."))
+    }

@@ -38,7 +38,9 @@ def minimise(
             optimiser.step()
             optimiser.zero_grad()
         if step % LOG_EVERY == 0:
-            print(f"{name}: step {step}, loss {total / LOG_EVERY:.5f}, {time.process_time() - started:.0f} s", flush=True)
+            print(
+                f"{name}: step {step}, loss {total / LOG_EVERY:.5f}, {time.process_time() - started:.0f} s", flush=True
+            )
             total = 0.0
 
 

@@ -54,7 +54,9 @@ def narrow_transformer() -> Any:
     with torch.no_grad():
         for block in model.transformer_blocks:
             block.adaln_proj.linear.weight.zero_()
-            _, _, attention_gate, _, _, feed_forward_gate = block.adaln_proj.linear.bias.zero_().view(3, 6, -1).unbind(1)
+            _, _, attention_gate, _, _, feed_forward_gate = (
+                block.adaln_proj.linear.bias.zero_().view(3, 6, -1).unbind(1)
+            )
             attention_gate.fill_(0.5)
             feed_forward_gate.fill_(0.5)
             block.attn.norm_q.weight.fill_(1.5)
@@ -85,7 +87,9 @@ def tokens_of(balls: list[Ball], size: Size) -> tuple[Tensor, Tensor]:
     """Return the clean video tokens [batch, n, 24] and audio tokens [batch, m, 2]."""
     video = torch.stack([codes.video_code(ball, size.width, size.height, size.latent_frames) for ball in balls])
     audio = torch.stack([codes.audio_code(ball, size.audio_length) for ball in balls])
-    return rearrange(video, "b c t (h p) (w q) -> b (t h w) (c p q)", p=2, q=2), rearrange(audio, "b s c t -> b (s t) c")
+    return rearrange(video, "b c t (h p) (w q) -> b (t h w) (c p q)", p=2, q=2), rearrange(
+        audio, "b s c t -> b (s t) c"
+    )
 
 
 def predict(
@@ -99,12 +103,28 @@ def predict(
     """Return the velocities of the noisy video and audio tokens. `guide` has the clean tokens that the clip starts with."""
     states, tags = text
     layout = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
-        tags, size.latent_frames, size.height // 16, size.width // 16, size.audio_length, (1, 2, 2), 2, AUDIO_TAG, VIDEO_TAG
+        tags,
+        size.latent_frames,
+        size.height // 16,
+        size.width // 16,
+        size.audio_length,
+        (1, 2, 2),
+        2,
+        AUDIO_TAG,
+        VIDEO_TAG,
     )
-    text_positions, audio_positions, video_positions = layout[0].split([len(tags), noisy[1].shape[1], noisy[0].shape[1]])
+    text_positions, audio_positions, video_positions = layout[0].split(
+        [len(tags), noisy[1].shape[1], noisy[0].shape[1]]
+    )
     # A guide at frame 0 has the positions of the tokens that it stands for.
     guide_audio_positions = audio_positions.view(2, -1, 3)[:, : guide[1].shape[1] // 2].flatten(0, 1)
-    positions = text_positions, video_positions[: guide[0].shape[1]], guide_audio_positions, audio_positions, video_positions
+    positions = (
+        text_positions,
+        video_positions[: guide[0].shape[1]],
+        guide_audio_positions,
+        audio_positions,
+        video_positions,
+    )
     lengths = torch.tensor([len(part) for part in positions])
     rows = torch.arange(int(lengths.sum())).split(lengths.tolist())
     video, audio = model(
@@ -113,7 +133,9 @@ def predict(
         encoder_hidden_states=states,
         timestep=torch.tensor([1 - sigmas[0], 1 - sigmas[1], 0.999, 1.0]),
         timestep_indices=torch.tensor([0, 2, 3, 1, 0]).repeat_interleave(lengths),
-        token_tags=torch.cat((tags, torch.tensor([VIDEO_TAG, AUDIO_TAG, AUDIO_TAG, VIDEO_TAG]).repeat_interleave(lengths[1:]))),
+        token_tags=torch.cat(
+            (tags, torch.tensor([VIDEO_TAG, AUDIO_TAG, AUDIO_TAG, VIDEO_TAG]).repeat_interleave(lengths[1:]))
+        ),
         position_ids=torch.cat(positions),
         video_indices=torch.cat((rows[1], rows[4])),
         audio_indices=torch.cat((rows[2], rows[3])),
@@ -160,13 +182,17 @@ class Hints(nn.Module):
             ball_x = (ball.centre(size.width, size.height, frame[:1])[0] - size.width / 2) / side
             nearness = F.pad(2 * torch.exp(-((x - ball_x) / 0.2).square()), (2 * size.audio_length, 0))
             constants = torch.tensor([3 * ball.across - 1.5, *(float(ball.colour == name) for name in COLOURS)])
-            return torch.cat((torch.stack((angle.cos(), angle.sin(), nearness), -1), constants.expand(len(angle), -1)), -1)
+            return torch.cat(
+                (torch.stack((angle.cos(), angle.sin(), nearness), -1), constants.expand(len(angle), -1)), -1
+            )
 
         def read(head: nn.Linear, states: Tensor, tokens: int) -> Tensor:
             return head(F.rms_norm(states[:, -tokens:], (HIDDEN,)))
 
         place_error = (read(self.place, first, len(place)) - place).square().mean()
-        return 0.5 * place_error + F.mse_loss(read(self.scene, second, len(seconds)), torch.stack([*map(scene_of, balls)]))
+        return 0.5 * place_error + F.mse_loss(
+            read(self.scene, second, len(seconds)), torch.stack([*map(scene_of, balls)])
+        )
 
 
 def _loss(model: Any, prompts: Prompts, hints: Hints) -> Tensor:

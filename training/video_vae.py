@@ -14,6 +14,7 @@ from .scene import Ball
 PIXEL_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1, 1)
 PIXEL_STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1, 1)
 LATENT_CHANNELS = 24
+DECODER_HEADS = 2
 LATENT_NOISE = 0.3  # stands for the transformer's errors
 FRAME_SIZES = [(64, 64), (96, 64), (128, 96), (128, 96), (192, 128), (256, 160), (320, 192), (320, 192), (352, 192)]
 TILE = 256
@@ -25,7 +26,7 @@ def untrained() -> Any:
         layers_per_block=1,
         norm_num_groups=1,
         decoder_num_layers=2,
-        decoder_num_attention_heads=2,
+        decoder_num_attention_heads=DECODER_HEADS,
         decoder_ffn_mult=2,
     )
     with torch.no_grad():
@@ -90,7 +91,9 @@ def _encoder_loss(vae: Any) -> Tensor:
     if torch.rand(()) < 0.5:  # as in a compressed file
         pixels = (pixels + 0.02 * torch.randn_like(pixels)).clamp(0, 1)
     moments = vae.quant_conv(vae.encoder(((pixels - PIXEL_MEAN) / PIXEL_STD)[None]))[0]
-    return F.mse_loss(moments[: codes.VIDEO_CHANNELS], codes.video_code(ball, width, height, latent_frames)[..., rows, columns])
+    return F.mse_loss(
+        moments[: codes.VIDEO_CHANNELS], codes.video_code(ball, width, height, latent_frames)[..., rows, columns]
+    )
 
 
 def train_decoder(steps: int) -> dict[str, Tensor]:

@@ -1,31 +1,39 @@
-"""The demo model: H3's architecture, tiny, with seeded random weights. Its clips are noise.
+"""The demo model: H3's architecture, tiny, and trained on one scene, a ball that bounces with a tone.
 
 It is written out as an official folder and then loaded like any other, so it takes the path that real weights take.
+It has a twin with random weights, for checks that need every parameter to matter.
 """
 
 import json
-import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
-from ..architecture import PUBLISHED_DIT, AudioVAEConfig, Config, TextEncoderConfig, VideoVAEConfig
+from ..architecture import PUBLISHED_DIT, AudioVAEConfig, TextEncoderConfig, VideoVAEConfig
 from ..errors import H3Error
 from ..model.text_encoder.tokenizer import ADDED_TOKENS, MARKS
 from ..weights.key_maps import FusedOrder
-from .audit import needed_tensors
+from .random_weights import random_weights
 
 NAME = "demo"
-NOTICE = "The demo model has random weights: its clips are noise. It shows only that everything runs."
+NOTICE = 'The demo model is a toy that knows one scene. Try "A red ball bounces.", or green, blue or yellow.'
+
+WEIGHTS = Path(__file__).with_name("demo_weights.npz")  # `python -m training` writes it
+WEIGHTS_VERSION = 1
+BYTE_TOKENS = 256
+SPECIAL_TOKENS = (*MARKS, *ADDED_TOKENS)
+
+Tensors = dict[str, np.ndarray]
 
 # Attention heads keep their true size, so that every attention kernel accepts them.
 DIT = replace(
     PUBLISHED_DIT, hidden=128, blocks=3, refiner_blocks=1, heads=8, ffn=256, text_dim=64, time_hidden=64, time_dim=32
 )
-VIDEO_VAE = VideoVAEConfig(
+VIDEO_VAE = VideoVAEConfig(  # the random twin's; the trained one has a narrower encoder and a wider decoder
     mean=(0.0,) * 24,
     std=(1.0,) * 24,
     widths=(32,) * 6,
@@ -48,7 +56,7 @@ AUDIO_VAE = AudioVAEConfig(
     block_dilations=((1, 3, 5),),
 )
 TEXT_ENCODER = TextEncoderConfig(
-    vocabulary=256 + len(MARKS) + len(ADDED_TOKENS),
+    vocabulary=BYTE_TOKENS + len(SPECIAL_TOKENS),
     hidden=DIT.text_dim,
     layers=2,
     heads=2,
@@ -64,33 +72,97 @@ TEXT_ENCODER = TextEncoderConfig(
 )
 
 
+@dataclass(frozen=True)
+class _Model:
+    """What differs between the demo and its random twin."""
+
+    transformer: Tensors
+    video_vae: Tensors
+    audio_vae: Tensors
+    text_encoder: Tensors
+    norm_groups: int  # of the video encoder
+    words: Sequence[str] = ()  # that have a token of their own
+
+
 def build(parent: Path) -> Path:
     """Write the demo model into a folder in `parent`, unless it is already there, and return that folder."""
-    folder = parent / NAME
+    return _ensure(parent / NAME, _trained_model)
+
+
+def build_random(parent: Path) -> Path:
+    """Do the same for its twin with seeded random weights, whose clips are noise."""
+    return _ensure(parent / "random" / NAME, _random_model)
+
+
+def _random_model() -> _Model:
+    networks = [random_weights(config, FusedOrder.INTERLEAVED) for config in (DIT, VIDEO_VAE, AUDIO_VAE, TEXT_ENCODER)]
+    transformer, video_vae, audio_vae, text_encoder = networks
+    return _Model(transformer, video_vae, audio_vae, text_encoder, VIDEO_VAE.norm_groups)
+
+
+def _trained_model() -> _Model:
+    folders: dict[str, Tensors] = {}
+    try:
+        with np.load(WEIGHTS) as file:
+            if file["version"] != WEIGHTS_VERSION:
+                raise ValueError("it is of another release")
+            for key in set(file.files) - {"version"}:
+                folder, _, name = key.partition("/")
+                folders.setdefault(folder, {})[name] = file[key].astype(np.float32)
+    except (OSError, ValueError, BadZipFile) as error:
+        raise H3Error(f"Cannot read the demo's weights, {WEIGHTS}: {error}. Install H3 Pool again.") from None
+    other = folders["words"].pop("")
+    words = {
+        spelling: vector
+        for word, vector in sorted(folders["words"].items())
+        for spelling in (word, word.title(), word.upper())
+    }
+    text_encoder = _text_encoder(other, list(words.values()))
+    return _Model(folders["transformer"], folders["video_vae"], folders["audio_vae"], text_encoder, 1, list(words))
+
+
+def _text_encoder(other: np.ndarray, words: Sequence[np.ndarray]) -> Tensors:
+    """Return an encoder whose states are little more than the trained embeddings, since its layers are random and weak.
+
+    `words` are the colour words' embeddings, and `other` is the one that all bytes share.
+    """
+    config = replace(TEXT_ENCODER, vocabulary=TEXT_ENCODER.vocabulary + len(words))
+    tensors = random_weights(config, FusedOrder.INTERLEAVED)
+    for name, values in tensors.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")) or ("merger" in name and "linear_fc2" in name):
+            values *= 0.04
+    table = tensors["language_model.embed_tokens.weight"]
+    table *= 0.5  # what is left of the random rows tells one byte from another
+    table[:BYTE_TOKENS] += other
+    table[TEXT_ENCODER.vocabulary :] += np.stack(words)
+    return tensors
+
+
+def _ensure(folder: Path, make: Callable[[], _Model]) -> Path:
     if (folder / "model_index.json").exists():
         return folder
-    from safetensors import SafetensorError
-
+    model = make()
     try:
-        _write_model(folder)
-    except (OSError, SafetensorError) as error:
+        _write_model(folder, model)
+    except OSError as error:
         raise H3Error(
-            f"Cannot write the demo model to {folder} ({error}). Free some space there, or set TMPDIR (TEMP on "
-            "Windows) to another folder."
+            f"Cannot write the demo model to {folder}: {error.strerror}. Free some space there, or set TMPDIR."
         ) from None
     return folder
 
 
-def _write_model(folder: Path) -> None:
+def _write_model(folder: Path, model: _Model) -> None:
+    video = {"latents_mean": VIDEO_VAE.mean, "latents_std": VIDEO_VAE.std, "norm_num_groups": model.norm_groups}
     vision = {"num_heads": TEXT_ENCODER.vision_heads, "deepstack_visual_indexes": TEXT_ENCODER.deepstack_blocks}
-    _write_weights(folder / "transformer", DIT)
-    _write_weights(folder / "video_vae" / "source", VIDEO_VAE)
-    _write_json(folder / "video_vae" / "config.json", {"latents_mean": VIDEO_VAE.mean, "latents_std": VIDEO_VAE.std})
-    _write_weights(folder / "audio_vae", AUDIO_VAE)
+    _write_weights(folder / "transformer", model.transformer)
+    _write_weights(folder / "video_vae" / "source", model.video_vae)
+    _write_json(folder / "video_vae" / "config.json", video)
+    _write_weights(folder / "audio_vae", model.audio_vae)
     _write_json(folder / "audio_vae" / "config.json", {"latents_mean": AUDIO_VAE.mean, "latents_std": AUDIO_VAE.std})
-    _write_weights(folder / "text_encoder", TEXT_ENCODER, prefix="model.")
+    _write_weights(folder / "text_encoder", {f"model.{name}": x for name, x in model.text_encoder.items()})
     _write_json(folder / "text_encoder" / "config.json", {"vision_config": vision})
-    _write_tokenizer(folder / "tokenizer")
+    _write_tokenizer(folder / "tokenizer", model.words)
+    # This file comes last, because it marks the folder as whole.
     _write_json(folder / "model_index.json", {"_minimax_h3": {"partition": "fl2va"}})
 
 
@@ -99,62 +171,23 @@ def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value), encoding="utf-8")
 
 
-def _write_weights(folder: Path, config: Config, prefix: str = "") -> None:
-    from safetensors.numpy import save_file
+def _write_weights(folder: Path, tensors: Tensors) -> None:
+    from safetensors.numpy import save
 
-    tensors = {prefix + name: values for name, values in random_weights(config, FusedOrder.INTERLEAVED).items()}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
+    (folder / "model.safetensors").write_bytes(save({name: np.ascontiguousarray(x) for name, x in tensors.items()}))
 
 
-def random_weights(config: Config, qkv: FusedOrder) -> dict[str, np.ndarray]:
-    """Return seeded random values for every tensor of a network."""
-    return random_tensors(needed_tensors(config, qkv, FusedOrder.STACKED, {}))
-
-
-def random_tensors(shapes: Mapping[str, tuple[int, ...]], seed: int = 0) -> dict[str, np.ndarray]:
-    """Return seeded random values for tensors with these names and shapes."""
-    # Its uniform numbers are the same on every machine, which remote workers rely on.
-    random = np.random.default_rng(seed)
-    tensors = {}
-    for name, shape in shapes.items():
-        spread, centre = _uniform_range(name, shape)
-        tensors[name] = ((2 * random.random(shape) - 1) * spread + centre).astype(np.float32)
-    return tensors
-
-
-def _uniform_range(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
-    """Return the half-width and the centre of the range that a tensor's values are drawn from.
-
-    They are chosen so that activations neither vanish nor explode, and so that every layer affects the result.
-    """
-    if name.endswith("filter"):
-        return 0.0, 1 / shape[-1]
-    if name.endswith(("q_norm.weight", "k_norm.weight")):
-        return 0.2, 1.6  # this makes attention sharp, so that a misplaced token changes the result
-    if name.endswith("bias"):
-        spread = 0.5 if "adaln" in name else 0.02
-        return spread, 0.0
-    if len(shape) == 1 or name.endswith("alpha"):
-        return 0.2, 1.0
-    # The audio decoder's convolutions get lower gains, which keep its waveform from clipping.
-    if name.endswith("conv_post.weight"):
-        gain = 0.1
-    elif ".convs" in name:
-        gain = 0.4
-    else:
-        gain = 1.0
-    return gain * math.sqrt(3 / math.prod(shape[1:])), 0.0
-
-
-def _write_tokenizer(folder: Path) -> None:
-    """Write a vocabulary of one token for each byte, in the files that Qwen's tokenizer reads."""
+def _write_tokenizer(folder: Path, words: Sequence[str]) -> None:
+    """Write a vocabulary of one token for each byte and each of `words`, in the files that Qwen's tokenizer reads."""
     from tokenizers.pre_tokenizers import ByteLevel
 
-    special = [*MARKS, *ADDED_TOKENS]
-    tokens = sorted(ByteLevel.alphabet()) + special
+    tokens = [*sorted(ByteLevel.alphabet()), *SPECIAL_TOKENS, *words]
+    added = {
+        index: {"content": token, "special": token in SPECIAL_TOKENS, "single_word": token in words}
+        for index, token in enumerate(tokens)
+        if index >= BYTE_TOKENS
+    }
     _write_json(folder / "vocab.json", {token: index for index, token in enumerate(tokens)})
     (folder / "merges.txt").write_text("#version: 0.2\n", encoding="utf-8")
-    _write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer", "additional_special_tokens": special}
-    )
+    _write_json(folder / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added})
