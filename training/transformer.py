@@ -27,10 +27,11 @@ CONDITION_NOISE = 0.15  # stands for the encoders' errors
 
 # Width, height, latent frames, and how often that is drawn. Large clips are costly, so they are rare.
 SIZES = [
-    (64, 64, 2, 2), (64, 64, 7, 5), (96, 64, 7, 12), (96, 64, 12, 6), (96, 64, 22, 2), (128, 96, 2, 3), (128, 96, 7, 22),
-    (128, 96, 12, 8), (128, 96, 17, 2), (96, 96, 7, 4), (96, 128, 7, 3), (160, 96, 7, 8), (128, 128, 7, 3),
-    (192, 128, 7, 7), (224, 128, 7, 3), (256, 160, 7, 4), (192, 192, 7, 1), (320, 192, 2, 4), (320, 192, 7, 6),
-    (352, 192, 7, 3), (320, 192, 12, 1), (352, 192, 12, 1), (320, 192, 1, 1), (128, 96, 1, 1), (96, 64, 37, 1),
+    (64, 64, 2, 2), (64, 64, 7, 5), (96, 64, 7, 12), (96, 64, 12, 6), (96, 64, 22, 2),
+    (128, 96, 2, 3), (128, 96, 7, 22), (128, 96, 12, 8), (128, 96, 17, 2), (96, 96, 7, 4),
+    (96, 128, 7, 3), (160, 96, 7, 8), (128, 128, 7, 3), (192, 128, 7, 7), (224, 128, 7, 3),
+    (256, 160, 7, 4), (192, 192, 7, 1), (320, 192, 2, 4), (320, 192, 7, 6), (352, 192, 7, 3),
+    (320, 192, 12, 1), (352, 192, 12, 1), (320, 192, 1, 1), (128, 96, 1, 1), (96, 64, 37, 1),
 ]  # fmt: skip
 
 
@@ -100,7 +101,7 @@ def predict(
     sigmas: tuple[float, float],
     guide: tuple[Tensor, Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """Return the velocities of the noisy video and audio tokens. `guide` has the clean tokens that the clip starts with."""
+    """Return the noisy video and audio tokens' velocities. `guide` has the clean tokens that start the clip."""
     states, tags = text
     layout = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
         tags,
