@@ -1,6 +1,6 @@
 """Set up a private environment in .venv, then make a clip or run the checks. It needs only Python 3.10 or newer.
 
-python bootstrap.py clip [flags of h3-pool generate]    without flags, the demo model, whose clips are noise
+python bootstrap.py clip [flags of h3-pool generate]    without flags, the demo model's bouncing ball
 python bootstrap.py download [flags]                    the real weights, into models; it asks first
 python bootstrap.py test [flags of pytest]              without flags, ruff and mypy too; needs Python 3.11
 python bootstrap.py quick [flags of pytest]             ruff, mypy and the tests in tests/quick.txt
@@ -121,13 +121,14 @@ def check_source() -> None:
     python("-m", "ruff", "format", "--check", "--quiet", cwd=ROOT)
     # The root is a package, and mypy needs its name to be an identifier, which a clone's folder name may not be.
     copy = CACHE / "mypy" / "h3_pool"
-    for target in (copy, copy.parent / "h3_core", copy.parent / "benchmarks"):
+    beside = [copy.parent / name for name in ("h3_core", "benchmarks", "training")]
+    for target in (copy, *beside):
         shutil.rmtree(target, ignore_errors=True)
-    for target in (copy / "h3_core", copy / "nodes", copy.parent / "h3_core", copy.parent / "benchmarks"):
+    for target in (copy / "h3_core", copy / "nodes", *beside):
         shutil.copytree(ROOT / target.name, target)
     for script in (*ROOT.glob("*.py"), *ROOT.glob("docs/*.py")):
         shutil.copy(script, copy)
-    python("-m", "mypy", "--config-file", ROOT / "pyproject.toml", copy.name, "benchmarks", cwd=copy.parent)
+    python("-m", "mypy", "--config-file", ROOT / "pyproject.toml", copy.name, "benchmarks", "training", cwd=copy.parent)
 
 
 def test(arguments: list[str]) -> None:
@@ -167,7 +168,7 @@ def download(arguments: list[str]) -> None:
 
 def clip(arguments: list[str]) -> None:
     install(".")
-    demo = ["--model", "demo", "--prompt", "A brass band of cats marches through a kitchen."]
+    demo = ["--model", "demo", "--prompt", "A red ball bounces."]
     python("-m", "h3_core", "generate", *demo, *arguments)  # a flag given again replaces the first
 
 

@@ -120,7 +120,7 @@ class Bench:
                 model.write(self.folder / file, tensors)
         vaes: dict[Part, PathLike | None] = {
             Part.VIDEO_VAE: self.folder / "vae",
-            Part.AUDIO_VAE: demo.build(self.folder) / "audio_vae",
+            Part.AUDIO_VAE: demo.build_random(self.folder) / "audio_vae",
         }
         return H3(open_checkpoint(self.folder / name, vaes), pool, ExecutionConfig(attention=attention), progress=False)
 

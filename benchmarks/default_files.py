@@ -15,6 +15,7 @@ from torch import Tensor
 from h3_core.architecture import PUBLISHED_DIT, PUBLISHED_TEXT_ENCODER, PUBLISHED_VIDEO_VAE, DiTConfig
 from h3_core.checkpoint import demo
 from h3_core.checkpoint.demo_variants import QUANTISED_WEIGHTS, int8_layer, marker, nvfp4_layer
+from h3_core.checkpoint.random_weights import random_weights
 from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.quant.schemes import INT8, NVFP4
 
@@ -33,7 +34,7 @@ def write_models(folder: Path, blocks: int | None = None) -> Path:
     """Write a ComfyUI models folder. `blocks` cuts each transformer short, which keeps its widths."""
     for file, make_state in FILES.items():
         model.write(folder / file, make_state(blocks))
-    shutil.copytree(demo.build(folder.parent) / "tokenizer", folder / "text_encoders" / "tokenizer")
+    shutil.copytree(demo.build_random(folder.parent) / "tokenizer", folder / "text_encoders" / "tokenizer")
     return folder
 
 
@@ -97,7 +98,7 @@ def _audio_vae(blocks: int | None) -> State:
         block_kernels=(3, 7, 11),
         block_dilations=((1, 3, 5),) * 3,
     )
-    weights = demo.random_weights(config, FusedOrder.STACKED)
+    weights = random_weights(config, FusedOrder.STACKED)
     return {name: torch.from_numpy(values) for name, values in weights.items()} | model.constants(config)
 
 

@@ -76,7 +76,7 @@ class Soak:
     def __init__(self, devices: str, transport: str, folder: Path) -> None:
         self.cancel = threading.Event()
         self.pool = Pool(devices, transport, poll=self._poll)
-        self._checkpoint = open_checkpoint(demo.build(folder), {})
+        self._checkpoint = open_checkpoint(demo.build_random(folder), {})
         self._cancelled_at = 0.0
         self.outcomes = Counter[str]()
         self.cancel_seconds: list[float] = []  # until a cancelled job returned

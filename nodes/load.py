@@ -56,7 +56,7 @@ class Load(io.ComfyNode):
                     choices(Part.DIT),
                     tooltip="A transformer in models/diffusion_models, or a whole MiniMax-H3 folder in "
                     "models/diffusers. "
-                    "demo needs no download and no GPU, and its clips are noise.",
+                    "demo needs no download and no GPU, and shows a ball that bounces.",
                 ),
                 _file_input(Part.TEXT_ENCODER, "encode a prompt"),
                 _file_input(Part.VIDEO_VAE, "encode and decode pictures"),

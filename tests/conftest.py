@@ -109,7 +109,8 @@ def lora(pipeline, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def demo_checkpoint(tmp_path_factory):
-    return open_checkpoint(demo.build(tmp_path_factory.mktemp("demo")), {})
+    """The demo's twin with random weights, in which every parameter matters."""
+    return open_checkpoint(demo.build_random(tmp_path_factory.mktemp("demo")), {})
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from ..errors import H3Error
 from ..weights.component import Component
 from ..weights.key_maps import FusedOrder
 from . import controlnet, demo
+from .random_weights import random_tensors
 
 FILE = "controlnet.safetensors"
 SEED = 1  # not the transformer's, so that the two share no weights
@@ -48,5 +49,5 @@ def write(path: Path, dit: DiTConfig, version: int = 1) -> Path:
         metadata[controlnet.MASKING_KEY] = controlnet.POST_NORM
     if dit.time_table:
         metadata["minimax_h3_fun_controlnet"] = "adaln_basis"  # how ComfyUI tells a pruned one
-    save_file(demo.random_tensors(shapes, SEED), path, metadata)
+    save_file(random_tensors(shapes, SEED), path, metadata)
     return path

@@ -18,6 +18,7 @@ from ..architecture import DiTConfig
 from ..weights.key_maps import FusedOrder
 from ..weights.quant.schemes import INT8, NVFP4
 from . import demo
+from .random_weights import random_weights
 
 # It is wider than the demo's, so that ConvRot's groups have their published size. The fused kernels need that.
 CONVROT_GROUP = 256
@@ -114,4 +115,4 @@ def _save(tensors: dict[str, Tensor], path: Path) -> Path:
 
 
 def _plain_tensors(config: DiTConfig) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(values) for name, values in demo.random_weights(config, FusedOrder.STACKED).items()}
+    return {name: torch.from_numpy(values) for name, values in random_weights(config, FusedOrder.STACKED).items()}

@@ -48,10 +48,11 @@ def _run_download(arguments: argparse.Namespace) -> int:
 
 def _add_doctor_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_groups(parser, pool=flags.DEVICES | flags.PRECISION)
+    parser.add_argument("--output", help="a file for the demo's clip, which should show a red ball that bounces")
 
 
 def _run_doctor(arguments: argparse.Namespace) -> int:
-    healthy = doctor.examine(print, **flags.given(arguments, flags.DEVICES | flags.PRECISION))
+    healthy = doctor.examine(print, output=arguments.output, **flags.given(arguments, flags.DEVICES | flags.PRECISION))
     return 0 if healthy else 1
 
 

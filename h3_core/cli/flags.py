@@ -32,7 +32,7 @@ from .control_flags import CONTROL
 Flags = dict[str, dict[str, Any]]
 LINK_GB = 12.0
 NETWORK_GB = 1.25
-MODEL_HELP = "a MiniMax-H3 or models folder, a transformer file, or demo, whose clips are noise"
+MODEL_HELP = "a MiniMax-H3 or models folder, a transformer file, or demo, which shows a ball that bounces"
 
 
 def add_groups(parser: argparse.ArgumentParser, **groups: Flags) -> None:

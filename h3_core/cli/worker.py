@@ -43,11 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _local_files(arguments: argparse.Namespace, scratch: Path) -> dict[str, list[str]]:
-    """List this machine's copies of each kind of file. The demo model is always among them."""
+    """List this machine's copies of each kind of file. The demo and its random twin are always among them."""
     models = [as_path("--model", path) for path in arguments.model]
     demo_folder = demo.build(scratch)
     demo_controlnet.ensure_in(demo_folder)
-    models.append(demo_folder)
+    models += [demo_folder, demo.build_random(scratch)]
     files: dict[str, list[str]] = {}
     for model in models:
         for part, path in folders.every_path(model):

@@ -53,6 +53,8 @@ def test_the_doctor_passes_what_is_sound_and_catches_a_misrouted_shard(spy, caps
     assert {row[2] for row in kernel_rows if row[0] in QUANTISED} == {"dequantised"}
     assert all("(portable)" in row[2] for row in kernel_rows if row[0] in SPARSE)
 
+    assert "- FAILED: The demo's clip over gloo is wrong" in preamble
+    assert "- ok: The demo's clip over host is right: a red ball" in preamble
     assert f"torch {torch.__version__.partition('+')[0]}" in preamble
     assert "Kernels on cpu: " in notes and "rms_modulate: torch" in notes
     for absent in ("attention=laser", "attention=int8", "The int8 exchange"):

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from comfy_kitchen.backends.eager import w4a8_int8 as eager_w4a8
 
 from h3_core.architecture import Part
-from h3_core.checkpoint import demo, demo_variants
+from h3_core.checkpoint import demo_variants
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.random_weights import random_weights
 from h3_core.ops.reference import REFERENCE_OPS, swiglu
 from h3_core.runtime.devices import QuantKernels, Vendor
 from h3_core.weights.key_maps import FusedOrder
@@ -36,7 +37,7 @@ ROUNDING = {"w4a4": 0.17, "mxfp8": 0.04}
 def files(tmp_path_factory):
     """For each kind, a transformer with two such layers, and its plain tensors."""
     folder, files = tmp_path_factory.mktemp("formats"), {}
-    tensors = {name: torch.from_numpy(x) for name, x in demo.random_weights(DIT, FusedOrder.STACKED).items()}
+    tensors = {name: torch.from_numpy(x) for name, x in random_weights(DIT, FusedOrder.STACKED).items()}
     for kind in KERNELS:
         stored, plain = quantise.file(tensors, {f"{QKV}|{FC2}": kind})
         path = layouts.save(folder / f"minimax_h3_fl2va_{kind}.safetensors", stored)

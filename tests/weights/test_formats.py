@@ -10,8 +10,9 @@ import torch
 
 from h3_core import Lora
 from h3_core.architecture import Part
-from h3_core.checkpoint import demo, demo_variants
+from h3_core.checkpoint import demo_variants
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.random_weights import random_weights
 from h3_core.weights import quant
 from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.loader import OnDisk, Weights
@@ -33,7 +34,7 @@ BITS = {"w6a8": 6.25, "w4a8": 4.5, "w4a4": 4, "mxfp8": 8.25, "block fp8": 8.25, 
 
 @pytest.fixture(scope="module")
 def tensors():
-    return {name: torch.from_numpy(x) for name, x in demo.random_weights(DIT, FusedOrder.STACKED).items()}
+    return {name: torch.from_numpy(x) for name, x in random_weights(DIT, FusedOrder.STACKED).items()}
 
 
 @pytest.fixture(scope="module")

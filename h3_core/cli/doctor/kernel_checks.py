@@ -97,7 +97,7 @@ def sparse_checks(folder: Path) -> list[Check]:
     checks = []
     for name, method in (("Sol", SOL), ("SLA", SLA), ("VSA", VSA)):
         params = SamplingParams(sparse=_always_sparse(method))
-        checks.append(Check(name, demo.build(folder) / "transformer", params, TILED_CLIP))
+        checks.append(Check(name, demo.build_random(folder) / "transformer", params, TILED_CLIP))
     gated = demo_variants.write_gated(folder / "gated.safetensors")
     for tile in TILE_SHAPES:
         params = SamplingParams(vsa_sparsity=VSA_SPARSITY, vsa_tile_size=tile)

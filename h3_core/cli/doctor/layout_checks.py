@@ -1,4 +1,4 @@
-"""Checks whole clips of the demo model, on every layout with every dense attention backend, against one rank."""
+"""Checks whole clips of the demo's random twin, on every layout with every dense backend, against one rank."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
