@@ -12,7 +12,7 @@ from ..geometry import Latents
 MIN_SSIM = 0.97
 MIN_SPECTRUM_COSINE = 0.80
 LOUDNESS_RATIOS = (0.5, 2.0)
-# The relative error that the demo's random twin may show. A misrouted shard can pass the bounds above, but not this one.
+# The relative error that the demo's random twin may show. A misrouted shard can pass the bounds above, but not this.
 MAX_LATENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
 
 

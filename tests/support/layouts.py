@@ -7,60 +7,14 @@ import torch
 from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_checkpoint_to_diffusers
 from safetensors.torch import save_file
 
+from training.official_names import DIT_NAMES, VAE_NAMES, to_native
+
 SINGLE_FILES = {
     "model": "diffusion_models/minimax_h3_fl2va_bf16.safetensors",
     "text_encoder": "text_encoders/qwen3vl_32b_minimax_h3_bf16.safetensors",
     "video_vae": "vae/minimax_h3_video_vae_fp16.safetensors",
     "audio_vae": "vae/minimax_h3_audio_vae_fp32.safetensors",
 }
-DIT_NAMES = {
-    "^transformer_blocks.": "^blocks.",
-    "refiner_blocks.": "blocks.",
-    "^proj_in.": "^video_patch_proj.",
-    "^audio_proj_in.": "^audio_patch_proj.",
-    "^context_embedder.": "^condition_proj.",
-    "^proj_out.": "^final_layer.video_out.",
-    "^audio_proj_out.": "^final_layer.audio_out.",
-    "^norm_out.norm.": "^final_layer.norm.",
-    "^norm_out.linear.": "^final_layer.adaln_proj.linear.",
-    "linear_1": "proj_in",
-    "linear_2": "proj_out",
-    "to_q.": "qkv_proj.",
-    "to_out.0": "out_proj",
-    "norm_q": "q_norm",
-    "norm_k": "k_norm",
-    "ff.net.0.proj": "mlp.fc1",
-    "ff.net.2": "mlp.fc2",
-}
-VAE_NAMES = {
-    "down_blocks": "down",
-    "resnets": "block",
-    "downsamplers.0": "downsample",
-    "conv_shortcut": "nin_shortcut",
-    "decoder.proj_in": "decoder.x_embedder",
-    "to_q.": "to_qkv.",
-    "to_out.0": "to_out",
-    "ff.net.0.proj": "ff.w1",
-    "ff.net.2": "ff.w2",
-}
-
-
-def to_native(state, names, heads):
-    """Fuse q, k and v (per head if `heads` is above 1) and put the gate first."""
-    native = {}
-    for name, tensor in state.items():
-        if ".to_k." in name or ".to_v." in name:
-            continue
-        if ".to_q." in name:
-            parts = [state[name.replace("to_q", f"to_{part}")].unflatten(0, (heads, -1)) for part in "qkv"]
-            tensor = torch.stack(parts, dim=1).flatten(0, 2)
-        if ".net.0.proj." in name:
-            tensor = torch.cat(tensor.chunk(2)[::-1])
-        name = f"^{name}"
-        for old, new in names.items():
-            name = name.replace(old, new)
-        native[name[1:]] = tensor
-    return native
 
 
 def native_dit(transformer, qkv_layout, state=None):
