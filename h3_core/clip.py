@@ -39,7 +39,18 @@ class LazyFrames:
         return video
 
 
-class Clip:
+@dataclass(frozen=True, eq=False, repr=False)
+class _Fields:
+    """A clip's fields, for `dataclasses.replace` and the like. `Clip` makes `video` lazy."""
+
+    video: Tensor  # [T, H, W, 3] in 0..1, at 24 frames a second
+    audio: Tensor  # [2, N] in -1..1, at 32 kHz
+    latents: Latents
+    report: dict[str, Any]
+    soundtrack: Sound | None = None  # the original samples of a pinned sound, which files get in place of `audio`
+
+
+class Clip(_Fields):
     """A generated video with its stereo audio, the latents that they were decoded from, and the run's report."""
 
     def __init__(
@@ -51,14 +62,12 @@ class Clip:
         soundtrack: Sound | None = None,
     ) -> None:
         self._frames = video
-        self.audio = audio  # [2, N] in -1..1, at 32 kHz
-        self.latents = latents
-        self.report = report
-        self.soundtrack = soundtrack  # the original samples of a pinned sound, which files get in place of `audio`
+        # The fields are frozen, so they go into the dictionary directly.
+        vars(self).update(audio=audio, latents=latents, report=report, soundtrack=soundtrack)
 
     @property
     def video(self) -> Tensor:
-        """The frames, [T, H, W, 3] in 0..1, at 24 a second. If they went straight to a file, they decode again."""
+        """The frames. If they went straight to a file, they decode again."""
         if isinstance(self._frames, LazyFrames):
             self._frames = self._frames.gather()
         return self._frames

@@ -4,6 +4,7 @@ A later version may add names, members, report keys, flags and choices, and argu
 These tests import only public names, so that no move inside the package needs to change them.
 """
 
+import dataclasses
 import inspect
 import json
 import re
@@ -66,6 +67,12 @@ def spelled(parameter):
 def test_the_released_names_are_exported():
     assert set(h3_core.__all__) >= NAMES
     assert {getattr(h3_core, name).__name__ for name in h3_core.__all__} == set(h3_core.__all__) <= set(dir(h3_core))
+
+
+def test_a_clip_is_still_a_dataclass():
+    clip = h3_core.Clip(torch.ones(5, 2, 2, 3), torch.ones(2, 8), None, {"steps": 1})
+    silent = dataclasses.replace(clip, audio=0 * clip.audio)
+    assert silent.video is clip.video and silent.report == {"steps": 1} and not silent.audio.any()
 
 
 @pytest.mark.parametrize("name", POSITIONAL_ARGUMENTS)

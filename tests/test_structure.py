@@ -68,7 +68,7 @@ def test_the_caller_never_imports_worker_code_and_only_a_worker_knows_the_cpu_ke
 
 
 def test_the_nodes_compute_only_through_the_public_stages():
-    behind_h3 = r"h3_core\.(rpc|worker|ops|engine\.(encode|vae_calls|dit_run)|checkpoint\.checkpoint)\b"
+    behind_h3 = r"h3_core\.(rpc|worker|ops|engine\.(encode|vae_calls|dit_run))\b|\bopen_checkpoint\b"
     sources = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "nodes").rglob("*.py")}
     assert not [name for name, source in sources.items() if re.search(behind_h3, source)]
 

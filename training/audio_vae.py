@@ -17,7 +17,7 @@ LATENT_NOISE = 0.15  # stands for the transformer's errors
 
 
 def untrained() -> Any:
-    vae = AutoencoderKLMiniMaxH3Audio(
+    vae: Any = AutoencoderKLMiniMaxH3Audio(
         encoder_dim=2, latent_dim=64, decoder_dim=128, resblock_kernel_sizes=(3,), resblock_dilation_sizes=((1, 3, 5),)
     )
     for module in vae.modules():

@@ -37,7 +37,7 @@ SIZES = [
 
 def narrow_transformer() -> Any:
     """Return the demo's transformer with narrow heads, and with only the latent channels that are used."""
-    model = MiniMaxH3Transformer3DModel(
+    model: Any = MiniMaxH3Transformer3DModel(
         num_attention_heads=HEADS,
         attention_head_dim=HEAD_DIM,
         hidden_size=HIDDEN,

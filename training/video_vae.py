@@ -21,7 +21,7 @@ TILE = 256
 
 
 def untrained() -> Any:
-    vae = AutoencoderKLMiniMaxH3(
+    vae: Any = AutoencoderKLMiniMaxH3(
         block_out_channels=(4, 8, 16, 32, 32, 32),
         layers_per_block=1,
         norm_num_groups=1,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..architecture import DiTConfig, Part
 from ..errors import H3Error, as_path, is_number
@@ -16,6 +17,7 @@ from ..media.output import Output, check_output, writable_folder
 from ..media.video import Poll
 from ..sampling.guidance import checked_cfg
 from ..sampling.noise import initial_noise
+from .fingerprints import data_fingerprint
 from .params import ResolvedParams, SamplingParams
 from .preflight import check_files, check_memory, require_file
 from .recipe import clip_recipe, identity
@@ -97,9 +99,10 @@ def check_job(
         if clip is not None and clip.latents is not None:
             check_channels(clip.latents, dit)
     noise = initial_noise(dit, inputs.shape, sampling.seed, settings["noise"]) if "noise" in settings else None
-    stages.read_prompt(prompt)
-    stages.read_prompt(settings.get("negative_prompt", ""))
+    pieces = *stages.read_prompt(prompt), *stages.read_prompt(settings.get("negative_prompt", ""))
     recipe = clip_recipe(model, stages.execution, sampling, inputs.shape, prompt, settings)
+    if vectors := [piece for piece in pieces if isinstance(piece, Tensor)]:
+        recipe["weights"]["embeddings"] = data_fingerprint(vectors)
     job = Job(prompt, settings, inputs, sampling, negative_prompt, cfg, noise, output, save_latents, recipe)
     job.check_resources()
     return job

@@ -111,7 +111,7 @@ def _read_piece(path: Path, stamp: object) -> Header:
 
 
 def _reader_class(gguf: Any) -> Any:
-    class Reader(gguf.GGUFReader):  # type: ignore[misc]
+    class Reader(gguf.GGUFReader):
         """It tells a truncated file from an unknown one, and steps over the tokenizer, which takes long to parse."""
 
         def _get(self, offset: int, dtype: Any, count: int = 1, *others: Any, **named: Any) -> Any:

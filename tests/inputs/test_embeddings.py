@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from h3_core import H3Error
+from h3_core import H3, H3Error
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.stages import Stages
 from h3_core.inputs.embeddings import with_embeddings
@@ -80,3 +80,10 @@ def test_an_embedding_that_cannot_be_used_is_named(folder, name, message):
     (folder / "page.safetensors").write_text("<html>")
     with pytest.raises(H3Error, match=message):
         with_embeddings(f"A kite embedding:{name}", [folder], WIDTH)
+
+
+def test_a_job_is_another_one_once_its_embedding_has_changed(pools, checkpoint, folder):
+    h3 = H3(checkpoint, pools(1), ExecutionConfig(), embeddings=[folder])
+    first, again = (h3.check("embedding:orbit", width=64, height=64, frames=5).identity for _ in range(2))
+    save_file({"qwen3vl_32b": 2 * ORBIT}, folder / "orbit.safetensors")
+    assert first == again != h3.check("embedding:orbit", width=64, height=64, frames=5).identity
