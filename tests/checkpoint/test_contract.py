@@ -189,12 +189,18 @@ def test_a_contract_describes_only_its_own_transformer(export):
         (V2, {"head_layout": "offset"}, {}, "is for PDD checkpoints"),
         (V2, {"ulysses": 1, "tensor": 1}, {}, "does not run under Ring"),
         (None, {}, {}, "does not record how.*set vsa_sparsity"),
-        (None, {}, {"external_sampler": True}, "does not record how.*or use Parallel Sampler"),
     ],
 )
 def test_a_setting_against_the_contract_is_an_error(export, contract, load, request_, message):
     with pytest.raises(H3Error, match=message):
         settled(export(contract), load, **request_)
+
+
+def test_under_comfyuis_sampler_an_unidentified_sparse_model_runs_dense_with_a_warning(export):
+    """That graph has no input for the sparsity, so no error may ask for one."""
+    sampling = settled(export(None), {}, external_sampler=True)
+    assert sampling.attention.pattern.density([100, (8, 8, 8)]) == 1
+    assert any("dense" in warning for warning in sampling.warnings())
 
 
 @pytest.mark.parametrize(

@@ -182,9 +182,9 @@ def test_the_menu_switches_a_template_with_a_subgraph_which_then_runs_and_undo_a
     status = comfy.call("/h3_pool/status")
     assert len(status["workers"]) == 2 and status["seconds"].keys() >= {"encode", "load", "sample", "decode"}
     # A warning inside a subgraph shows on its own node, on the subgraph's badge and in the panel.
-    assert any("random weights" in line for line in canvas.notes("140:127"))
+    assert any("is a toy" in line for line in canvas.notes("140:127"))
     assert any("Warnings inside" in text for text in canvas.on(140, "node.badges.map((badge) => badge().text)"))
-    panel.get_by_text("random weights").wait_for()  # once, though all four loaders say it
+    panel.get_by_text("is a toy").wait_for()  # once, though all four loaders say it
 
 
 def test_the_official_templates_in_api_form_are_what_the_front_end_queues(canvas):
