@@ -196,11 +196,10 @@ def test_a_setting_against_the_contract_is_an_error(export, contract, load, requ
         settled(export(contract), load, **request_)
 
 
-def test_under_comfyuis_sampler_an_unidentified_sparse_model_runs_dense_with_a_warning(export):
-    """That graph has no input for the sparsity, so no error may ask for one."""
+def test_under_comfyuis_sampler_an_unidentified_sparse_model_runs_dense(export):
+    """That graph has no input for the sparsity, so no error may ask for one. The MODEL itself warns."""
     sampling = settled(export(None), {}, external_sampler=True)
     assert sampling.attention.pattern.density([100, (8, 8, 8)]) == 1
-    assert any("dense" in warning for warning in sampling.warnings())
 
 
 @pytest.mark.parametrize(
