@@ -8,7 +8,7 @@ from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.cli.doctor.demo_scene import watch
 from support import runs
-from training.scene import COLOURS, PERIOD, Ball
+from training.scene import COLOURS, PERIOD, RADIUS, Ball
 
 SMALL = {"width": 128, "height": 96, "steps": 8}
 BALL = Ball("blue", across=0.8, phase=0.6)  # it bounces 8.5 frames in, and then every 21.2
@@ -105,10 +105,18 @@ def test_a_continued_file_goes_on_as_the_script_would(h3, tmp_path):
     assert scene.across == pytest.approx(expected.across, abs=0.05)
 
 
-@pytest.mark.parametrize("overlap", [5, 22])
-def test_the_ball_does_not_jump_at_a_films_seam(h3, overlap):
-    shots = [Shot("A green ball bounces.", frames=39), Shot("It goes on.", frames=39), Shot("And on.", frames=39)]
-    scene = scene_of(h3.film(shots, overlap=overlap, seed=2, **SMALL))
-    fastest = watch(*drawn(BALL, 39)).track.diff(dim=0).norm(dim=1).max()
-    assert not scene.faults("green") and scene.track.diff(dim=0).norm(dim=1).max() < 1.5 * fastest
-    assert torch.tensor(scene.bounces).diff().tolist() == pytest.approx([24 * PERIOD] * (len(scene.bounces) - 1), abs=3)
+@pytest.mark.parametrize(("overlap", "joins"), [(5, True), (22, True), (0, False)], ids=["5", "22", "a cut"])
+def test_the_ball_does_not_jump_at_a_films_seam(h3, overlap, joins):
+    """The whole film keeps to the one path of the script that its first shot is on.
+
+    The step from frame to frame would not do: the toy jerks by almost a radius after some bounces, within shots too.
+    """
+    shots = [Shot("A green ball bounces.", frames=39), *[Shot("It goes on.", frames=39, overlap=overlap)] * 2]
+    scene = scene_of(h3.film(shots, seed=2, **SMALL))
+    first_shot = scene.track[:39]
+    frames = torch.arange(len(scene.track))
+    heights = [Ball("green", 0, phase / 100).centre(128, 96, frames)[1] for phase in range(100)]
+    height = min(heights, key=lambda y: (y[:39] - first_shot[:, 1]).norm())
+    path = torch.stack((first_shot[:, 0].mean().expand_as(height), height), dim=1)
+    off_path = (scene.track - path).norm(dim=1).max() / (RADIUS * (128 * 96) ** 0.5)
+    assert (off_path < 0.5 and not scene.faults("green")) == joins

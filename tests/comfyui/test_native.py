@@ -109,8 +109,8 @@ def test_conditioning_without_tags_is_all_text(comfy, workflow, tmp_path):
         (made_elsewhere() * 2, "one prompt"),
         ([[torch.zeros(1, 77, 768), {}]], "H3's own text encoder"),
         (
-            made_elsewhere(minimax_keyframes=[{"resolved_frame_index": 0, "latent": torch.zeros(1, 24, 1, 8, 8)}]),
-            "96x64",
+            made_elsewhere(minimax_keyframes=[{"resolved_frame_index": 0, "latent": torch.zeros(1, 16, 1, 4, 6)}]),
+            "keyframe at frame 0 is not shaped like H3's latents",
         ),
     ],
 )
