@@ -106,8 +106,9 @@ class Film(io.ComfyNode):
     ) -> io.NodeOutput:
         script = parse_shots(shots, folder=None)  # without a folder, a shot cannot name a file on this machine
         check_graph()
-        display = StepDisplay()
-        film = acquire_engine(h3).film(
+        model = acquire_engine(h3)
+        display = StepDisplay(model.checkpoint.dit)
+        film = model.film(
             script,
             overlap=0 if overlap == CUT else int(overlap),
             output=temporary_video_path(),

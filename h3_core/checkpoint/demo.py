@@ -24,6 +24,7 @@ NOTICE = 'The demo model is a toy that knows one scene. Try "A red ball bounces.
 
 WEIGHTS = Path(__file__).with_name("demo_weights.npz")  # `python -m training` writes it
 WEIGHTS_VERSION = 1
+LATENT_WHITE = 3.0  # the first three channels of its video latents are red, green and blue, from 0 to this
 BYTE_TOKENS = 256
 SPECIAL_TOKENS = (*MARKS, *ADDED_TOKENS)
 

@@ -11,7 +11,8 @@ import comfy.utils
 import latent_preview
 import torch
 
-from ...h3_core.architecture import Part
+from ...h3_core.architecture import DiTConfig, Part
+from ...h3_core.checkpoint import demo
 from ...h3_core.engine.params import SamplingParams
 from ...h3_core.engine.progress import Progress
 from ...h3_core.errors import H3Error
@@ -30,9 +31,12 @@ log = logging.getLogger("h3_pool")
 class StepDisplay:
     """ComfyUI's progress bar and live preview."""
 
-    def __init__(self) -> None:
+    def __init__(self, dit: DiTConfig) -> None:
         self._bar = comfy.utils.ProgressBar(1)  # each update brings the real total
         self._previewer = latent_preview.get_previewer(torch.device("cpu"), comfy.latent_formats.MiniMaxH3AV())
+        if self._previewer and dit == demo.DIT:  # its latents are not H3's. ComfyUI wants colours in -1..1.
+            colours = torch.eye(dit.video_channels, 3) * 2 / demo.LATENT_WHITE
+            self._previewer = latent_preview.Latent2RGBPreviewer(colours.tolist(), [-1.0] * 3)
         self._preview: object = None
 
     def preview(self, step: StepOutput) -> None:
@@ -75,7 +79,7 @@ def sample_latent(
             "%d of %d steps were kept from the last run, and are not sampled again.", done, steps * len(sources)
         )
 
-    display = StepDisplay()
+    display = StepDisplay(model.checkpoint.dit)
 
     def show_step(clip: int, step: StepOutput) -> None:
         display.preview(step)

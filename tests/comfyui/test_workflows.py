@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from h3_core import CacheConfig, Keyframe, Reference, SparseConfig
+from h3_core.cli.doctor.demo_scene import watch
 from support import ROOT, difference, runs
 from support.host import PACK_FOLDER
 from support.layouts import SINGLE_FILES
@@ -91,6 +92,11 @@ def test_every_workflow_makes_a_clip_with_progress_and_previews(comfy, workflow,
     assert frames.shape == (39, *size, 3) and frames.std() > 0.05
     assert (facts["fps"], facts["rate"], facts["layout"]) == (24, 32000, "stereo")
     assert facts["seconds"] == pytest.approx((39 / 24, 39 / 24), abs=0.04) and sound.std() > 0.01
+    if name == "demo":  # its note promises a red ball that bounces with a tone
+        video, audio = (torch.as_tensor(x).float() for x in (frames, sound))
+        assert not watch(video, audio[:, :52_000]).faults("red")
+        red, green, blue = np.array(preview).mean((0, 1))
+        assert red > 3 * max(green, blue)
 
 
 @pytest.mark.parametrize("files", [{}, DEMO | {"model": "MiniMax-H3/"}], ids=["single files", "folder"])
