@@ -10,11 +10,11 @@ from support import ROOT, runs
 from support.media import read_mp4
 
 
-def test_the_demo_command_makes_a_clip_and_says_that_it_is_noise(tmp_path):
+def test_the_demo_command_makes_a_clip_and_says_that_it_is_a_toy(tmp_path):
     command = [sys.executable, "-m", "h3_core", "generate", "--model", "demo", "--prompt", "Cats", "--steps", "2"]
     done = subprocess.run([*command, "--output", tmp_path / "a clip.mp4"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "clips are noise" in done.stderr and "2/2" in done.stderr
+    assert "is a toy" in done.stderr and "2/2" in done.stderr
     frames, _, facts = read_mp4(tmp_path / "a clip.mp4")
     assert frames.shape == (39, 192, 352, 3) and (facts["fps"], facts["rate"], facts["layout"]) == (
         24,
