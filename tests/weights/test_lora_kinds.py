@@ -1,26 +1,36 @@
 """LoKr, LoHa and DoRA, unmerged, against the weights that ComfyUI merges them into."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from h3_core import H3Error, Lora
 from h3_core.architecture import Part
 from h3_core.attention.backends import sdpa
+from h3_core.checkpoint import demo_variants
 from h3_core.checkpoint.checkpoint import open_checkpoint
 from h3_core.checkpoint.loras import open_loras
+from h3_core.checkpoint.random_weights import random_weights
 from h3_core.model.dit import offloaded_blocks
 from h3_core.parallel.tensor_parallel import TPShard
-from h3_core.weights.loader import Weights
+from h3_core.weights.key_maps import FusedOrder
+from h3_core.weights.loader import OnDisk, Weights
 from h3_core.weights.lora import dora
 from h3_core.weights.lora.kinds import loha, lokr
-from support import comfy_merge, comfyui_path, difference, layouts, loras, lycoris, quantise, runs
+from support import comfy_merge, comfyui_path, difference, gguf_files, layouts, loras, lycoris, quantise, runs
+from support.formula import relative_error
 from support.forward import Watched, forward, patches
 from support.lycoris import KINDS, LAYERS, only
 
 NEW_KINDS = [kind for kind in KINDS if kind != "LoRA"]
 MAIN_KINDS = ["LoKr", "LoHa", "DoRA", "DoRA by columns"]
 FORMATS = ["int8", "fp8", "nvfp4"]
+# These need a transformer that is wide enough for ConvRot's groups and GGML's blocks of 256.
+PACKED_FORMATS = ["w6a8", "w4a8", "w4a4", "mxfp8", "block fp8", "Q4_K", "Q8_0"]
+WIDE = replace(demo_variants.DIT, blocks=1, heads=4)
 STRENGTH = 0.7
 STACK = [("LoRA", 0.5), ("DoRA", 1.0), ("LoKr", -0.4), ("DoKr by columns", 0.6), ("DoHa", 0.3), ("LoHa", 0.5)]
 
@@ -41,11 +51,38 @@ def quantised(weights):
 
 
 @pytest.fixture(scope="module")
-def merged(weights, adapters, quantised, tmp_path_factory):
+def wide_weights():
+    return {name: torch.from_numpy(x) for name, x in random_weights(WIDE, FusedOrder.STACKED).items()}
+
+
+@pytest.fixture(scope="module")
+def wide_adapters(wide_weights):
+    return {kind: lycoris.invent(only(wide_weights, quantise.MAIN_LINEARS), kind) for kind in MAIN_KINDS}
+
+
+@pytest.fixture(scope="module")
+def packed(wide_weights, tmp_path_factory):
+    """For each format, the wide transformer's file and the plain tensors that it means."""
+    folder, files = tmp_path_factory.mktemp("packed"), {}
+    for format in PACKED_FORMATS:
+        if format.startswith("Q"):
+            path = folder / f"{format}.gguf"
+            files[format] = path, gguf_files.write(path, wide_weights, {rf"{quantise.MAIN_LINEARS}\.weight": format})
+        else:
+            stored, plain = quantise.file(wide_weights, {quantise.MAIN_LINEARS: format})
+            files[format] = layouts.save(folder / f"{format}.safetensors", stored), plain
+    return files
+
+
+@pytest.fixture(scope="module")
+def merged(weights, adapters, quantised, wide_adapters, packed, tmp_path_factory):
     jobs = {kind: (weights, [(adapters[kind], STRENGTH)]) for kind in NEW_KINDS}
     jobs["stack"] = weights, [(adapters[kind], strength) for kind, strength in STACK]
     for format, (_, plain) in quantised.items():
         jobs |= {(kind, format): (plain, [(adapters[kind], STRENGTH)]) for kind in MAIN_KINDS}
+    for format, (_, plain) in packed.items():
+        layers = only(plain, quantise.MAIN_LINEARS)
+        jobs |= {(kind, format): (layers, [(wide_adapters[kind], STRENGTH)]) for kind in MAIN_KINDS}
     return comfy_merge.merged(comfyui_path(), tmp_path_factory.mktemp("merged"), jobs)
 
 
@@ -84,6 +121,36 @@ def test_on_quantised_and_sharded_weights_it_matches_comfyui_on_the_dequantised_
     expected = runs.sample(runs.on(pools(1), open_checkpoint(save(merged[kind, format]), {})))[0]
     h3 = runs.on(pools(3), open_checkpoint(save(quantised[format][0]), {}), tensor=3)
     assert difference(runs.sample(h3, loras=[Lora(save(adapters[kind]), STRENGTH)])[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("format", PACKED_FORMATS)
+@pytest.mark.parametrize("kind", MAIN_KINDS)
+def test_on_packed_weights_it_matches_comfyui_whole_and_in_shards(wide_adapters, packed, merged, save, kind, format):
+    (path, plain), changed = packed[format], merged[kind, format]
+    checkpoint, adapter = open_checkpoint(path, {}), Lora(save(wide_adapters[kind]), STRENGTH)
+    expected = velocities(open_checkpoint(save(plain | changed), {}))
+    assert difference(velocities(checkpoint, adapter), expected) < 1e-4
+
+    source, inner = OnDisk(checkpoint.components[Part.DIT]), WIDE.heads * WIDE.head_dim
+    block = Weights(source, torch.device("cpu"), torch.float32, patches=patches(checkpoint, adapter)).at("blocks.0")
+    heads, channels, ffn = range(1, 3), range(WIDE.head_dim, 3 * WIDE.head_dim), range(171, 342)  # cut inside groups
+    qkv = block.qkv("attn.qkv_proj", WIDE.hidden, WIDE.heads, WIDE.head_dim, keep=heads)
+    shards = {
+        "attn.qkv_proj": (qkv.layer, lambda whole: whole.unflatten(0, (3, -1))[:, channels].flatten(0, 1)),
+        "attn.out_proj": (
+            block.linear("attn.out_proj", inner, WIDE.hidden, columns=channels),
+            lambda whole: whole[:, channels],
+        ),
+        "mlp.fc1": (
+            block.gate_and_value("mlp.fc1", WIDE.hidden, WIDE.ffn, keep=ffn),
+            lambda whole: whole.unflatten(0, (2, -1))[:, ffn].flatten(0, 1),
+        ),
+        "mlp.fc2": (block.linear("mlp.fc2", WIDE.ffn, WIDE.hidden, columns=ffn), lambda whole: whole[:, ffn]),
+    }
+    for name, (shard, cut) in shards.items():
+        matrix = cut(changed[f"blocks.0.{name}.weight"])
+        x = torch.randn(5, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+        assert relative_error(shard(x), F.linear(x, matrix)) < 1e-5, name
 
 
 @pytest.mark.parametrize("layout", [{"tensor": 3}, {"ulysses": 3, "exchange": "input"}], ids=str)
