@@ -19,6 +19,7 @@ from ...h3_core.engine.fingerprints import data_fingerprint
 from ...h3_core.weights.component import Component
 from ...h3_core.weights.safetensors_file import file_stamp
 from .handle import Handle
+from .prompts import running_prompt_id
 
 MAX_KEPT = 8
 
@@ -29,6 +30,7 @@ class _Kept:
     files: object  # of all the networks
     pool_settings: object
     failure_followed: bool = False
+    mended_in: str | None = None  # the ID of the first prompt that has decoded something since that failure
 
 
 _kept: dict[str, _Kept] = {}  # the latest comes last
@@ -50,7 +52,8 @@ class Work:
         if kept is None:
             return None
         only_files_changed = kept.files != self._files and kept.pool_settings == self._pool_settings
-        return kept.result if kept.failure_followed or only_files_changed else None
+        is_being_mended = kept.failure_followed and kept.mended_in in (None, running_prompt_id())
+        return kept.result if is_being_mended or only_files_changed else None
 
     def keep(self, result: object) -> None:
         _kept.pop(self._key, None)
@@ -62,16 +65,22 @@ class Work:
 def record_failure() -> None:
     """Let the next run use the kept results, whatever it changes about the pool."""
     for kept in _kept.values():
-        kept.failure_followed = True
+        kept.failure_followed, kept.mended_in = True, None
 
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Record a failure if the block raises or is cancelled. If it ends well, earlier failures count as mended."""
-    record_failure()
-    yield
+    """Record a failure if the block raises or is cancelled.
+
+    If it ends well, earlier failures count as mended once this prompt is over. A later sampler may still need its work.
+    """
+    try:
+        yield
+    except BaseException:
+        record_failure()
+        raise
     for kept in _kept.values():
-        kept.failure_followed = False
+        kept.mended_in = kept.mended_in or running_prompt_id()
 
 
 def _as_lists(value: object) -> object:

@@ -32,8 +32,8 @@ def scaled_vae(comfy, name, factor):
     return name
 
 
-def steps_of(job):
-    return [data["value"] for data in job.data("progress") if data["node"] == "3"]
+def steps_of(job, sampler="3"):
+    return [data["value"] for data in job.data("progress") if data["node"] == sampler]
 
 
 def test_another_vae_decodes_the_same_latents_but_any_other_change_samples_again(comfy, graph, tmp_path):
@@ -61,6 +61,24 @@ def test_a_failed_decode_saves_its_latents_and_mending_the_pool_too_does_not_sam
     graph["save"]["inputs"]["value"] = ["3", 0]
     assert steps_of(comfy.run(graph)) == []
     assert difference(torch.load(tmp_path / "x"), Latents.load(comfy.base / "output" / rescued)) == 0
+
+
+def test_an_upscale_between_two_samplers_does_not_cost_the_second_its_kept_steps(comfy, workflow):
+    draft = TINY | {"short_edge": 0}
+    graph = workflow("draft_then_refine", TextEncode=draft, Sampler={"steps": 2, "seed": time.time_ns()})
+    broken = graph["1"]["inputs"] | {"video_vae": scaled_vae(comfy, "broken_too.safetensors", torch.nan)}
+    graph["decoder"] = {"class_type": "H3PoolLoad", "inputs": broken}
+    graph["4"]["inputs"]["h3"] = ["decoder", 0]
+    failed = comfy.queue(graph)
+    assert failed.data("execution_error")[0]["node_type"] == "H3PoolDecode" and steps_of(failed, "8") == [1, 2]
+
+    graph["4"]["inputs"]["h3"] = ["1", 0]
+    graph["1"]["inputs"]["memory"] = "1GiB"
+    mended = comfy.run(graph)
+    assert steps_of(mended, "3") == [] and steps_of(mended, "8") == []
+
+    graph["1"]["inputs"]["memory"] = "2GiB"  # nothing has failed since
+    assert steps_of(comfy.run(graph), "8") == [1, 2]
 
 
 def test_a_run_that_lost_its_workers_for_good_goes_on_from_its_last_step(comfy, graph, tmp_path):
