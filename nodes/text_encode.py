@@ -8,6 +8,7 @@ from comfy_api.latest import io
 
 from ..h3_core.architecture import DiTConfig, Part
 from ..h3_core.checkpoint import demo
+from ..h3_core.engine.fingerprints import data_fingerprint
 from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape, Latents
 from ..h3_core.inputs.conditions import Condition, PreparedInputs, prepare_inputs
@@ -134,7 +135,7 @@ def _encode(h3: Handle, prompt: str, inputs: PreparedInputs) -> Conditioning:
     media = inputs.keyframes, inputs.references, inputs.continuation
     parts = [Part.TEXT_ENCODER, Part.VIDEO_VAE, Part.AUDIO_VAE] if any(media) else [Part.TEXT_ENCODER]
     networks = [network for part, network in model.checkpoint.components.items() if part in parts]
-    work = Work(h3, networks, pieces, media)
+    work = Work(h3, networks, data_fingerprint(pieces), media)  # Work would look a prompt's text up as a path
     conditioning: Conditioning = work.recall() or model.encode(prompt, *media)
     work.keep(conditioning)
     return conditioning

@@ -69,9 +69,10 @@ def sample_latent(
     sources = convert.to_sources(latent, sampling.schedule, unfinished=not add_noise)
     noises = convert.clips_of(_noise(latent, request.seed, add_noise))
 
-    transformer = sampling.checkpoint.components[Part.DIT]
+    parts = [Part.DIT, Part.VIDEO_VAE] if h3.controls else [Part.DIT]  # a ControlNet's hint is encoded during the run
+    networks = [network for part, network in sampling.checkpoint.components.items() if part in parts]
     settings = request, h3.execution.attention, sampling.checkpoint.variant, h3.head_layout
-    work = Work(h3, [transformer], settings, prompt, guidance, sources, noises)
+    work = Work(h3, networks, settings, prompt, guidance, sources, noises)
     progress: dict[int, Progress] = dict(work.recall() or {})  # by the clip's place in the batch
     if progress:
         done = sum(clip.steps_done for clip in progress.values())
