@@ -21,7 +21,8 @@ class Prompt(NamedTuple):
 
 def _prompt_of(queue_item: tuple[Any, ...]) -> Prompt:
     _, prompt_id, graph, extra_data, *_ = queue_item
-    workflow = (extra_data.get("extra_pnginfo") or {}).get("workflow")
+    metadata = extra_data.get("extra_pnginfo")  # any client may have sent it, and ComfyUI does not check its form
+    workflow = metadata.get("workflow") if isinstance(metadata, dict) else None
     workflow_id = workflow.get("id") if isinstance(workflow, dict) else None
     return Prompt(prompt_id, workflow_id, any(node["class_type"].startswith("H3Pool") for node in graph.values()))
 
