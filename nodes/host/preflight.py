@@ -1,7 +1,8 @@
 """Checking, before any sampling, what the rest of the running graph will need: its model files and its outputs."""
 
-import tempfile
+import secrets
 from collections.abc import Iterator
+from pathlib import Path
 
 import folder_paths
 from comfy_execution.utils import get_executing_context
@@ -109,7 +110,11 @@ def _output_problems(nodes: list[Node]) -> Iterator[str]:
             continue
         try:
             folder, name, *_ = folder_paths.get_save_image_path(prefix, output)
-            with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}_", buffering=0) as trial:
-                trial.write(b"H3")
+            # On Windows, `tempfile` would go on trying other names in a folder that it may not write to.
+            trial = Path(folder, f"{name}_{secrets.token_hex(4)}")
+            try:
+                trial.write_bytes(b"H3")
+            finally:
+                trial.unlink(missing_ok=True)
         except Exception as error:  # ComfyUI raises a bare Exception for a prefix that leaves its output folder
             yield f"{node.title} cannot write to {output}. Change its filename_prefix, or make room there. {error}"
