@@ -29,7 +29,8 @@ H3_CLIP_TYPE = "minimax"
 OTHER_LOADER = re.compile(r"(unet|diffusion_?model|clip|vae).*loader", re.IGNORECASE)  # such as UnetLoaderGGUF
 H3_IMAGE_FILE = re.compile(r"h3.?image(?!.?to.?video)", re.IGNORECASE)
 THIRD_PARTY_VAE = re.compile(r"(?<![a-z])(taeh3|tae|sol|light(vae)?)(?![a-z])", re.IGNORECASE)
-POOL_ONLY_CHOICE = re.compile(r"demo(_video|_audio)?|.*/|.*\.gguf", re.IGNORECASE)  # `.*/` is a whole folder
+# The demo, a whole folder, a GGUF file, or an all-in-one checkpoint.
+POOL_ONLY_CHOICE = re.compile(r"demo(_video|_audio)?|.*/|.*\.gguf|checkpoints/.*", re.IGNORECASE)
 UNTOUCHED = ("auto", "off", "", 0, None)  # the values of the pool's settings that change nothing
 
 
@@ -110,7 +111,7 @@ def _obstacle_to_pool(graph: Graph, node: Node, file: str) -> str | None:
 
 def _obstacle_to_stock(graph: Graph, node: Node, file: str) -> str | None:
     if POOL_ONLY_CHOICE.fullmatch(file):
-        return "ComfyUI's own loader does not offer this choice. Choose a safetensors file first."
+        return "ComfyUI's own loader does not offer this choice. Choose a safetensors file that it lists first."
     slots = node.saved.get("inputs") or ()
     connected = [*node.links] if isinstance(slots, dict) else [slot["name"] for slot in slots if slot.get("link")]
     if settings := [name for name in connected if name not in BY_TYPE[node.type].inputs]:

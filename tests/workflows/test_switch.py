@@ -170,6 +170,7 @@ def test_a_subgraph_inside_a_subgraph_is_switched():
         (node("H3PoolVAELoader", vae_name="demo_audio"), True, "Choose a safetensors file"),
         (node("H3PoolCLIPLoader", clip_name="qwen-Q4_K.gguf"), True, "Choose a safetensors file"),
         (node("H3PoolUNETLoader", unet_name="MiniMax-H3/"), True, "Choose a safetensors file"),
+        (node("H3PoolVAELoader", vae_name="checkpoints/all_in_one.safetensors"), True, "Choose a safetensors file"),
         (node("H3PoolUNETLoader", unet_name="a.safetensors", devices=["2", 0]), True, "no input devices"),
     ],
 )
