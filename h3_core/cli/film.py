@@ -13,7 +13,7 @@ from ..film.shots import DEFAULT_OVERLAP
 from ..film.takes import Take
 from ..pipeline import H3
 from . import flags
-from .generate import demo_defaults
+from .generate import demo_defaults, refuse_replacing_input
 from .options import generate_options, load_options
 from .rescue import other_places
 
@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     shots = arguments.shot or read_shots(as_path("SCRIPT", arguments.script))
     options = generate_options(arguments) | flags.given(arguments, FILM)
     options.pop("shot", None)
+    refuse_replacing_input(arguments.output, options)
     # A film's soundtrack does not set its shots' length, as a clip's does.
     options |= demo_defaults(arguments.model, {name: options[name] for name in options.keys() - {"soundtrack"}})
     with H3.load(arguments.model, **load_options(arguments)) as h3, advising_to_resume():

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint import demo
 from ..clip import Clip
 from ..engine.job import NOT_FOR_STILLS
+from ..errors import H3Error, as_path
 from ..inputs.continuation import Continuation
 from ..media.output import checked_output
 from ..pipeline import H3
@@ -56,6 +58,7 @@ def run_image(arguments: argparse.Namespace) -> int:
 
 def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: dict[str, Any]) -> int:
     output = checked_output(arguments.output, arguments.quality, arguments.bit_depth)
+    refuse_replacing_input(arguments.output, options)
     resume = resume_file_for(output, arguments.resume)
     saving = flags.given(arguments, flags.OUTPUT) | {"output": output.path, "save_latents": arguments.save_latents}
     with H3.load(arguments.model, **load_options(arguments)) as h3, rescuing(arguments, output, resume):
@@ -63,6 +66,16 @@ def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: d
     print(json.dumps(clip.report))
     print(f"Saved {output.first_file(clip.shape.frames)}")
     return 0
+
+
+def refuse_replacing_input(output: str, options: dict[str, Any]) -> None:
+    """Raise if the output is the clip that is edited or continued, as it easily is when both have the default name."""
+    target = as_path("--output", output)
+    continued = [condition.clip for condition in options["conditions"] if isinstance(condition, Continuation)]
+    for clip in filter(None, (options.get("source"), *continued)):
+        path = as_path("The clip to start from", clip)
+        if path.exists() and target.exists() and os.path.samefile(path, target):
+            raise H3Error(f"The output would replace {path}, which it starts from. Give --output another name.")
 
 
 def demo_defaults(model: str, options: dict[str, Any]) -> dict[str, int]:

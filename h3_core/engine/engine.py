@@ -87,6 +87,8 @@ class Engine(Stages):
         `resume` is an error's `progress`, or a file that keeps each step. The file is left for the caller to remove.
         """
         file = resume_file(resume)
+        if file is not None and file.path == job.save_latents:
+            raise H3Error(f"resume and save_latents are both {file.path}, and a resume file is removed. Rename one.")
         earlier = file.read(job.identity) if file else resume
         assert earlier is None or isinstance(earlier, Progress)
         if earlier is not None and earlier.job != job.identity:

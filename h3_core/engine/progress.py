@@ -145,9 +145,9 @@ class ResumeFile:
             aside = self.path.with_stem(f"{self.path.stem}-{secrets.token_hex(3)}")
             progress.save(aside)
             log.warning("%s, so this one starts from the beginning. That one's latents are now in %s.", problem, aside)
-        else:
-            log.warning("%s, so this one starts from the beginning and replaces it.", problem)
-        self.remove()
+            self.remove()
+        else:  # it stays until then, so a run that was started by mistake can be stopped without loss
+            log.warning("%s, so this one starts from the beginning and replaces it after its first step.", problem)
         return None
 
     def write(self, progress: Progress) -> None:

@@ -113,6 +113,38 @@ def test_the_flags_of_a_controlnet_and_of_a_loras_row_order_reach_generate(no_wo
     assert [(control.file, control.video) for control in given["controls"]] == [("demo", "pose.mp4")]
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "generate --prompt a --continuation clip.mp4@5",
+        "generate --prompt a --source ./clip.mp4",
+        "image --prompt a --source image.png",
+        "film --shot a --continuation film.mp4",
+    ],
+)
+def test_the_default_output_does_not_replace_the_clip_that_it_starts_from(
+    no_workers, tmp_path, monkeypatch, capsys, words
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("clip.mp4", "image.png", "film.mp4"):
+        Path(name).write_text("an earlier render")
+    assert cli.main([*words.split(), "--model", "demo"]) == 1
+    assert "would replace" in capsys.readouterr().err
+
+
+def test_saved_latents_cannot_be_the_resume_file_which_is_removed(h3_pool, command):
+    code, printed = h3_pool(*command, "--save-latents", "cat.safetensors", "--resume", "cat.safetensors")
+    assert code == 1 and "are both" in printed.err
+
+
+def test_another_job_that_is_stopped_before_its_first_step_leaves_the_kept_steps(h3_pool, command, monkeypatch):
+    for seed, step in ((0, 2), (1, 0)):
+        with monkeypatch.context() as patch:
+            fail_in_step(patch, step, KeyboardInterrupt())
+            assert h3_pool(*command, "--seed", seed)[0] == 130
+    assert json.loads(h3_pool(*command)[1].out.splitlines()[0])["resumed_steps"] == 2
+
+
 def test_saved_latents_decode_to_the_same_file(h3_pool, command, diffusers_folder):
     assert h3_pool(*command, "--save-latents", "cat.safetensors")[0] == 0
     assert h3_pool("decode", "cat.safetensors", "--model", diffusers_folder, "--output", "later.mkv")[0] == 0
