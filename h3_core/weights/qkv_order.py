@@ -68,7 +68,8 @@ def _order_named(declared: str, path: Path) -> FusedOrder:
 
 def _from_metadata(path: Path, header: Header) -> Decision | None:
     metadata = header.metadata
-    declared = _order_named(metadata["qkv_layout"], path) if "qkv_layout" in metadata else None
+    stated = metadata.get("qkv_layout", metadata.get("h3_qkv_layout"))
+    declared = None if stated is None else _order_named(stated, path)
     if metadata.get("convrot_format") == "comfy_quant_v1":
         # WanGP's converter stacks the rows as it quantises, and keeps all that its source's metadata says.
         return Decision(STACKED, "as WanGP's int8 converter writes them", is_guess=declared is INTERLEAVED)

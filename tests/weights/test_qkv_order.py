@@ -42,6 +42,8 @@ def check(checkpoint, order, is_guess):
         ("int8", "mine", MERGE, "stacked", GUESS),
         ("int8", "mine", {"qkv_layout": "grouped"}, "interleaved", SURE),
         ("plain", "mine", MERGE | {"qkv_layout": "contiguous [Q;K;V]"}, "stacked", SURE),
+        ("plain", "mine", MERGE | {"h3_qkv_layout": "contiguous"}, "stacked", SURE),
+        ("plain", "minimax_h3_fl2va_bf16", {"h3_qkv_layout": "interleaved"}, "interleaved", SURE),
     ],
 )
 def test_a_single_file_goes_by_its_strongest_clue(tensors, tmp_path, caplog, kind, name, metadata, order, is_guess):
