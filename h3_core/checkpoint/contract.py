@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import H3Error, is_integer, is_number
 from ..sampling.schedule import MAX_STEPS
 from ..weights.component import Component
-from ..weights.safetensors_file import parse_json, read_json
+from ..weights.safetensors_file import parse_embedded_json, read_json
 
 CONTRACT_FILE = "fastvideo_inference.json"
 METADATA_KEY = "source_inference_contract"  # a single file keeps the same JSON under this key of its metadata
@@ -88,5 +88,5 @@ def find_contract(dit: Component) -> Contract | None:
             return contract
     if METADATA_KEY in dit.metadata:
         source = f"the {METADATA_KEY} of {dit.path}"
-        return Contract(source, parse_json(dit.metadata[METADATA_KEY], source))
+        return Contract(source, parse_embedded_json(dit.metadata[METADATA_KEY], source))
     return None

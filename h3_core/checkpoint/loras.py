@@ -110,5 +110,5 @@ def _parse_base_schedule(adapter: Adapter) -> tuple[float, ...]:
     except ValueError:
         base_sigmas = ()  # refused below
     if len(base_sigmas) < 2 or base_sigmas[-1] != 0 or not falls(base_sigmas):
-        raise H3Error(f"{adapter.address.path} has an unusable base_schedule: {text!r:.80}. Download it again.")
+        raise H3Error(f"{adapter.address.path} has an unusable base_schedule: {text!r:.80}. Use another export.")
     return base_sigmas

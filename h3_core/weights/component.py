@@ -21,7 +21,7 @@ from .qkv_order import QKV_LAYOUTS as QKV_LAYOUTS
 from .qkv_order import decide_qkv_order
 from .quant.markers import take_schemes
 from .quant.schemes import Scheme
-from .safetensors_file import Header, Stored, file_stamp, parse_json
+from .safetensors_file import Header, Stored, file_stamp, parse_embedded_json
 
 _H3_CLASS_NAMES = ("MiniMaxH3", "AutoencoderKLLegacy", "qwen3_vl")
 
@@ -166,10 +166,10 @@ def _read_settings(part: Part, path: Path, header: Header) -> Settings:
                 sources.append((source, {"video_processor": values}))
     if part is Part.DIT and "config" in header.metadata:
         source = f"The config metadata in {path}"
-        sources.insert(0, (source, parse_json(header.metadata["config"], source).get("transformer", {})))
+        sources.insert(0, (source, parse_embedded_json(header.metadata["config"], source).get("transformer", {})))
     if (key := f"minimax_h3_{part.value}") in header.metadata:  # where ComfyUI's VAEs repeat their latent statistics
         source = f"The {key} metadata in {path}"
-        values = parse_json(header.metadata[key], source)
+        values = parse_embedded_json(header.metadata[key], source)
         sources.append((source, {name: values.get(name) for name in ("latents_mean", "latents_std")}))
     return Settings(sources)
 

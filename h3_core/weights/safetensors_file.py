@@ -126,15 +126,20 @@ def file_stamp(path: Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def parse_json(text: str | bytes, source: object) -> dict[str, Any]:
-    """Parse a JSON object. `source` names it in errors."""
+def parse_json(text: str | bytes, source: object, remedy: str = "Download it again") -> dict[str, Any]:
+    """Parse a JSON object. `source` names it in errors, which end with `remedy`."""
     try:
         value = json.loads(text)  # given bytes, it also accepts a byte-order mark and UTF-16
     except (ValueError, RecursionError) as error:
-        raise H3Error(f"{source} is not valid JSON ({error}). Download it again.") from None
+        raise H3Error(f"{source} is not valid JSON ({error}). {remedy}.") from None
     if not isinstance(value, dict):
-        raise H3Error(f"{source} should hold a JSON object. Download it again.")
+        raise H3Error(f"{source} should hold a JSON object. {remedy}.")
     return value
+
+
+def parse_embedded_json(text: str | bytes, source: object) -> dict[str, Any]:
+    """Parse a JSON object from the metadata or a tensor of a whole file, which a new download would not change."""
+    return parse_json(text, source, "The tool that wrote the file put it there, so use another export")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -427,8 +427,9 @@ def idle(diffusers_folder, no_workers):
     ],
 )
 def test_a_file_that_cannot_apply_is_refused_before_any_worker_starts(idle, save, tensors, metadata, message):
-    with pytest.raises(H3Error, match=message):
+    with pytest.raises(H3Error, match=message) as refusal:
         idle.generate("Cats", loras=[Lora(save(tensors, metadata))])
+    assert "download it" not in str(refusal.value).lower()  # each of these files is whole
 
 
 def test_so_are_wrong_arguments(idle, save, single_files):

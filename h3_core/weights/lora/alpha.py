@@ -60,9 +60,7 @@ class AlphaScaling:
     def _read_alpha(self, key: Key, alpha_tensor: Stored) -> float:
         values = self._mapper.view(alpha_tensor).flatten()[:2].float().tolist()  # a second value shows it is no scalar
         if len(values) != 1 or not math.isfinite(values[0]):
-            raise H3Error(
-                f"{self._metadata.path} has an unusable alpha for {key.layer_in_file}. Set alpha, or download it again."
-            )
+            raise H3Error(f"{self._metadata.path} has an unusable alpha for {key.layer_in_file}. Set alpha.")
         return values[0]
 
     def _recorded_alpha(self, key: Key) -> float | None:

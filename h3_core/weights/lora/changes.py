@@ -92,7 +92,7 @@ class AdapterKind(Change):
 def product_shape(left: Stored, right: Stored) -> tuple[int, int]:
     """Return the shape of the product of two matrices, or raise MisfitError if they have none."""
     if not (len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0]):
-        raise MisfitError(f"Its halves are {list(left.shape)} and {list(right.shape)}: export or download it again")
+        raise MisfitError(f"Its halves are {list(left.shape)} and {list(right.shape)}: export it again")
     return left.shape[0], right.shape[1]
 
 

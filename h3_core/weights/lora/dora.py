@@ -44,8 +44,7 @@ class DoraChange(Change):
         by_rows = magnitude.shape in ((outputs,), (outputs, 1))
         if not by_rows and magnitude.shape not in ((inputs,), (1, inputs)):
             raise MisfitError(
-                f"Its DoRA magnitudes are {list(magnitude.shape)}, for a layer of {[outputs, inputs]}: export or "
-                "download it again"
+                f"Its DoRA magnitudes are {list(magnitude.shape)}, for a layer of {[outputs, inputs]}: export it again"
             )
         return DoraChange(
             inner=inner,

@@ -110,7 +110,7 @@ class Matcher:
         try:
             change = kind.of({role: entry.stored for role, entry in own.items()}, self._orders.of(key))
         except KeyError:
-            raise MisfitError(f"It has {name} without its other half. Export or download it again") from None
+            raise MisfitError(f"It has {name} without its other half. Export it again") from None
         if key.role == Role.VSA_GATE and self._dit.has_vsa_gates:
             raise MisfitError("It brings FastH3's gates, and this one has its own. Use MiniMax-H3 itself")
         changes_absent_gate = VSA_GATE_LAYER in target and not self._dit.has_vsa_gates and key.role != Role.VSA_GATE

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..json_config import Settings
-from ..safetensors_file import parse_json
+from ..safetensors_file import parse_embedded_json
 from ..variants import REF2VA, variant_from_name
 
 # The names of lightx2v's own Turbo files, which are the only record of how they were trained.
@@ -33,7 +33,7 @@ def _peft_settings(path: Path, metadata: dict[str, str], variant: str) -> Settin
     if "lora_adapter_metadata" not in metadata:
         return Settings.read(path.with_name("adapter_config.json")) if path.stem == "adapter_model" else Settings()
     source = f"The lora_adapter_metadata of {path}"
-    values = parse_json(metadata["lora_adapter_metadata"], source)
+    values = parse_embedded_json(metadata["lora_adapter_metadata"], source)
     # diffusers prefixes each key with the transformer that it is for. Those for this variant take precedence.
     prefixes = ("transformer_ref.", "transformer.") if variant == REF2VA else ("transformer.", "transformer_ref.")
     return Settings(

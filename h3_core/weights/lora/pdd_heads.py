@@ -53,7 +53,9 @@ def take_heads(path: Path, header: Header, shapes: dict[str, tuple[int, ...]]) -
     counts = {_count_heads(up, down, shapes[target]) for target, (up, down) in tensors.items()}
     mixes_forms = len({down is None for _, down in tensors.values()}) > 1
     if len(tensors) < len(TARGETS) or mixes_forms or len(counts) > 1 or min(counts) < 2:
-        raise H3Error(f"The PDD heads in {path} are incomplete or do not fit this transformer. Download it again.")
+        raise H3Error(
+            f"The PDD heads in {path} are incomplete or do not fit this transformer. Use a LoRA made for this one."
+        )
     return CarriedHeads(min(counts), tensors)
 
 

@@ -14,7 +14,7 @@ import torch
 from ...errors import H3Error
 from ..gguf_file import GGMLBlocks
 from ..key_maps import Naming
-from ..safetensors_file import Stored, parse_json
+from ..safetensors_file import Stored, parse_embedded_json
 from .formats import layer_classes
 from .schemes import INT8, SCALAR_SHAPES, Scheme, StoredLayer
 
@@ -61,7 +61,8 @@ def _options_in_metadata(path: Path, metadata: dict[str, str], naming: Naming) -
     """Return the quantisation options that the metadata declares, by each layer's internal name."""
     if "_quantization_metadata" not in metadata:
         return {}
-    layers = parse_json(metadata["_quantization_metadata"], f"The quantisation metadata of {path}").get("layers")
+    table = parse_embedded_json(metadata["_quantization_metadata"], f"The quantisation metadata of {path}")
+    layers = table.get("layers")
     if not isinstance(layers, dict):
         return {}
     declared = {}
@@ -77,7 +78,7 @@ def _take_markers(path: Path, tensors: dict[str, Stored]) -> dict[str, Options]:
     declared = {}
     for name in [name for name in tensors if name.endswith(".comfy_quant")]:
         text = tensors.pop(name).first_bytes(MAX_MARKER_BYTES)
-        declared[name.removesuffix(".comfy_quant")] = parse_json(text, f"{name} in {path}")
+        declared[name.removesuffix(".comfy_quant")] = parse_embedded_json(text, f"{name} in {path}")
     return declared
 
 

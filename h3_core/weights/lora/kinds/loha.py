@@ -36,7 +36,7 @@ class LoHaChange(AdapterKind):
     def shape(self) -> tuple[int, ...]:
         first, second = map(product_shape, self.ups, self.downs)
         if first != second:
-            raise MisfitError(f"Its two matrices are {list(first)} and {list(second)}: export or download it again")
+            raise MisfitError(f"Its two matrices are {list(first)} and {list(second)}: export it again")
         return first
 
     @property
