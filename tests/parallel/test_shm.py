@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from h3_core import H3Error
 from h3_core.parallel.comm import shm, shm_barrier
 from h3_core.runtime.devices import Device
 from support import ROOT
@@ -97,3 +98,14 @@ def test_without_dev_shm_two_processes_share_memory_that_is_on_no_disk(monkeypat
     assert barrier.memory[:5] == b"hello" and not list(tmp_path.iterdir())
     assert any("memfd:h3-pool-exchange" in path for path in mapped)
     assert not any(str(tmp_path) in path for path in mapped)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its shared memory is in no folder")
+def test_no_room_anywhere_for_shared_memory_is_named(monkeypatch, tmp_path):
+    def full(path, length):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shm_barrier, "_create_file", full)
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with pytest.raises(H3Error, match=r"no room for 64 MiB of shared memory.*No space left.*TMPDIR"):
+        shm_barrier.ShmBarrier(0, 2, "outboxes", b"key", 2**26, tmp_path, 5)

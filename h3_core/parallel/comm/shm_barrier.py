@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
+from ...errors import H3Error
 from ...runtime.sockets import read
 
 log = logging.getLogger("h3_pool")
@@ -66,7 +67,13 @@ class ShmBarrier:
                 _create_file(in_memory, length)
                 cleanup.callback(in_memory.unlink, missing_ok=True)
             except OSError:  # there is no /dev/shm, or only a container's small one
-                _create_outside_shm(in_scratch, length, cleanup)
+                try:
+                    _create_outside_shm(in_scratch, length, cleanup)
+                except OSError as error:
+                    raise H3Error(
+                        f"There is no room for {length // 2**20} MiB of shared memory, in {SHARED_MEMORY} or in "
+                        f"{scratch}: {error.strerror}. Enlarge the first, free some space in the second, or set TMPDIR."
+                    ) from None
         path = self._wait_for(lambda: next(filter(Path.exists, (in_memory, in_scratch)), None))
         with path.open("r+b") as file:
             return mmap.mmap(file.fileno(), length)
