@@ -13,8 +13,8 @@ MOST_STEPS = 16  # a name that gives more than this counts the steps of its trai
 
 # These are searched for in the name, in lower case.
 _FEW_STEP_WORD = r"turbo|lightx2v|lightning|distill|dmd|flashgen|fasth3|(?<![a-z])(lcm|acc|hyper)(?![a-z])"
-# "8step", "4-steps" or "turbo4step". A number that ends another word is no count, as in "h3_step_600" or "v4_step600".
-_STEPS = r"(?<![v\d])(?<!\d\.)(?!(?<=[a-z])\d+[ _-])([1-9]\d?)[ _-]?steps?(?!s?\d)"
+# "8step", "4-steps", "turbo4step" or "4step768p". The numbers in "h3_step_600" and "v4_step600" are no counts.
+_STEPS = r"(?<![v\d])(?<!\d\.)(?!(?<=[a-z])\d+[ _-])([1-9]\d?)[ _-]?steps?(?!s?\d+(?![\dp]))"
 _LIGHTX2V = r"lightx2v|(fl2v|ref2v)a?.turbo"
 _LARRYVRH = r"turbo.v\d+.step\d+|turbo.*ema.ckpt\d+"
 _PIKA_FLEX = r"pika([^a-z].*|h3.*)?flex"

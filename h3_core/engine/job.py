@@ -85,6 +85,8 @@ def check_job(
         return {name: settings[name] for name in names if name in settings}
 
     output = check_output(*(settings.pop(name, None) for name in ("output", "quality", "bit_depth")))
+    if still and output is not None and output.video is None:
+        raise H3Error(f"{output.path.name} would hold only sound, and a still has none. Save it as .png.")
     save_latents = None
     if "save_latents" in settings:
         save_latents = _latents_path("save_latents", settings.pop("save_latents"))

@@ -59,7 +59,9 @@ def _read(path: Path, width: int) -> Tensor:
         is_safetensors = path.suffix.lower() == ".safetensors"
         saved = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # both libraries raise many kinds of error for a file that is not theirs
-        raise H3Error(f"The embedding {path} does not load ({error!s:.200}). Download it again.") from None
+        raise H3Error(
+            f"The embedding {path} does not load ({error!s:.200}). Use a whole .safetensors or .pt file."
+        ) from None
     if isinstance(saved, dict):
         saved = saved.get("string_to_param", saved)  # where textual inversion's trainers put them
     vectors = saved.get(KEY, next(iter(saved.values()), None)) if isinstance(saved, dict) else saved
@@ -71,5 +73,5 @@ def _read(path: Path, width: int) -> Tensor:
             "an embedding that was made for H3."
         )
     if not vectors.float().isfinite().all():
-        raise H3Error(f"The embedding {path} holds NaN or infinity. Download it again.")
+        raise H3Error(f"The embedding {path} holds NaN or infinity. Train it again, or use another.")
     return vectors.detach().to(torch.float32, copy=True).reshape(-1, width)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,9 +128,11 @@ def component_of(
 def _digest(description: object, tensors: dict[str, Stored]) -> str:
     """Hash the description, every tensor's name, dtype and shape, and a sample of the values."""
     digest = hashlib.sha256(repr(description).encode())
-    for index, (name, stored) in enumerate(sorted(tensors.items())):
+    for name, stored in sorted(tensors.items()):
         digest.update(repr((name, stored.dtype, stored.shape)).encode())
-        if index % 8 == 0:  # the sample tells apart files that share a header, as FL2VA and Ref2VA do
+        # The sample tells apart files that share a header, as a model and its fine-tune do. It goes by name, because a
+        # fixed stride would meet the same few layers of every block.
+        if zlib.crc32(name.encode()) % 5 == 0:
             digest.update(stored.first_bytes(64))
     return digest.hexdigest()
 

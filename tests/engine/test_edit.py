@@ -209,3 +209,8 @@ def test_embeddings_are_found_in_the_folder_given_to_load_and_a_changed_file_is_
 def test_a_bad_setting_is_refused_before_a_worker_starts(diffusers_folder, no_workers, method, settings, message):
     with H3.load(diffusers_folder, devices="cpu") as h3, pytest.raises(H3Error, match=message):
         getattr(h3, method)("Cats", **settings)
+
+
+def test_a_still_is_not_saved_in_a_format_without_a_picture(pools, checkpoint, no_workers, tmp_path):
+    with pytest.raises(H3Error, match=r"only sound.*Save it as \.png"):
+        runs.on(pools(1), checkpoint).image("Cats", width=64, height=64, output=tmp_path / "cats.wav")

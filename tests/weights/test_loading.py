@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from safetensors.torch import load_file
 
 from h3_core import H3, H3Error
 from h3_core.architecture import Part
+from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.random_weights import random_weights
+from h3_core.weights.key_maps import FusedOrder
 from h3_core.weights.safetensors_file import Mapper, read_header
 from support import layouts
 
@@ -191,3 +195,13 @@ def test_a_damaged_header_loads_or_raises_our_error_and_nothing_else(single_file
         except H3Error:
             refused += 1
     assert refused > 15
+
+
+@pytest.mark.parametrize("layer", ["attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"])
+def test_a_fine_tune_of_one_kind_of_layer_has_another_digest(tmp_path, layer):
+    """Kept shots and resume files are reused by digest. The model has H3's 50 blocks, which the sample relies on."""
+    config = replace(demo.DIT, blocks=50, hidden=16, heads=1, ffn=16)
+    base = {name: torch.from_numpy(x) for name, x in random_weights(config, FusedOrder.STACKED).items()}
+    tuned = {name: 2 * x if name.startswith("blocks.") and layer in name else x for name, x in base.items()}
+    paths = [layouts.save(tmp_path / name / "h3.safetensors", state) for name, state in (("a", base), ("b", tuned))]
+    assert len({open_checkpoint(path, {}).components[Part.DIT].digest for path in paths}) == 2

@@ -459,6 +459,7 @@ def test_so_are_wrong_arguments(idle, save, single_files):
         ("minimax_h3_turbo_v4_step600_ema_pruned_comfyui.safetensors", {}, 8, 12),
         ("fasth3_6step.safetensors", {}, 6, 12),
         ("h3_turbo4step.safetensors", {}, 4, 12),
+        ("minimax_h3_fl2v_turbo_4step768p.safetensors", {}, 4, 6),
         ("turbo_minimax_h3_step_600_4step.safetensors", {}, 4, 12),
         ("pikachu_flexing.safetensors", {}, 20, 12),
         ("style_v2_step1500.safetensors", {}, 20, 12),
