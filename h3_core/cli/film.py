@@ -6,7 +6,9 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
+from ..engine.progress import Progress, ResumeFile
 from ..errors import H3Error, as_path
 from ..film.script import read_shots
 from ..film.shots import DEFAULT_OVERLAP
@@ -63,28 +65,41 @@ def advising_to_resume() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        shots = vars(error).get("shots")
-        if not shots and vars(error).get("progress") is None:
+        shots, progress, file = (vars(error).get(name) for name in ("shots", "progress", "resume_file"))
+        unfinished = _UnfinishedShot(progress, file) if progress and file else None
+        if not shots and unfinished is None:
             raise
-        advice = _advice(shots) if shots else "Run the same command to go on from the last step that was kept."
+        advice = _advice(shots or [], unfinished)
         if isinstance(error, H3Error):
             raise H3Error(f"{error}\n{advice}") from None
         print(advice, file=sys.stderr)
         raise
 
 
-def _advice(takes: Sequence[Take]) -> str:
-    """Say where the finished shots are. If their folder could not take them all, they are gathered in another."""
-    assert takes[0].path is not None  # the command always keeps its shots
-    kept = takes[0].path.parent
-    if all(take.in_memory is None for take in takes):
-        return f"{len(takes)} finished shot(s) are kept in {kept}. Run the same command to go on."
+class _UnfinishedShot(NamedTuple):
+    progress: Progress
+    file: ResumeFile  # which should hold it
+
+
+def _advice(takes: Sequence[Take], unfinished: _UnfinishedShot | None) -> str:
+    """Say where the finished work is. If the film's folder could not take it all, it is gathered in another."""
+    any_file = unfinished.file.path if unfinished else takes[0].path
+    assert any_file is not None  # the command always keeps its shots
+    kept = any_file.parent
+    work = f"{len(takes)} finished shot(s)"
+    if unfinished:
+        work += f" and {unfinished.progress.steps_done} step(s) of the next"
+    steps_are_kept = unfinished is None or unfinished.file.holds(unfinished.progress)
+    if steps_are_kept and all(take.in_memory is None for take in takes):
+        return f"{work} are kept in {kept}. Run the same command to go on."
     for folder in other_places(kept):
         try:
             for take in takes:
                 take.copy_to(folder)
+            if unfinished:
+                unfinished.progress.save(folder / unfinished.file.path.name)
         except H3Error:  # the next place may have room
             shutil.rmtree(folder, ignore_errors=True)
         else:
-            return f"{len(takes)} finished shot(s) were saved in {folder}. To go on, give that folder as --keep."
-    return "No folder has room for the finished shots, so some could not be kept."
+            return f"{work} were saved in {folder}. To go on, give that folder as --keep."
+    return f"No folder has room for the {work}, so some of that could not be kept."

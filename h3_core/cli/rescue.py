@@ -70,7 +70,7 @@ def save_elsewhere(clip: Clip, output: Output) -> Path | None:
 
 def _keep(progress: Progress, arguments: argparse.Namespace, output: Output, resume: ResumeFile) -> str:
     """See that the progress is in a file, and return the advice that goes with it."""
-    path = _saved(progress, output, resume)
+    path = save_progress(progress, output, resume)
     if path is None:
         return "No folder has room for the finished steps, so they could not be kept."
     target = next(filter(_can_write, (output.path, *other_places(output.path))), output.path)
@@ -97,7 +97,7 @@ def _can_write(file: Path) -> bool:
     return not os.path.isdir(file)
 
 
-def _saved(progress: Progress, output: Output, resume: ResumeFile) -> Path | None:
+def save_progress(progress: Progress, output: Output, resume: ResumeFile) -> Path | None:
     """Return the file that holds this progress, which is written elsewhere if the resume file cannot take it."""
     if resume.holds(progress):
         return resume.path

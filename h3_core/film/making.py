@@ -70,8 +70,13 @@ def _keep_folder(keep: PathLike | None, output: Output | None) -> Path | None:
 
 
 def _sample(engine: Engine, index: int, job: Job, folder: TakeFolder, on_step: Callable[[StepOutput], None]) -> Take:
-    with naming_shot(index):
-        latents, report = engine.run(job, on_step, folder.resume_file(index, job))
+    file = folder.resume_file(index, job)
+    try:
+        with naming_shot(index):
+            latents, report = engine.run(job, on_step, file)
+    except BaseException as error:
+        vars(error)["resume_file"] = file  # so that the caller can tell whether the error's progress is on a disk
+        raise
     return folder.add(index, job, latents, report)
 
 
