@@ -82,7 +82,9 @@ def random_tensors(
 def _random_values(name: str, shape: Shape, generator: torch.Generator) -> Tensor:
     """Return values that keep the activations at their size."""
     if name == "adaln_t_table":  # a smooth curve, as a trained one is
-        return torch.cos(torch.linspace(0, 1, shape[0])[:, None] * torch.arange(shape[1]))
+        # torch.linspace may ignore the default device once transformers has loaded a model, during which it swaps it.
+        times = torch.arange(shape[0]) / (shape[0] - 1)
+        return torch.cos(times[:, None] * torch.arange(shape[1]))
     noise = torch.rand(shape, generator=generator).sub_(0.5).mul_(math.sqrt(12))  # its variance is 1
     if len(shape) == 1:
         centre = 0 if name.endswith(("bias", "scale1", "scale2")) else 1

@@ -12,7 +12,6 @@ from h3_core import SparseConfig
 from h3_core.attention.backends import sdpa
 from h3_core.attention.pattern import Position
 from h3_core.attention.sparse.training_free import SolFamily
-from h3_core.checkpoint import demo
 from h3_core.geometry import ClipShape
 from h3_core.model.conditioning import Conditioning
 from h3_core.model.packing import Packing
@@ -37,7 +36,7 @@ def test_a_made_up_file_has_the_published_files_tensors(monkeypatch, file):
         return {name: torch.empty(shape, device="cpu").numpy() for name, shape in shapes_of(config).items()}
 
     # The values take gigabytes and much time, and the shapes do not depend on them.
-    monkeypatch.setattr(demo, "random_weights", no_values)
+    monkeypatch.setattr(default_files, "random_weights", no_values)
     with torch.device("meta"):
         state = default_files.FILES[file](None)
     assert {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()} == expected
