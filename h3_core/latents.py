@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,28 @@ from .errors import H3Error, PathLike, as_path
 
 FORMAT_KEY = "h3_pool_latents"  # in the file's metadata; its value is the format's version
 FORMAT_VERSION = "1"
+RECIPE_NOTE = "recipe"  # also in the file's metadata
 
 
-class Latents(NamedTuple):
-    """A clip in the two VAEs' latent spaces. T counts latent video frames, and A latent audio frames."""
-
+class _Streams(NamedTuple):
     video: Tensor  # [1, 24, T, H/16, W/16]
     audio: Tensor  # [1, 32, 2, A]
 
+
+class Latents(_Streams):
+    """A clip in the two VAEs' latent spaces. T counts latent video frames, and A latent audio frames."""
+
+    # What made them, if they are the result of a job. It is no field, so that they still unpack as a pair.
+    recipe: dict[str, Any] | None = None
+
+    def with_recipe(self, recipe: dict[str, Any] | None) -> Latents:
+        """Return the same tensors with another recipe, or with none."""
+        latents = Latents(*self)
+        latents.recipe = recipe
+        return latents
+
     def save(self, path: PathLike, notes: Mapping[str, str] | None = None) -> Path:
-        """Write one safetensors file, with `notes` in its metadata, and return its path."""
+        """Write one safetensors file, with the recipe and `notes` in its metadata, and return its path."""
         return LatentsFile(self, dict(notes or {}), {}).write(path)
 
     @staticmethod
@@ -38,7 +51,7 @@ class LatentsFile(NamedTuple):
     """Everything in a file of latents. Its tensors are named `video` and `audio`, and the extras follow them."""
 
     latents: Latents
-    notes: dict[str, str]  # text, such as the recipe that made the latents
+    notes: dict[str, str]  # text. The latents' recipe is written beside it.
     extras: dict[str, Tensor]  # further tensors, such as a sampler's history
 
     def write(self, path: PathLike, partial: Path | None = None) -> Path:
@@ -52,7 +65,8 @@ class LatentsFile(NamedTuple):
         tensors = self.extras | self.latents._asdict()
         # safetensors refuses tensors that share their memory or are not contiguous.
         copies = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-        data = save(copies, self.notes | {FORMAT_KEY: FORMAT_VERSION})
+        recipe = {RECIPE_NOTE: json.dumps(self.latents.recipe)} if self.latents.recipe else {}
+        data = save(copies, recipe | self.notes | {FORMAT_KEY: FORMAT_VERSION})
         partial = partial or target.parent / f".h3-{secrets.token_hex(4)}.partial"
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -96,4 +110,17 @@ class LatentsFile(NamedTuple):
             )
         if not tensors.keys() >= set(Latents._fields):
             raise H3Error(f"{source} holds no H3 Pool latents. {remedy}")
-        return LatentsFile(Latents(tensors.pop("video"), tensors.pop("audio")), notes, tensors)
+        latents = Latents(tensors.pop("video"), tensors.pop("audio"))
+        return LatentsFile(latents.with_recipe(_take_recipe(notes)), notes, tensors)
+
+
+def _take_recipe(notes: dict[str, str]) -> dict[str, Any] | None:
+    """Remove the recipe from a file's notes, and return it. A note of that name that is no JSON object stays."""
+    try:
+        recipe = json.loads(notes.get(RECIPE_NOTE, "null"))
+    except ValueError:
+        return None
+    if not isinstance(recipe, dict):
+        return None
+    del notes[RECIPE_NOTE]
+    return recipe

@@ -31,7 +31,7 @@ from .inputs.conditions import Condition
 from .inputs.control import Control
 from .inputs.masks import AnyMask
 from .inputs.soundtrack import AnySound
-from .media.output import check_output
+from .media.output import Output, check_output
 from .media.video import Poll
 from .planner.search import ParallelConfig
 from .pool.pool import Pool
@@ -207,7 +207,7 @@ class H3(Engine):
         shots: Iterable[Shot | str],
         *,
         overlap: int = DEFAULT_OVERLAP,
-        output: PathLike | None = None,
+        output: PathLike | Output | None = None,
         quality: str | None = None,
         bit_depth: int | None = None,
         keep: PathLike | None = None,

@@ -13,7 +13,7 @@ from ..h3_core.inputs.conditions import Condition
 from ..h3_core.inputs.continuation import OVERLAPS
 from .host import convert
 from .host.handle import Handle, acquire_engine
-from .host.media import Audio, from_audio, temporary_video_path
+from .host.media import Audio, from_audio, temporary_video
 from .host.preflight import check_graph
 from .host.sampling import StepDisplay
 from .host.schema import CATEGORY, ConditionsSocket, aliases, h3_input, tell
@@ -111,7 +111,7 @@ class Film(io.ComfyNode):
         film = model.film(
             script,
             overlap=0 if overlap == CUT else int(overlap),
-            output=temporary_video_path(),
+            output=temporary_video(),
             keep=Path(folder_paths.get_output_directory(), SHOTS_FOLDER),
             on_preview=display.preview,
             on_progress=display.advance,
@@ -131,4 +131,7 @@ class Film(io.ComfyNode):
         )
         reused = sum(shot["reused"] for shot in film.report["shots"])
         tell(cls.hidden.unique_id, f"{film.shape}\nShots sampled: {len(script) - reused}. Kept from earlier: {reused}.")
+        if h3.cache_node is not None:
+            summaries = [(number, shot["cache"]) for number, shot in enumerate(film.report["shots"], 1)]
+            tell(h3.cache_node, "\n".join(f"Shot {number}: {cache['summary']}" for number, cache in summaries))
         return io.NodeOutput(InputImpl.VideoFromFile(str(film.path)), convert.to_latent(film.shots[-1]))

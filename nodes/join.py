@@ -9,7 +9,7 @@ from comfy_api.latest import InputImpl, io
 from ..h3_core.film.join import join_clips
 from ..h3_core.film.shots import DEFAULT_OVERLAP
 from ..h3_core.inputs.continuation import OVERLAPS
-from .host.media import from_video, temporary_video_path, video_input
+from .host.media import from_video, temporary_video, video_input
 from .host.schema import CATEGORY, aliases
 
 
@@ -42,7 +42,7 @@ class JoinClips(io.ComfyNode):
     def execute(cls, first: Any, second: Any, overlap: int = DEFAULT_OVERLAP) -> io.NodeOutput:
         path = join_clips(
             [from_video(first), from_video(second)],
-            temporary_video_path(),
+            temporary_video(),
             overlap,
             on_frames=comfy.utils.ProgressBar(1).update_absolute,  # each update brings the real total
             poll=comfy.model_management.throw_exception_if_processing_interrupted,

@@ -1,17 +1,15 @@
 """`h3-pool decode` turns saved latents into a clip."""
 
 import argparse
-import json
 import logging
-from typing import Any
 
 from ..architecture import Part
 from ..engine.preflight import check_memory
-from ..engine.progress import NOTE, RECIPE_NOTE, Progress
+from ..engine.progress import NOTE, Progress
 from ..errors import H3Error, as_path
 from ..geometry import ClipShape
 from ..inputs.soundtrack import fit_soundtrack, open_soundtrack
-from ..latents import LatentsFile
+from ..latents import RECIPE_NOTE, LatentsFile
 from ..media.output import checked_output
 from ..pipeline import H3
 from . import flags
@@ -41,28 +39,19 @@ def run(arguments: argparse.Namespace) -> int:
     shape = ClipShape.of(file.latents)
     output = checked_output(arguments.output, arguments.quality, arguments.bit_depth)
     check_memory(shape, streamed=True)
-    report = _report_of(file, arguments.latents)
-    notices: list[str] = []
+    recipe = file.latents.recipe or {}
+    notices = (
+        [f"The recipe in {path} is damaged, so the clip is saved without it."] if RECIPE_NOTE in file.notes else []
+    )
     soundtrack = None
     if arguments.soundtrack is not None:
         soundtrack = fit_soundtrack(open_soundtrack(arguments.soundtrack), shape, notices)
-    elif "soundtrack" in report.get("recipe", {}).get("settings", {}):
+    elif "soundtrack" in recipe.get("settings", {}):
         notices.append("This clip had a soundtrack. Give it with --soundtrack to save its original samples.")
     for notice in notices:
         log.warning("%s", notice)
     with H3.load(arguments.model, **load_options(arguments)) as h3:
         h3.check_files([Part.VIDEO_VAE] if shape.frames == 1 else [Part.VIDEO_VAE, Part.AUDIO_VAE])
-        h3.finish(file.latents, report, output, soundtrack)
+        h3.finish(file.latents, {"recipe": recipe}, output, soundtrack)
     print(f"Saved {output.first_file(shape.frames)}")
     return 0
-
-
-def _report_of(file: LatentsFile, name: str) -> dict[str, Any]:
-    """Return a report that holds the recipe of the latents, if they have one, so that the clip's file gets it too."""
-    if RECIPE_NOTE not in file.notes:
-        return {}
-    try:
-        return {"recipe": dict(json.loads(file.notes[RECIPE_NOTE]))}
-    except (TypeError, ValueError):
-        log.warning("The recipe in %s is damaged, so the clip is saved without it.", name)
-        return {}

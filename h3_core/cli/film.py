@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..engine.progress import Progress, ResumeFile
 from ..errors import H3Error, as_path
 from ..film.script import read_shots
-from ..film.shots import DEFAULT_OVERLAP
+from ..film.shots import DEFAULT_OVERLAP, Shot
 from ..film.takes import Take
 from ..pipeline import H3
 from . import flags
@@ -49,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     shots = arguments.shot or read_shots(as_path("SCRIPT", arguments.script))
     options = generate_options(arguments) | flags.given(arguments, FILM)
     options.pop("shot", None)
-    refuse_replacing_input(arguments.output, options)
+    for settings in (options, *(shot.settings for shot in shots if isinstance(shot, Shot))):
+        refuse_replacing_input(arguments.output, settings)
     # A film's soundtrack does not set its shots' length, as a clip's does.
     options |= demo_defaults(arguments.model, {name: options[name] for name in options.keys() - {"soundtrack"}})
     with H3.load(arguments.model, **load_options(arguments)) as h3, advising_to_resume():

@@ -8,9 +8,10 @@ from typing import Any
 
 from ..checkpoint import demo
 from ..clip import Clip
-from ..engine.job import NOT_FOR_STILLS
+from ..engine.job import EDIT, NOT_FOR_STILLS
 from ..errors import H3Error, as_path
 from ..inputs.continuation import Continuation
+from ..inputs.references import Reference
 from ..media.output import checked_output
 from ..pipeline import H3
 from . import flags
@@ -69,13 +70,16 @@ def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: d
 
 
 def refuse_replacing_input(output: str, options: dict[str, Any]) -> None:
-    """Raise if the output is the clip that is edited or continued, as it easily is when both have the default name."""
+    """Raise if the output is a clip that is edited or continued, as it easily is when both have the default name."""
     target = as_path("--output", output)
-    continued = [condition.clip for condition in options["conditions"] if isinstance(condition, Continuation)]
-    for clip in filter(None, (options.get("source"), *continued)):
-        path = as_path("The clip to start from", clip)
-        if path.exists() and target.exists() and os.path.samefile(path, target):
-            raise H3Error(f"The output would replace {path}, which it starts from. Give --output another name.")
+    continued = [item.clip for item in options.get("conditions", ()) if isinstance(item, Continuation)]
+    hints = [clip for control in options.get("controls") or () for clip in (control.video, control.source)]
+    for clip in (*map(options.get, EDIT), *continued, *hints):
+        file = clip.source if isinstance(clip, Reference) else clip
+        if isinstance(file, (str, os.PathLike)) and target.exists():
+            path = as_path("The clip to start from", file)
+            if path.exists() and os.path.samefile(path, target):
+                raise H3Error(f"The output would replace {path}, which it starts from. Give --output another name.")
 
 
 def demo_defaults(model: str, options: dict[str, Any]) -> dict[str, int]:

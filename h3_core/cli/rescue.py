@@ -70,7 +70,7 @@ def save_elsewhere(clip: Clip, output: Output) -> Path | None:
 
 def _keep(progress: Progress, arguments: argparse.Namespace, output: Output, resume: ResumeFile) -> str:
     """See that the progress is in a file, and return the advice that goes with it."""
-    path = save_progress(progress, output, resume)
+    path = _save_progress(progress, output, resume)
     if path is None:
         return "No folder has room for the finished steps, so they could not be kept."
     target = next(filter(_can_write, (output.path, *other_places(output.path))), output.path)
@@ -97,7 +97,7 @@ def _can_write(file: Path) -> bool:
     return not os.path.isdir(file)
 
 
-def save_progress(progress: Progress, output: Output, resume: ResumeFile) -> Path | None:
+def _save_progress(progress: Progress, output: Output, resume: ResumeFile) -> Path | None:
     """Return the file that holds this progress, which is written elsewhere if the resume file cannot take it."""
     if resume.holds(progress):
         return resume.path
@@ -109,6 +109,18 @@ def save_progress(progress: Progress, output: Output, resume: ResumeFile) -> Pat
                 resume.remove()  # it has an earlier step, which nothing will read
             return path
     return None
+
+
+def keep_steps(progress: Progress, output: Output) -> str:
+    """See that the finished steps of one job among several are in a file, and say how the next run finds them."""
+    resume = resume_file_for(output, None)
+    path = _save_progress(progress, output, resume)
+    if path is None:
+        return "No folder has room for its finished steps, so they could not be kept."
+    kept = f"Its {progress.steps_done} finished step(s) are kept"
+    if path == resume.path:
+        return f"{kept} for the next run."
+    return f"{kept} in {path}. To go on from there, make room, move that file to {resume.path}, and run again."
 
 
 def other_places(target: Path) -> list[Path]:

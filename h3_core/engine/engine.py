@@ -37,7 +37,7 @@ from .encode import Encoder
 from .execution import ExecutionConfig
 from .job import Job, check_channels, check_job, resume_path
 from .params import ResolvedParams, SamplingParams, resolve_params
-from .progress import Progress, ResumeFile, keeping_work, recipe_notes
+from .progress import Progress, ResumeFile, keeping_work
 from .sampling_loop import SamplingLoop
 from .session import Session
 from .stages import Stages
@@ -106,9 +106,10 @@ class Engine(Stages):
             )
         report |= {"seconds": timings | report["seconds"], "restarts": self.pool.restarts - restarts}
         report["recipe"] = job.recipe
+        latents = latents.with_recipe(job.recipe)
         if job.save_latents is not None:
             with keeping_work(lambda: _all_steps_done(latents, report)):
-                latents.save(job.save_latents, recipe_notes(report))
+                latents.save(job.save_latents)
         return latents, report
 
     def _encode_job(self, job: Job, timings: dict[str, float]) -> tuple[Conditioning, Source | None, Guidance | None]:

@@ -3,6 +3,7 @@
 import hashlib
 import stat
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ..clip import Clip
 from ..errors import H3Error
 
 DIGITS = 16
+PIPE = "a pipe"  # in place of the digest of a file that cannot be read again
 ORIENTATION = 0x0112  # the one EXIF tag that changes how a picture is read
 # A file up to BLOCKS * BLOCK_BYTES is hashed whole. Of a larger one, such as a LoRA, that much is sampled evenly.
 BLOCKS = 256
@@ -29,7 +31,7 @@ def file_fingerprint(path: Path) -> str:
             return data_fingerprint([file_fingerprint(file) for file in files])
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe can be read only once, and the job has done that
-            return "a pipe"
+            return PIPE
         return _sampled_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except OSError as error:
         raise H3Error(f"Cannot read {path}: {error.strerror}. Check its name.") from None
@@ -47,11 +49,15 @@ def _sampled_digest(path: Path, size: int, *times: int) -> str:
 
 
 def data_fingerprint(value: object) -> str:
-    """Return the digest of a tensor, array, picture, clip, text or number, or of a sequence of them."""
+    """Return the digest of a tensor, array, picture, clip, text or number, or of a collection of them."""
     digest = hashlib.sha256()
     if isinstance(value, Clip):
         # Frames that were decoded from the latents add nothing, and might have to be decoded again.
         return data_fingerprint([value.latents or value.video, value.audio])
+    if isinstance(value, dict):
+        return data_fingerprint(list(value.items()))
+    if is_dataclass(value):
+        return data_fingerprint([type(value).__name__, vars(value)])
     if isinstance(value, Tensor):
         digest.update(f"{value.dtype} {list(value.shape)}".encode())
         for row in torch.atleast_2d(value.detach()):  # one at a time, so that a long video is not copied

@@ -17,7 +17,7 @@ from ..media.output import Output, check_output, writable_folder
 from ..media.video import Poll
 from ..sampling.guidance import checked_cfg
 from ..sampling.noise import initial_noise
-from .fingerprints import data_fingerprint
+from .fingerprints import PIPE, data_fingerprint
 from .params import ResolvedParams, SamplingParams
 from .preflight import check_files, check_memory, require_file
 from .recipe import clip_recipe, identity
@@ -105,6 +105,8 @@ def check_job(
     recipe = clip_recipe(model, stages.execution, sampling, inputs.shape, prompt, settings)
     if vectors := [piece for piece in pieces if isinstance(piece, Tensor)]:
         recipe["weights"]["embeddings"] = data_fingerprint(vectors)
+    # What came through a pipe is known only as part of the prepared inputs.
+    recipe["files"] |= {path: data_fingerprint(inputs) for path, digest in recipe["files"].items() if digest == PIPE}
     job = Job(prompt, settings, inputs, sampling, negative_prompt, cfg, noise, output, save_latents, recipe)
     job.check_resources()
     return job

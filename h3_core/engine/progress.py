@@ -23,7 +23,6 @@ log = logging.getLogger("h3_pool")
 
 NOTE = "progress"  # the key, in the metadata of a file of latents, of the JSON that makes it a resume file
 VERSION = 1
-RECIPE_NOTE = "recipe"
 
 
 class Forward(NamedTuple):
@@ -72,8 +71,8 @@ class Progress:
             "decisions": [asdict(decision) for decision in self.decisions],
             "forwards": [[forward.step, forward.batch_item] for forward in self.forwards],
         }
-        notes = {NOTE: json.dumps(facts)} | recipe_notes(self.report)
-        return LatentsFile(self.latents, notes, tensors).write(path, _partial_name(path))
+        file = LatentsFile(self.latents.with_recipe(self.report.get("recipe")), {NOTE: json.dumps(facts)}, tensors)
+        return file.write(path, _partial_name(path))
 
     @staticmethod
     def of_file(file: LatentsFile, path: Path) -> Progress:
@@ -101,11 +100,6 @@ class Progress:
             )
         except (KeyError, TypeError, ValueError):
             raise H3Error(f"{path} holds latents, but no run to resume. Choose another resume file.") from None
-
-
-def recipe_notes(report: dict[str, Any]) -> dict[str, str]:
-    """Return the metadata with which a file of latents records the recipe in a report."""
-    return {RECIPE_NOTE: json.dumps(report["recipe"])} if "recipe" in report else {}
 
 
 def _partial_name(path: Path) -> Path:

@@ -6,13 +6,9 @@ from typing import Any
 
 from ..errors import H3Error
 from ..inputs.clips import LATENTS_SUFFIX
-from ..latents import LatentsFile
+from ..latents import Latents
 from ..media.tags import RECIPE_KEY, read_tag
-from .progress import RECIPE_NOTE
-from .recipe import MODEL_PATHS, RECIPE_FORMAT
-
-KINDS = ("clip", "image", "film")
-SECTIONS = ("settings", "model", "sampling", "weights", "files")
+from .recipe import MODEL_PATHS, RECIPE_FORMAT, SECTIONS, is_whole
 
 
 def read_recipe(file: Path) -> dict[str, Any]:
@@ -30,18 +26,18 @@ def read_recipe(file: Path) -> dict[str, Any]:
             f"{file} has a recipe of format {recipe[RECIPE_KEY]!r:.20}, and this release reads format {RECIPE_FORMAT}. "
             "Update H3 Pool."
         )
-    if recipe.get("kind") not in KINDS or not all(isinstance(recipe.get(section), dict) for section in SECTIONS):
+    if not is_whole(recipe):
         raise H3Error(f"The recipe in {file} is incomplete. It needs a kind and all of: {', '.join(SECTIONS)}.")
     return recipe
 
 
 def _find_recipe(file: Path) -> object:
     suffix = file.suffix.lower()
-    if suffix not in (LATENTS_SUFFIX, ".json"):
+    if suffix == LATENTS_SUFFIX:
+        return Latents.load(file).recipe
+    if suffix != ".json":
         return read_tag(file)
     try:
-        if suffix == LATENTS_SUFFIX:
-            return json.loads(LatentsFile.read(file).notes.get(RECIPE_NOTE, "null"))
         # A command prints a line after its report, so only the first value is read.
         value, _ = json.JSONDecoder().raw_decode(file.read_text(encoding="utf-8-sig").lstrip())
     except (OSError, ValueError) as error:

@@ -95,7 +95,7 @@ class SettingsReader:
                 _refuse_data(name, value)
                 arguments[name] = [readers[name](item) for item in as_list(value)]
             elif name in ("source", "mask", "noise") or (name == "soundtrack" and value != OF_SOURCE):
-                arguments[name] = self._media(name, value)
+                arguments[name] = self.media(name, value)
             elif name == "sparse":
                 arguments[name] = _sparse(value)
             elif name == "cache":
@@ -109,7 +109,7 @@ class SettingsReader:
         as_path(name, value)  # which refuses what is no path
         return as_path(name, self._folder / os.path.expanduser(value))
 
-    def _media(self, name: str, value: Any) -> Any:
+    def media(self, name: str, value: Any) -> Any:
         """Convert a path, a list of paths, or a reference that gives a file its rate or sound. A number passes."""
         _refuse_data(name, value)
         if isinstance(value, list):
@@ -127,9 +127,9 @@ class SettingsReader:
             )
         [kind] = kinds
         options = check_keys(f"A {kind}", data, (kind, *CONDITION_KEYS[kind]))
-        media = self._media(kind, options.pop(kind))
+        media = self.media(kind, options.pop(kind))
         if "audio" in options:
-            options["audio"] = self._media("audio", options["audio"])
+            options["audio"] = self.media("audio", options["audio"])
         makers: dict[str, Any] = {
             "keyframe": Keyframe,
             "reference_image": Reference.image,
@@ -148,7 +148,7 @@ class SettingsReader:
         if options.get("file") != demo.NAME:
             options["file"] = self.path("A control's file", options.get("file"))
         for name in options.keys() & {"video", "mask", "source"}:
-            options[name] = self._media(f"A control's {name}", options[name])
+            options[name] = self.media(f"A control's {name}", options[name])
         return Control(**options)
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..clip import Clip
+from ..engine.recipe import join_recipe
 from ..errors import H3Error, PathLike
 from ..geometry import FPS, SAMPLE_RATE, ClipShape
 from ..inputs.clips import AnyClip, ForeignClip, at_model_rate, open_clip
 from ..inputs.references import Reference
-from ..media.output import checked_output
+from ..media.output import Output, checked_output
 from ..media.video import Poll
 from ..media.writer import ClipWriter, sample_at
 from .seams import joined_sound
@@ -25,7 +26,7 @@ FRAMES_AT_ONCE = 5 * FPS  # so that memory does not grow with a video's length
 
 def join_clips(
     clips: Iterable[AnyClip],
-    output: PathLike,
+    output: PathLike | Output,
     overlap: int = DEFAULT_OVERLAP,
     *,
     quality: str | None = None,
@@ -38,15 +39,17 @@ def join_clips(
     The result has the last video's size, 24 frames a second, and sound at 32 kHz that is cross-faded at each seam.
     """
     target = checked_output(output, quality, bit_depth)
-    videos = [_opened(f"clip {number}", clip, poll) for number, clip in enumerate(clips, 1)]
-    spans = _lay_out(videos, checked_overlap(overlap))
+    given, overlap = list(clips), checked_overlap(overlap)
+    videos = [_opened(f"clip {number}", clip, poll) for number, clip in enumerate(given, 1)]
+    spans = _lay_out(videos, overlap)
     size = videos[-1].size
     shape = ClipShape(*size, spans[-1].end)
     for number, video in enumerate(videos, 1):
         if video.size != size:
             log.warning("Clip %d is %dx%d, so it is scaled and cropped to %dx%d.", number, *video.size, *size)
 
-    with ClipWriter(target, shape, SAMPLE_RATE, recipe=None) as writer:
+    recipe = join_recipe(given, overlap) if target.holds_recipe else None  # it hashes any frames in memory
+    with ClipWriter(target, shape, SAMPLE_RATE, recipe) as writer:
         for video, span, sound in zip(videos, spans, joined_sound(spans, map(_sound_of, videos)), strict=True):
             writer.add_sound(sound)
             for first in range(span.overlap, span.frames, FRAMES_AT_ONCE) if writer.takes_frames else ():

@@ -9,7 +9,7 @@ import torch
 
 from ..engine.engine import Engine
 from ..engine.job import OUTPUT, Job
-from ..engine.recipe import Recorder
+from ..engine.recipe import MADE_FROM, Recorder
 from ..engine.settings import as_list, merged
 from ..errors import H3Error, whole_number
 from ..geometry import SIDE_STEP, ClipShape, Latents, resolve_shape
@@ -139,7 +139,8 @@ class FilmPlan:
             | recorder.settings(shot.settings | {"frames": span.frames, "seconds": None, "overlap": shot.overlap})
             for shot, span in zip(self.shots, self.spans, strict=True)
         ]
-        return of_first_shot | {"kind": "film", "settings": settings | {"shots": shots}, "files": recorder.files}
+        shared_sections = {name: section for name, section in of_first_shot.items() if name != MADE_FROM}
+        return shared_sections | {"kind": "film", "settings": settings | {"shots": shots}} | recorder.inputs()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..engine.deliver import VAES
 from ..engine.job import Job
-from ..engine.progress import RECIPE_NOTE, ResumeFile
+from ..engine.progress import ResumeFile
 from ..engine.recipe import identity
 from ..errors import H3Error
 from ..latents import Latents, LatentsFile
@@ -61,8 +61,8 @@ class TakeFolder:
         if path is None or not path.exists():
             return None
         try:
-            notes = LatentsFile.read(path).notes
-            report, weights = json.loads(notes[REPORT_NOTE]), json.loads(notes[RECIPE_NOTE])["weights"]
+            file = LatentsFile.read(path)
+            report, weights = json.loads(file.notes[REPORT_NOTE]), (file.latents.recipe or {})["weights"]
         except (H3Error, KeyError, ValueError) as error:
             log.warning("Shot %d is made again, because %s cannot be read: %s", index + 1, path, error)
             return None
@@ -82,7 +82,7 @@ class TakeFolder:
     def add(self, index: int, job: Job, latents: Latents, report: dict[str, Any]) -> Take:
         """Keep a shot. If the disk refuses it, the film goes on with the shot in memory."""
         report = {name: value for name, value in report.items() if name != "recipe"}
-        notes = {RECIPE_NOTE: json.dumps(job.recipe), REPORT_NOTE: json.dumps(report)}
+        notes = {REPORT_NOTE: json.dumps(report)}
         file = LatentsFile(latents, notes, {SOUND: job.inputs.soundtrack.sound} if job.inputs.soundtrack else {})
         if path := self._path(index, job):
             try:

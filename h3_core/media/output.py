@@ -33,6 +33,7 @@ class Output:
     audio: AudioCodec
     bit_depth: int  # of the picture, or of the sound if there is no picture
     quality: str
+    holds_recipe: bool = True
 
     @classmethod
     def of(cls, path: PathLike, quality: str | None = None, bit_depth: int | None = None) -> "Output":
@@ -72,7 +73,9 @@ class Output:
         return self.path.with_name(f"{stem}_sound.wav" if stem else "sound.wav")
 
 
-def check_output(path: PathLike | None, quality: str | None = None, bit_depth: int | None = None) -> Output | None:
+def check_output(
+    path: PathLike | Output | None, quality: str | None = None, bit_depth: int | None = None
+) -> Output | None:
     """Check the arguments of a function whose `output` is optional."""
     if path is not None:
         return checked_output(path, quality, bit_depth)
@@ -81,9 +84,9 @@ def check_output(path: PathLike | None, quality: str | None = None, bit_depth: i
     return None
 
 
-def checked_output(path: PathLike, quality: str | None = None, bit_depth: int | None = None) -> Output:
+def checked_output(path: PathLike | Output, quality: str | None = None, bit_depth: int | None = None) -> Output:
     """Check that a clip can be written, and make its folder. Call it before sampling, so that bad paths fail early."""
-    output = Output.of(path, quality, bit_depth)
+    output = path if isinstance(path, Output) else Output.of(path, quality, bit_depth)
     _check_encoders(output)
     writable_folder(output.path.parent)
     names = [output.path]

@@ -34,7 +34,7 @@ class ClipWriter:
         self._output = output
         self._shape = shape
         self._sample_rate = sample_rate
-        self._recipe = recipe
+        self._recipe = recipe if output.holds_recipe else None
         self._waiting_sound = torch.empty(2, 0)
         self._frames_written = 0
         self._samples_written = 0

@@ -1,16 +1,19 @@
 """Converting between ComfyUI's VIDEO, IMAGE and AUDIO and the core's media."""
 
 import uuid
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import folder_paths
+from comfy.cli_args import args
 from comfy_api.latest import InputImpl, Types, io
 from torch import Tensor
 
 from ...h3_core.geometry import FPS
 from ...h3_core.inputs.references import Reference
+from ...h3_core.media.output import Output
 
 Audio = dict[str, Any]  # "waveform" [clips, channels, samples], and "sample_rate"
 
@@ -67,6 +70,10 @@ def to_video(frames: Tensor, audio: Audio | None) -> Any:
     return InputImpl.VideoFromComponents(Types.VideoComponents(images=frames, audio=audio, frame_rate=Fraction(FPS)))
 
 
-def temporary_video_path() -> Path:
-    """Name a new file for a VIDEO that is too long to hold in memory. ComfyUI empties this folder when it starts."""
-    return Path(folder_paths.get_temp_directory(), f"h3_pool_{uuid.uuid4().hex}.mp4")
+def temporary_video() -> Output:
+    """Name a new file for a VIDEO that is too long to hold in memory. ComfyUI empties this folder when it starts.
+
+    Save Video copies a file's tags, so the file has no recipe if ComfyUI was told to save no metadata.
+    """
+    path = Path(folder_paths.get_temp_directory(), f"h3_pool_{uuid.uuid4().hex}.mp4")
+    return replace(Output.of(path), holds_recipe=not args.disable_metadata)

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,12 +9,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from h3_core import H3, CacheConfig, Continuation, Keyframe, Lora, Reference, SparseConfig
+from h3_core import H3, CacheConfig, Continuation, H3Error, Keyframe, Latents, Lora, Reference, SparseConfig, join_clips
 from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.recipe import VERSION
 from h3_core.pipeline import ModelFiles
 from support import ROOT
-from support.media import tone, write_media
+from support.media import read_mp4, tone, write_media
 
 TINY = {"width": 32, "height": 32, "steps": 1}
 
@@ -120,11 +122,97 @@ def test_an_input_that_has_changed_is_named_and_one_that_was_in_memory_is_refuse
     assert code == 1 and "The keyframe was data in memory" in errors
 
 
+def same_media(one, other):
+    return all((a == b).all() for a, b in zip(read_mp4(one)[:2], read_mp4(other)[:2], strict=True))
+
+
+def test_saved_latents_hold_their_recipe_through_loading_and_saving_again(h3, command, tmp_path):
+    clip = h3.generate("A cat", **TINY, frames=5, seed=3, output=tmp_path / "clip.mp4")
+    copy = Latents.load(clip.latents.save(tmp_path / "a.safetensors")).save(tmp_path / "b.safetensors")
+    assert command("remake", copy)[0] == 0
+    assert (tmp_path / "b.remade.mp4").read_bytes() == (tmp_path / "clip.mp4").read_bytes()
+    assert "holds no H3 Pool recipe" in command("remake", clip.latents.with_recipe(None).save(copy))[2]
+
+
+def test_a_joined_video_is_made_again_from_its_parts_or_else_from_their_recipes(h3, command, tmp_path, caplog):
+    first, second, joined = (tmp_path / f"{name}.mp4" for name in ("first", "second", "joined"))
+    h3.generate("In", **TINY, frames=22, output=first, quality="low")
+    h3.generate("Out", **TINY, frames=22, conditions=[Continuation(first, 5)], output=second)
+    assert command("join", first, second, "--overlap", "5", "--output", joined)[0] == 0
+    shown = json.loads(command("remake", joined, "--show")[1])
+    assert [part["settings"]["prompt"] for part in shown["made_from"].values()] == ["In", "Out"]
+    assert command("remake", joined)[0] == 0
+    assert (tmp_path / "joined.remade.mp4").read_bytes() == joined.read_bytes()
+    assert not list(tmp_path.glob("*.sources"))
+
+    first.unlink()
+    second.unlink()
+    assert command("remake", joined, "--output", tmp_path / "again.mp4")[0] == 0
+    assert same_media(tmp_path / "again.mp4", joined) and "may differ" not in caplog.text
+    assert len(list((tmp_path / "again.sources").iterdir())) == 2 and not first.exists()
+
+
+def test_clips_that_were_in_memory_are_made_first_and_only_once(h3, command, tmp_path, monkeypatch):
+    draft = h3.generate("In", **TINY, frames=22)
+    refined = h3.generate("In", source=draft, width=64, height=64, denoise=0.5, steps=1)
+    more = h3.generate("On", frames=22, steps=1, conditions=[Continuation(refined.latents, 5)])
+    join_clips([refined, more], tmp_path / "joined.mp4", 5)
+    more.save(tmp_path / "more.mp4")
+    assert command("remake", tmp_path / "joined.mp4")[0] == 0
+    assert (read_mp4(tmp_path / "joined.remade.mp4")[0] == read_mp4(tmp_path / "joined.mp4")[0]).all()
+
+    sampled, run = [], H3.run
+
+    def fail_the_second(self, job, **options):
+        sampled.append((job.prompt, job.shape.width))
+        if len(sampled) == 2:
+            raise H3Error("The workers are lost.")
+        return run(self, job, **options)
+
+    monkeypatch.setattr(H3, "run", fail_the_second)
+    assert "Cannot make an input that was in memory again" in command("remake", tmp_path / "more.mp4")[2]
+    assert command("remake", tmp_path / "more.mp4")[0] == 0
+    assert sampled == [("In", 32), ("In", 64), ("In", 64), ("On", 64)]
+    assert same_media(tmp_path / "more.remade.mp4", tmp_path / "more.mp4")
+
+
+def test_nothing_is_sampled_if_an_earlier_clip_lacks_an_input_of_its_own(h3, command, picture, tmp_path):
+    draft = h3.generate("In", **TINY, frames=5)
+    h3.generate("In", source=draft, denoise=0.5, steps=1, conditions=[Keyframe(picture)], output=tmp_path / "a.mp4")
+    picture.unlink()
+    assert "cat.png, which is gone and has no recipe" in command("remake", tmp_path / "a.mp4")[2]
+    assert os.listdir(tmp_path) == ["a.mp4"]
+
+
+def test_a_frame_of_a_clip_does_not_pass_for_that_clip_but_a_still_does(h3, tmp_path):
+    frame = h3.generate("A clip", **TINY, frames=5).save(tmp_path / "frames.png")
+    still = h3.image("A still", **TINY).save(tmp_path / "still.png")
+    recipe = h3.check("On", **TINY, frames=5, conditions=[Keyframe(frame), Keyframe(still, -1)]).recipe
+    assert [origin["settings"]["prompt"] for origin in recipe["made_from"].values()] == ["A still"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no /dev/fd")
+def test_jobs_that_read_other_pictures_from_one_pipe_are_other_jobs(h3, picture):
+    def identity():
+        reading, writing = os.pipe()
+        with open(writing, "wb") as pipe, picture.open("rb") as file:
+            shutil.copyfileobj(file, pipe)
+        with open(reading, "rb"):
+            return h3.check("A cat", **TINY, conditions=[Keyframe(f"/dev/fd/{reading}")]).identity
+
+    first = identity()
+    assert identity() == first
+    Image.new("RGB", (32, 32), "red").save(picture)
+    assert identity() != first
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"h3_pool_recipe": 2}, "format 2, and this release reads format 1"),
         ({"files": None}, "incomplete"),
+        ({"made_from": []}, "incomplete"),
+        ({"kind": "join"}, "no setting called 'prompt'"),
         ({"model": {"model": "demo", "listen": "127.0.0.1:1"}}, "no setting called 'listen'"),
         ({"settings": {"prompt": "a", "save_latents": "x.safetensors"}}, "no setting called 'save_latents'"),
     ],

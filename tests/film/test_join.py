@@ -1,5 +1,7 @@
 """Joining videos that already exist."""
 
+from dataclasses import replace
+
 import av
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from h3_core import H3Error, Latents, Reference
 from h3_core.film import join
 from h3_core.film.join import join_clips
+from h3_core.media.output import Output
 from support.media import tone, write_media
 
 
@@ -43,6 +46,13 @@ def test_a_silent_video_of_another_size_and_rate_is_fitted_to_the_last(tmp_path,
     assert len(levels) == 48 and max(levels[:24]) < 48 and levels[24:] == list(range(100, 124))
     assert not heard[:32_000].any() and heard[32_000:].std() > 0.3
     assert "Clip 1 is 100x70" in caplog.text
+
+
+def test_an_output_that_is_to_hold_no_recipe_has_none(tmp_path):
+    output = Output.of(tmp_path / "joined.mp4")
+    for holds_recipe in (True, False):
+        path = join_clips([numbered(0, 6), numbered(1, 6)], replace(output, holds_recipe=holds_recipe), 5)
+        assert (b"h3_pool_recipe" in path.read_bytes()) == holds_recipe
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from ...engine.progress import Progress
 from ...errors import H3Error, OutOfMemoryError, WorkersLostError
-from ...media.output import Output
 from ...pipeline import H3
-from ..rescue import resume_file_for, save_elsewhere, save_progress
+from ..rescue import keep_steps, resume_file_for, save_elsewhere
 from .folder import is_finished
 from .jobs import Order
 
@@ -116,18 +114,6 @@ class Runner:
         if clip is not None and (saved := save_elsewhere(clip, order.output)):
             reason += f" The finished clip was saved as {saved} instead."
         elif (progress := vars(error).get("progress")) is not None:
-            reason += f" {_keep_steps(progress, order.output)}"
+            reason += f" {keep_steps(progress, order.output)}"
         log.error("Failed: %s: %s", order, reason, exc_info=None if is_for_users else error)
         self.failures.append((order, reason))
-
-
-def _keep_steps(progress: Progress, output: Output) -> str:
-    """See that a failed job's finished steps are in a file, and say how the batch finds them."""
-    resume = resume_file_for(output, None)
-    path = save_progress(progress, output, resume)
-    if path is None:
-        return "No folder has room for its finished steps, so they could not be kept."
-    kept = f"Its {progress.steps_done} finished step(s) are kept"
-    if path == resume.path:
-        return f"{kept} for the next run."
-    return f"{kept} in {path}. To go on from there, make room, move that file to {resume.path}, and run again."
