@@ -1,5 +1,6 @@
 """Finding a set of single files in a folder laid out like ComfyUI's `models`."""
 
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from ..errors import H3Error
 from .files import SUFFIXES, is_main_file, read_weights
 from .key_maps import networks_in
 from .variants import FL2VA, REF2VA, variants_in_name
+
+log = logging.getLogger("h3_pool")
 
 # The files that ComfyUI's own templates use, under the names that Comfy-Org publishes them with.
 DEFAULT_FILES = {
@@ -55,18 +58,23 @@ def _candidates(models: Path, part: Part, variant: str) -> list[Path]:
     if default.exists():
         return [default]
     other_variant = FL2VA if variant == REF2VA else REF2VA
+    unreadable: list[H3Error] = []
     for suffix in SUFFIXES:  # a GGUF file counts only where there is no safetensors file
         files = sorted((models / subfolder(part)).rglob(f"*{suffix}"))
         files = [file for file in files if other_variant not in variants_in_name(file.name) and is_main_file(file.name)]
-        if found := [file for file in files if _holds_part(file, part)]:
+        if found := [file for file in files if _holds_part(file, part, unreadable)]:
             return found
+    for problem in unreadable:  # one of them may be the file that the user means
+        log.warning("H3's %s was not found, and one file had to be passed over: %s", part.title, problem)
     return []
 
 
-def _holds_part(file: Path, part: Part) -> bool:
+def _holds_part(file: Path, part: Part, unreadable: list[H3Error]) -> bool:
+    """Return whether a file has this network. If that cannot be told, add the reason to `unreadable`."""
     try:
         return part in networks_in(read_weights(file).tensors)
-    except H3Error:
+    except H3Error as error:
         if "minimax_h3" in file.name.lower().replace("-", "_"):
             raise
-        return False  # a broken file of some other model must not stop H3 from loading
+        unreadable.append(error)  # a broken file of some other model must not stop H3 from loading
+        return False

@@ -118,17 +118,30 @@ def _find_vision_file(path: Path, hidden: tuple[int, ...]) -> tuple[Path, tuple[
 
     Of several, it takes the one whose name has the most words in common with the model's, and then the most precise.
     """
-    fitting = [file for file in vision_files_beside(path) if _output_shape(file) == hidden]
+    fitting, unreadable = [], {}
+    for file in vision_files_beside(path):
+        try:
+            if _output_shape(file) == hidden:
+                fitting.append(file)
+        except H3Error as error:  # it may be another model's, or a download that is under way
+            unreadable[file] = str(error)
     if not fitting:
-        raise H3Error(
+        advice = (
             f"{path} is a language model without Qwen3-VL's vision tower. H3 needs Qwen3-VL-32B: put the "
             f"{VISION_FILE_MARK} GGUF file that was published with it in the same folder."
         )
+        raise H3Error(" ".join([advice, *unreadable.values()]))
     own_words = _model_words(path)
     best = max(fitting, key=lambda file: (len(_model_words(file) & own_words), file.stat().st_size))
+    notices = [
+        f"{path.name} is given the vision tower in {best.name}, because {problem}"
+        for file, problem in unreadable.items()
+        if _model_words(file) <= own_words
+    ]
     if _model_words(best) <= own_words:
-        return best, ()
+        return best, tuple(notices)
     return best, (
+        *notices,
         f"{path.name} is given the vision tower in {best.name}, whose name is of another model. If pictures are "
         f"followed badly, put the {VISION_FILE_MARK} file that was published with it in the same folder.",
     )

@@ -147,6 +147,31 @@ def test_a_text_encoder_gives_the_clip_of_its_dequantised_twin(pools, diffusers_
     assert relative_error(*latents) < 1e-5
 
 
+def test_a_models_folder_says_why_it_passed_over_a_gguf_encoder(single_files, tmp_path, monkeypatch, caplog):
+    (tmp_path / "diffusion_models").mkdir()
+    shutil.copy(single_files["model"], tmp_path / "diffusion_models")
+    write_as_one_file(load_file(single_files["text_encoder"]), tmp_path / "text_encoders" / "Qwen3VL-Q6_K.gguf", None)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "gguf", None)
+        assert Part.TEXT_ENCODER not in open_checkpoint(tmp_path, {}).components
+    assert "Qwen3VL-Q6_K.gguf is a GGUF file" in caplog.text and "pip install gguf" in caplog.text
+    assert Part.TEXT_ENCODER in open_checkpoint(tmp_path, {}).components
+
+
+def test_a_truncated_vision_file_is_named_only_if_it_may_be_the_one_that_is_meant(single_files, tmp_path):
+    path, vision = tmp_path / "Qwen3VL-32B-Q4_K_M.gguf", tmp_path / "mmproj-Qwen3VL-32B-Q8_0.gguf"
+    write_as_llama_cpp(load_file(single_files["text_encoder"]), path, vision)
+    half = vision.read_bytes()[:1000]
+    (tmp_path / "mmproj-gemma-3-F16.gguf").write_bytes(half)
+    assert not open_component(Part.TEXT_ENCODER, path).notices
+    (tmp_path / "mmproj-Qwen3VL-32B-F16.gguf").write_bytes(half)
+    [notice] = open_component(Part.TEXT_ENCODER, path).notices
+    assert "mmproj-Qwen3VL-32B-F16.gguf is cut short" in notice
+    vision.write_bytes(half)
+    with pytest.raises(H3Error, match=r"Q8_0\.gguf is cut short"):
+        open_component(Part.TEXT_ENCODER, path)
+
+
 def test_the_vision_file_is_chosen_by_its_width_its_name_and_its_precision(single_files, tmp_path):
     path, vision = tmp_path / "Qwen3-VL-32B-Instruct-Q4_K_M.gguf", tmp_path / "vision.bin"
     write_as_llama_cpp(load_file(single_files["text_encoder"]), path, vision, 1e4, (1, 2, 5))
