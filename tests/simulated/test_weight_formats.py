@@ -44,6 +44,17 @@ def test_a_block_is_multiplied_by_its_formats_kernel(tmp_path, kitchen, kernels_
             assert record.bytes("download") < 2**25, format_name  # latents and Ulysses' exchange, but no weights
 
 
+def test_a_whole_transformer_with_a_lora_streams_within_the_budget(tmp_path):
+    """These two are the largest, and GGUF is unpacked beside its packed weights."""
+    models, budget = jobs.write_models(tmp_path), 12 * 2**30
+    with simulate(MACHINE) as simulation, contextlib.closing(Pool([MACHINE.devices.split(",")[0]])) as pool:
+        for format_name in ("mxfp8", "Q8_0"):
+            checkpoint = open_checkpoint(models, {Part.DIT: holes.write_transformer(models, format_name)})
+            rig = jobs.Rig(models, runs.on(pool, checkpoint, "fast", "auto", budget), simulation)
+            peak = rig.step(loras=[rig.turbo_lora]).on_card(0).peak_bytes
+            assert 0.75 * budget < peak <= budget and pool.restarts == 0, format_name
+
+
 def matmul_operations(record, bits):
     operations = Counter()
     for work in record.work:

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from ...architecture import DiTConfig
 from ...errors import H3Error
-from ..safetensors_file import file_stamp, read_header
+from ..safetensors_file import Stored, file_stamp, read_header
 from ..variants import REF2VA
 from .alpha import AlphaScaling
 from .changes import Change
-from .matching import VSA_GATE_LAYER, Matcher, Shapes, WideLayer, group_by_layer
+from .matching import VSA_GATE_LAYER, Entries, Matcher, Shapes, WideLayer, group_by_layer
 from .metadata import LoraMetadata
 from .names import file_name as file_name
 from .names import listed as listed
 from .pdd_heads import CarriedHeads, take_heads
+from .roles import Role
 from .row_order import RowOrders
+from .trained_order import trained_order
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
     keys = [entry.key for entries in layers.values() for entry in entries.values()]
     own_keys = [key for key in keys if f"{key.layer}.weight" in shapes]  # and not a text encoder's, say
     metadata = LoraMetadata(path, file_name(address.path), header.metadata, address.variant)
-    orders = RowOrders(metadata, own_keys, address.qkv_layout)
+    trained = trained_order(_fused_ups(layers, shapes), dit.heads, stamp)
+    orders = RowOrders(metadata, own_keys, address.qkv_layout, trained)
     scaling = AlphaScaling(metadata, own_keys, address.alpha, trusted=orders.follows_metadata)
     basis_width = 0 if address.time_basis is None else address.time_basis.shape[1]
     matcher = Matcher(dit, shapes, basis_width, address.strength, scaling, orders)
@@ -115,6 +118,16 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
         made_for=REF2VA if any(key.for_references for key in keys) else metadata.variant,
         metadata=metadata,
         stamp=stamp,
+    )
+
+
+def _fused_ups(layers: Mapping[str, Entries], shapes: Shapes) -> tuple[Stored, ...]:
+    """Return the `up` matrices of the fused q, k and v. Any that does not fit is left for the matcher to report."""
+    ups = {name: entries[Role.UP].stored for name, entries in layers.items() if Role.UP in entries}
+    return tuple(
+        up
+        for name, up in ups.items()
+        if name.endswith("qkv_proj") and len(up.shape) == 2 and up.shape[0] == shapes.get(f"{name}.weight", [None])[0]
     )
 
 

@@ -45,7 +45,7 @@ class Key(NamedTuple):
 
     layer: str  # the internal name. Separate q, k and v are NAME.0, NAME.1 and NAME.2.
     role: str
-    order: FusedOrder  # the order of the rows that its spelling suggests, if the layer is fused
+    order: FusedOrder  # of a feed-forward layer's gate and value, as its spelling suggests
     layer_in_file: str  # the layer as the file names it, without wrappers
     for_references: bool  # it has diffusers' prefix for the Ref2VA transformer
     is_peft_dump: bool  # it still has the name of PEFT's adapter, so no converter has rewritten it
@@ -72,8 +72,6 @@ def _key(role: str, match: re.Match[str]) -> Key:
     order = FusedOrder.STACKED
     if layer_in_file.endswith(".ff.net.0.proj"):
         order = FusedOrder.REVERSED  # diffusers puts SwiGLU's value before its gate
-    elif layer_in_file.endswith(".qkv_proj") and is_peft_dump:
-        order = FusedOrder.INTERLEAVED  # this marks DiffSynth, which trains on the official, interleaved shards
     return Key(
         layer=layer,
         role=role,

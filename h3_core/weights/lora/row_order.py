@@ -17,15 +17,23 @@ _FLASHGEN = "minimax-h3-native"  # its key_format. Its own files have PEFT's key
 
 
 class RowOrders:
-    """The row orders of one LoRA file. `override` is the user's qkv_layout."""
+    """The row orders of one LoRA file. `override` is the user's qkv_layout, and `trained` is what its values show."""
 
-    def __init__(self, metadata: LoraMetadata, keys: Collection[Key], override: str) -> None:
+    def __init__(
+        self, metadata: LoraMetadata, keys: Collection[Key], override: str, trained: FusedOrder | None
+    ) -> None:
         self._metadata = metadata
+        self._stated = next((metadata.values[key] for key in _QKV_KEYS if key in metadata.values), None)
         self.notices: list[str] = []  # each is to follow the file's name
-        self.follows_metadata = False  # it states an order that is believed, so it describes the file as it is now
         fused = [key for key in keys if key.layer.endswith("qkv_proj")]
-        self._qkv = self._decide(fused, override) if fused else STACKED
-        if override != "auto" and not fused:
+        was_converted = metadata.qkv_is_block_diagonal or self._is_converted_flashgen(fused)
+        is_stale = was_converted or trained not in (None, _QKV_ORDERS.get(self._stated or ""))
+        # It states an order that is believed, so it describes the file as it is now.
+        self.follows_metadata = bool(fused) and self._stated is not None and not is_stale
+        self._qkv = STACKED
+        if fused:
+            self._qkv = self._decide(fused, trained) if override == "auto" else FusedOrder(override)
+        elif override != "auto":
             self.notices.append("has no fused q, k and v, so qkv_layout has no effect. Set it to auto.")
 
     def of(self, key: Key) -> FusedOrder:
@@ -38,34 +46,34 @@ class RowOrders:
             return STACKED if recorded.get(_truth, False, "swiglu_gate_first") else key.order
         return key.order
 
-    def _decide(self, fused: Collection[Key], override: str) -> FusedOrder:
-        values = self._metadata.values
-        stated = next((values[key] for key in _QKV_KEYS if key in values), None)
-        is_peft_dump = any(key.is_peft_dump for key in fused)
-        comfyui_loads = all(key.comfyui_loads for key in fused)
-        is_flashgen = values.get("key_format") == _FLASHGEN
-        was_converted = self._metadata.qkv_is_block_diagonal or (is_flashgen and comfyui_loads and not is_peft_dump)
-        self.follows_metadata = stated is not None and not was_converted
-
-        if override != "auto":
-            return FusedOrder(override)
+    def _decide(self, fused: Collection[Key], trained: FusedOrder | None) -> FusedOrder:
+        """Agree with ComfyUI, which reads every LoRA as stacked, unless the file says that it is interleaved."""
         if self._metadata.qkv_is_block_diagonal:
             return STACKED
-        if stated is None:
-            return self._guess(INTERLEAVED, "its keys are DiffSynth's") if is_peft_dump else STACKED
-        if stated not in _QKV_ORDERS:
+        stated = self._stated
+        if stated is not None and stated not in _QKV_ORDERS:
             raise H3Error(
                 f"{self._metadata.path} declares an unknown qkv_layout, {stated!r:.40}. Set the LoRA's qkv_layout to "
                 "stacked or interleaved."
             )
-        order = _QKV_ORDERS[stated]
-        if order is STACKED or (is_flashgen and not was_converted):
-            return order
-        if was_converted:
+        is_peft_dump = any(key.is_peft_dump for key in fused)
+        claims_interleaved = is_peft_dump if stated is None else _QKV_ORDERS[stated] is INTERLEAVED
+        if not claims_interleaved:
+            if trained is INTERLEAVED:
+                return self._guess(STACKED, "ComfyUI reads it so, though its values look interleaved")
+            return STACKED
+        if trained is not None:
+            return trained
+        if stated is None:  # DiffSynth trains on the official files or on ComfyUI's, under the same keys
+            return self._guess(INTERLEAVED, "its keys are DiffSynth's")
+        if self._is_converted_flashgen(fused):
             return self._guess(STACKED, "it has ComfyUI's keys, though FlashGen's metadata")
-        if comfyui_loads and not is_peft_dump:
-            return self._guess(order, f"its metadata says {stated}, though ComfyUI would read it as stacked")
-        return order
+        if _has_comfyuis_keys(fused):
+            return self._guess(INTERLEAVED, f"its metadata says {stated}, though ComfyUI would read it as stacked")
+        return INTERLEAVED
+
+    def _is_converted_flashgen(self, fused: Collection[Key]) -> bool:
+        return self._metadata.values.get("key_format") == _FLASHGEN and _has_comfyuis_keys(fused)
 
     def _guess(self, order: FusedOrder, reason: str) -> FusedOrder:
         other = STACKED if order is INTERLEAVED else INTERLEAVED
@@ -74,6 +82,10 @@ class RowOrders:
             f"{other.value}. Setting it to {order.value} ends this warning."
         )
         return order
+
+
+def _has_comfyuis_keys(keys: Collection[Key]) -> bool:
+    return all(key.comfyui_loads and not key.is_peft_dump for key in keys)
 
 
 def _truth(value: Any) -> bool:
