@@ -103,7 +103,7 @@ def _decode(h3: Handle, clips: list[Latents]) -> tuple[Tensor, Tensor]:
 def _rescue(latent: dict[str, Any]) -> str:
     """Save latents that could not be decoded, and say how to go on from them."""
     folder = Path(folder_paths.get_output_directory(), latent_files.FOLDER)
-    go_on = "Mend this and queue it again: with the same seed, Parallel Sampler does not sample again."
+    go_on = "Mend this and queue it again: with the same seed, H3 Pool does not sample again."
     try:
         # A name follows the contents, so that failing again adds no file.
         paths = [

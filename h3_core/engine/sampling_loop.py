@@ -35,7 +35,7 @@ class SamplingLoop:
         self._prompts = [conditioning] if guidance is None or self._cfg == 1 else [conditioning, guidance.negative]
         if source is not None:
             self._prompts = [masked(prompt, *(source.masks or (None, None))) for prompt in self._prompts]
-        depth = _remembered_steps(session.sampling.working_cache)
+        depth = remembered_steps(session.sampling.working_cache)
         self._forwards = [deque[Forward](maxlen=depth) for _ in self._prompts]
         self._last: tuple[samplers.Step, tuple[Forward, ...]] | None = None
 
@@ -100,7 +100,7 @@ class SamplingLoop:
         return samplers.Step(resume.steps_done - 1, schedule.steps, latents, denoised)
 
 
-def _remembered_steps(cache: CacheConfig | None) -> int:
+def remembered_steps(cache: CacheConfig | None) -> int:
     """Return on how many of the last computed steps a cache's state depends."""
     if cache is None:
         return 0

@@ -92,14 +92,17 @@ class Session:
                 self._warnings.append(warning)
                 log.warning("%s", warning)
 
-    def predict(self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: Hashable = 0) -> Latents:
+    def predict(
+        self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: Hashable = 0, replay: bool = False
+    ) -> Latents:
         """Return the velocities, `clean − noise`, at any sigma. A cache and PDD heads allow only the next planned one.
 
         `batch_item` tells apart the calls of one step that may share their conditioning, such as the clips of a batch
-        or context windows. Each has a cache of its own.
+        or context windows. Each has a cache of its own. A `replay` repeats a step of an earlier attempt only to refill
+        the cache, and is no step of this run.
         """
         shape = ClipShape.of(x)
-        velocity = self.predict_tokens(conditioning, shape, latents_to_tokens(x), sigma, batch_item=batch_item)
+        velocity = self.predict_tokens(conditioning, shape, latents_to_tokens(x), sigma, None, batch_item, replay)
         return tokens_to_latents(*velocity, shape)
 
     def predict_tokens(
@@ -112,10 +115,7 @@ class Session:
         batch_item: Hashable = 0,
         replay: bool = False,
     ) -> Latents:
-        """Do the same for latents in the form of the DiT's tokens. The next call overwrites the result.
-
-        A `replay` repeats an earlier process's step only to refill the cache, and is no step of this run.
-        """
+        """Do the same for latents in the form of the DiT's tokens. The next call overwrites the result."""
         schedule = self.sampling.schedule
         step = schedule.step_at(video_sigma)
         is_planned = step is not None

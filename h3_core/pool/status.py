@@ -7,7 +7,7 @@ from .pool import Pool
 from .worker_group import WorkerHandle
 
 QUIET_SECONDS = 5.0  # without a message, after which a worker is shown as "silent"
-LAST_RUN_KEYS = ("computed_steps", "cached_steps", "blocks_saved", "restarts")
+LAST_RUN_KEYS = ("computed_steps", "cached_steps", "blocks_saved", "restarts", "forwards")
 
 
 def status(pool: Pool) -> dict[str, Any]:

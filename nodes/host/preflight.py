@@ -4,37 +4,60 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import comfy.model_management
 import folder_paths
+import torch
 from comfy_execution.utils import get_executing_context
 
 from ...h3_core.architecture import Part
+from ...h3_core.engine.preflight import check_memory
 from ...h3_core.errors import H3Error
+from ...h3_core.geometry import ClipShape
 from ...h3_core.weights.comfy_folders import DEFAULT_FILES
 from .graph import Node, nodes_that_will_run
-from .loader_files import vae_loader_problems
+from .loader_files import VIDEO_DECODERS, swapped_vaes, vae_loader_problems
 from .model_files import path_of
 from .part_files import PARTS, candidates, is_default, named_after_h3, own_parts, part_files, problem_with
 
 # The nodes that write to ComfyUI's output folder under their `filename_prefix`.
-SAVERS = ("SaveVideo", "SaveWEBM", "SaveImage", "SaveAudio", "H3PoolSaveLatents")
+SAVERS = (
+    *("SaveVideo", "SaveWEBM", "SaveAnimatedWEBP", "SaveAnimatedPNG", "SaveImage", "SaveImageAdvanced"),
+    *("SaveAudio", "SaveAudioMP3", "SaveAudioOpus", "SaveAudioAdvanced", "H3PoolSaveLatents"),
+)
+# The nodes that hand on a whole clip, with the input at which it arrives.
+LATENT_INPUTS = {
+    **dict.fromkeys(("H3PoolSampler", "H3PoolUpscale", "H3PoolSaveLatents", "H3PoolDecode"), "latent"),
+    **dict.fromkeys(("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced"), "latent_image"),
+    **dict.fromkeys(VIDEO_DECODERS, "samples"),
+    "LTXVSeparateAVLatent": "av_latent",
+}
 STILL_SOURCES = ("EmptyLatentImage", "H3PoolLoadLatents")  # the latent that these give may be a still's
 
 
 def check_graph() -> None:
     """Raise one H3Error that lists everything that a node of the running graph will find missing."""
     nodes = nodes_that_will_run()
-    problems = [*_file_problems(nodes), *vae_loader_problems(nodes), *_output_problems(nodes)]
+    problems = [*_file_problems(nodes), *vae_loader_problems(nodes), *swapped_vaes(nodes), *_output_problems(nodes)]
     if problems:
         raise H3Error("\n".join(problems))
 
 
-def will_be_decoded() -> bool:
-    """Return whether the running node's latent goes on to Decode Video+Audio."""
-    context = get_executing_context()
-    decodes = [node for node in nodes_that_will_run() if node.type == "H3PoolDecode"]
-    return context is not None and any(
-        context.node_id == node.id for decode in decodes for node in decode.chain("latent")
-    )
+def check_room_to_decode(shape: ClipShape, clips: int) -> None:
+    """Raise if the running node's latent goes on to a decoder, and its frames will not fit in RAM."""
+    context, memory = get_executing_context(), comfy.model_management
+    # ComfyUI's flags can make its own decoders keep their frames on the card, or in half the room.
+    as_usual = (memory.intermediate_device().type, memory.intermediate_dtype()) == ("cpu", torch.float32)
+    decoders = ("H3PoolDecode", *(VIDEO_DECODERS if as_usual else ()))
+    decoded = [source.id for node in nodes_that_will_run() if node.type in decoders for source in _latent_sources(node)]
+    if context is not None and context.node_id in decoded:
+        check_memory(ClipShape(shape.width, shape.height, shape.frames * clips))
+
+
+def _latent_sources(node: Node) -> Iterator[Node]:
+    """Yield the nodes through which a clip comes to this one, the nearest first."""
+    while node.type in LATENT_INPUTS and (source := node.source(LATENT_INPUTS[node.type])):
+        yield source
+        node = source
 
 
 def _file_problems(nodes: list[Node]) -> Iterator[str]:

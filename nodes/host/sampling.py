@@ -11,7 +11,7 @@ import comfy.utils
 import latent_preview
 import torch
 
-from ...h3_core.architecture import DiTConfig, Part
+from ...h3_core.architecture import DiTConfig
 from ...h3_core.checkpoint import demo
 from ...h3_core.engine.params import SamplingParams
 from ...h3_core.engine.progress import Progress
@@ -22,8 +22,8 @@ from ...h3_core.sampling.guidance import Guidance
 from ...h3_core.sampling.step_output import StepOutput
 from . import convert
 from .handle import Handle, acquire_engine
-from .kept_work import Work, record_failure
-from .preflight import check_graph, will_be_decoded
+from .kept_work import STEPS_ARE_KEPT, record_failure, sampling_work
+from .preflight import check_graph, check_room_to_decode
 
 log = logging.getLogger("h3_pool")
 
@@ -62,17 +62,13 @@ def sample_latent(
     model = acquire_engine(h3)
     clips = convert.clips_of(convert.from_latent(latent))
     shape = ClipShape.of(clips[0])
-    if will_be_decoded():
-        model.check_memory(ClipShape(shape.width, shape.height, shape.frames * len(clips)))
+    check_room_to_decode(shape, len(clips))
     sampling = model.sampling(request, references=bool(prompt.references))
     steps = sampling.schedule.steps
     sources = convert.to_sources(latent, sampling.schedule, unfinished=not add_noise)
     noises = convert.clips_of(_noise(latent, request.seed, add_noise))
 
-    parts = [Part.DIT, Part.VIDEO_VAE] if h3.controls else [Part.DIT]  # a ControlNet's hint is encoded during the run
-    networks = [network for part, network in sampling.checkpoint.components.items() if part in parts]
-    settings = request, h3.execution.attention, sampling.checkpoint.variant, h3.head_layout
-    work = Work(h3, networks, settings, prompt, guidance, sources, noises)
+    work = sampling_work(h3, sampling, request, prompt, guidance, sources, noises)
     progress: dict[int, Progress] = dict(work.recall() or {})  # by the clip's place in the batch
     if progress:
         done = sum(clip.steps_done for clip in progress.values())
@@ -100,9 +96,7 @@ def sample_latent(
             work.keep(progress)
             record_failure()
             if progress and isinstance(error, H3Error):
-                raise H3Error(
-                    f"{error} The finished steps are kept: queue it again with the same seed to go on."
-                ) from error
+                raise H3Error(f"{error} {STEPS_ARE_KEPT}") from error
             raise
         progress[index] = Progress(steps, latents, report)
     work.keep(progress)

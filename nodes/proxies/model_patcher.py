@@ -13,10 +13,12 @@ from comfy.ldm.minimax.model import PackedLayout
 from comfy.patcher_extension import WrappersMP
 
 from ...h3_core.architecture import DiTConfig
-from ...h3_core.geometry import ClipShape, Latents
+from ...h3_core.geometry import PIXELS_PER_LATENT, ClipShape, Latents, frames_in
 from ...h3_core.sampling.noise import latent_shapes
 from ..host import convert
 from ..host.handle import Handle
+from ..host.kept_work import record_failure
+from ..host.preflight import check_room_to_decode
 from .compatibility import WRAPPER_KEY, check_model
 from .controlnet import is_control_wrapper
 from .diffusion_model import Call, PooledTransformer, outside_sampler
@@ -82,17 +84,25 @@ class PooledModel(WeightlessPatcher):
             sampler_run.close()
 
 
-def _before_loading(executor: Any, noise: Any, latent: Any, sampler: Any, *arguments: Any, **options: Any) -> Any:
-    """Check the MODEL and note the sampler's name, as a wrapper around ComfyUI's whole sampling call.
+def _around_sampling(executor: Any, noise: Any, latent: Any, sampler: Any, *arguments: Any, **options: Any) -> Any:
+    """Wrap ComfyUI's whole sampling call, to check the MODEL, and to note the sampler's name and any failure.
 
     `pre_run` would be too late. ComfyUI applies patches as it loads the MODEL, and one that ours cannot take would fail
     there with a message that names no cause.
     """
     patcher = executor.class_obj.model_patcher
     patcher.check()
+    match options.get("latent_shapes"):
+        case [(clips, _, latent_frames, height, width), _]:  # any other latent is refused at the first forward
+            shape = ClipShape(width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, frames_in(latent_frames))
+            check_room_to_decode(shape, clips)
     function = getattr(sampler, "sampler_function", sampler)
     patcher.model.h3_sampler = getattr(function, "__name__", type(function).__name__).removeprefix("sample_")
-    return executor(noise, latent, sampler, *arguments, **options)
+    try:
+        return executor(noise, latent, sampler, *arguments, **options)
+    except Exception:  # Cancel is no Exception: the next run then starts afresh
+        record_failure()
+        raise
 
 
 def build(handle: Handle, dit: DiTConfig, shifts: tuple[float, float]) -> PooledModel:
@@ -106,7 +116,7 @@ def build(handle: Handle, dit: DiTConfig, shifts: tuple[float, float]) -> Pooled
     base.h3_sampler = None  # the name of the sampler that is running
     _check_conventions(base, dit)
     patcher = PooledModel(base, CPU, CPU)
-    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, _before_loading)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, _around_sampling)
     return patcher
 
 

@@ -1,20 +1,26 @@
 """What happens between the start and the end of a ComfyUI sampler's run: one session on the pool."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
+import folder_paths
 from comfy.context_windows import ContextSchedules
 
+from ...h3_core.checkpoint.loras import Lora
+from ...h3_core.engine.fingerprints import file_fingerprint
+from ...h3_core.engine.forward_log import ForwardLog, LoggedSession, Question
 from ...h3_core.engine.params import ResolvedParams, SamplingParams
-from ...h3_core.engine.session import Session
 from ...h3_core.errors import H3Error
 from ...h3_core.geometry import Latents
 from ...h3_core.inputs.control import EncodedControl
 from ...h3_core.pipeline import H3
 from ..host.handle import Handle, acquire_engine, engine
+from ..host.kept_work import STEPS_ARE_KEPT, digest_of, sampling_work
 from ..host.preflight import check_graph
 from ..host.schema import tell
 from .attention_nodes import with_attention_nodes
@@ -22,6 +28,8 @@ from .compatibility import refusal
 from .controlnet import encode_hint, encoded_controls
 from .diffusion_model import Call
 from .lora_export import as_loras
+
+log = logging.getLogger("h3_pool")
 
 MOVING_WINDOWS = (ContextSchedules.UNIFORM_STANDARD, ContextSchedules.UNIFORM_LOOPED)
 
@@ -40,10 +48,19 @@ class SamplerRun:
         self._handle: Handle = patcher.model.h3_handle
         self._control_wrappers = control_wrappers
         self._session_context = ExitStack()
-        self._session: Session | None = None
+        self._session: LoggedSession | None = None
+        self._forwards: ForwardLog | None = None
         self._opened_for: object = None  # the shifts and patches of the call that opened the session
 
     def __call__(self, call: Call) -> Latents:
+        try:
+            return self._predict(call)
+        except H3Error as error:
+            if self._forwards:
+                error.args, error.latents = (f"{error} {STEPS_ARE_KEPT}",), call.x
+            raise
+
+    def _predict(self, call: Call) -> Latents:
         settings = call.shifts, call.patches
         current = SamplerRun.current
         if current is not None and (current is not self or self._opened_for != settings):
@@ -52,28 +69,43 @@ class SamplerRun:
             self._session = self._open(call)
             self._opened_for = settings
             SamplerRun.current = self
-        return self._session.predict(call.conditioning, call.x, call.sigma, call.batch_item)
+        return self._session.predict(_question(call))
 
     def close(self) -> None:
         """End the session if one is open, and show on the cache's node what the cache did."""
-        session = self._session
-        if session is None:
+        if self._session is None:
             return
-        self._session = None
+        session, self._session = self._session.session, None
         SamplerRun.current = None
         self._session_context.close()
         if self._handle.cache_node is not None and session.forwards:
             tell(self._handle.cache_node, session.report()["cache"]["summary"])
 
-    def _open(self, call: Call) -> Session:
+    def _open(self, call: Call) -> LoggedSession:
         check_graph()
         if call.patches.sparse is not None and self._handle.sparse is not None:
             raise H3Error("Model Sparse Attention and H3 Sparse Attention both set the attention. Remove one of them.")
         controls = self._stock_controls(call)  # first, because ComfyUI may load its own VAE to encode their hints
         h3 = acquire_engine(self._handle)
-        sampling = with_attention_nodes(self._resolve(call, h3, controls), call.patches, h3)
+        request = self._request(call, controls)
+        stock_loras = as_loras(self._patcher.patches, self._patcher.model.state_dict(), h3.pool.scratch)
+        sampling = with_attention_nodes(_resolve(request, stock_loras, call, h3), call.patches, h3)
         self._check_context_windows(sampling, has_controls=bool(controls or self._handle.controls))
-        return self._session_context.enter_context(h3.session(sampling))
+        # A stock LoRA counts by its contents, because its file gets a new name on another pool.
+        contents = [(file_fingerprint(Path(lora.path)), lora.strength) for lora in stock_loras]
+        settings = digest_of(request, contents, sampling.attention)
+        if self._forwards is None:
+            self._forwards = self._log_for(sampling, settings, call)
+        return LoggedSession(self._session_context.enter_context(h3.session(sampling)), self._forwards, settings)
+
+    def _log_for(self, sampling: ResolvedParams, settings: str, first_call: Call) -> ForwardLog:
+        """Return the log of an earlier run that began in the same way and is to be used again, or else a new one."""
+        work = sampling_work(self._handle, sampling, settings, _question(first_call))
+        forwards: ForwardLog = work.recall() or ForwardLog(Path(folder_paths.get_temp_directory()))
+        work.keep(forwards)
+        if forwards:
+            log.warning("The last run's %d forward passes were kept. None of them is computed again.", len(forwards))
+        return forwards
 
     def _stock_controls(self, call: Call) -> list[EncodedControl]:
         """Return the ControlNets of ComfyUI's own nodes.
@@ -85,32 +117,21 @@ class SamplerRun:
         patches = dict.fromkeys([*(wrapper.__self__ for wrapper in self._control_wrappers), *call.patches.controls])
         return encoded_controls(list(patches), call.sigmas, engine(self._handle).pool.scratch)
 
-    def _resolve(self, call: Call, h3: H3, stock_controls: Sequence[EncodedControl]) -> ResolvedParams:
-        base, handle, scratch = self._patcher.model, self._handle, h3.pool.scratch
+    def _request(self, call: Call, stock_controls: Sequence[EncodedControl]) -> SamplingParams:
+        handle = self._handle
         video_shift, audio_shift = call.shifts
-        request = SamplingParams(
+        return SamplingParams(
             seed=call.seed,
-            sampler=base.h3_sampler,
+            sampler=self._patcher.model.h3_sampler,
             video_shift=video_shift,
             audio_shift=audio_shift,
             sigmas=call.sigmas,
-            loras=(*handle.loras, *as_loras(self._patcher.patches, base.state_dict(), scratch)),
+            loras=handle.loras,
             cache=handle.cache,
             sparse=handle.sparse,
             controls=(*handle.controls, *stock_controls),
             external_sampler=True,
         )
-
-        def without_temporary_path(message: str) -> str:
-            """The path of a file that we wrote would mean nothing to the user."""
-            path = rf"({re.escape(str(scratch))}.)?from-comfyui-\w+\.safetensors"
-            return re.sub(path, "A LoRA from ComfyUI's loader", message)
-
-        try:
-            sampling = h3.sampling(request, references=bool(call.conditioning.references))
-        except H3Error as error:
-            raise H3Error(without_temporary_path(str(error))) from None
-        return replace(sampling, notices=tuple(map(without_temporary_path, sampling.notices)))
 
     def _check_context_windows(self, sampling: ResolvedParams, has_controls: bool) -> None:
         handler = self._patcher.model_options.get("context_handler")
@@ -126,3 +147,23 @@ class SamplerRun:
                         f"The context windows of {name} move from step to step, and a cache or a PDD model needs "
                         f"each window at every step. Set context_schedule to {ContextSchedules.STATIC_STANDARD}."
                     )
+
+
+def _question(call: Call) -> Question:
+    return Question(call.conditioning, call.x, call.sigma, call.batch_item)
+
+
+def _resolve(request: SamplingParams, stock_loras: Sequence[Lora], call: Call, h3: H3) -> ResolvedParams:
+    """Check a run's settings, with the LoRAs of ComfyUI's own loaders after the others."""
+
+    def without_temporary_path(message: str) -> str:
+        """The path of a file that we wrote would mean nothing to the user."""
+        path = rf"({re.escape(str(h3.pool.scratch))}.)?from-comfyui-\w+\.safetensors"
+        return re.sub(path, "A LoRA from ComfyUI's loader", message)
+
+    request = replace(request, loras=(*(request.loras or ()), *stock_loras))
+    try:
+        sampling = h3.sampling(request, references=bool(call.conditioning.references))
+    except H3Error as error:
+        raise H3Error(without_temporary_path(str(error))) from None
+    return replace(sampling, notices=tuple(map(without_temporary_path, sampling.notices)))

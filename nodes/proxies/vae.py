@@ -23,6 +23,7 @@ from ...h3_core.geometry import (
     TAIL_LATENTS,
     frames_in,
 )
+from ..host.kept_work import decoding
 from ..host.pooled_network import PooledNetwork
 from .weightless import CPU, WeightlessModule, WeightlessPatcher
 
@@ -115,7 +116,7 @@ class _VideoVAE(_PooledVAE):
         def show_progress(frames: Tensor, done: int) -> None:
             bar.update(len(frames))
 
-        with self._network.stages() as stages:
+        with decoding(), self._network.stages() as stages:
             return self._batch([stages.decode_video(clip, show_progress)[None] for clip in samples_in.split(1)])
 
 
@@ -146,7 +147,7 @@ class _AudioVAE(_PooledVAE):
         """Decode latents [B, 32, 2, A] to sound [B, N, 2]."""
         if samples_in.ndim == 5:
             raise self._wrong_input("a video latent", Part.VIDEO_VAE)
-        with self._network.stages() as stages:
+        with decoding(), self._network.stages() as stages:
             return self._batch([stages.decode_audio(clip).T[None].clone() for clip in samples_in.split(1)])
 
 

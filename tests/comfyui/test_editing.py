@@ -206,6 +206,10 @@ def test_a_film_is_pythons_and_a_changed_last_shot_is_the_only_one_sampled_again
     job = comfy.run(template("film", Film=settings | {"shots": "Cats\nBirds"}))
     assert len(job.previews) == 2 and "Kept from earlier: 1" in html.unescape(job.texts["2"])
 
+    graph = template("film", Film=settings | {"shots": "Cats\nBirds", "h3": ["cache", 0]})
+    graph["cache"] = {"class_type": "H3PoolCacheDiT", "inputs": {"h3": ["1", 0], "preset": "balanced"}}
+    assert "Shot 2: Computed 2 of 2 steps" in html.unescape(comfy.run(graph).texts["cache"])
+
 
 def test_controlnet_follows_a_video_or_its_frames_at_another_rate(comfy, template, run, h3, media, checkpoint):
     file = comfy.base / "models" / "model_patches" / "small_union.safetensors"

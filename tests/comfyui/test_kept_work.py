@@ -103,3 +103,47 @@ def test_a_run_that_lost_its_workers_for_good_goes_on_from_its_last_step(comfy, 
 
     graph["1"]["inputs"]["ring"] = 1  # another handle, so that it runs again from the start
     assert steps_of(comfy.run(graph))[0] == 1 and difference(torch.load(tmp_path / "x"), frames) == 0
+
+
+def forwards_of(comfy):
+    """How many forward passes the workers computed for the last prompt."""
+    return comfy.call("/h3_pool/status").get("last_run", {}).get("forwards", 0)
+
+
+def test_behind_use_as_model_another_vae_does_not_sample_again_but_another_lora_does(comfy, graphs, lora):
+    h3 = graphs.h3()
+    model = graphs.LoraLoaderModelOnly(model=graphs.H3PoolModel(h3=h3), lora_name=lora.path.name, strength_model=1)
+    latent = graphs.custom(model, graphs.simple(model), "euler_ancestral", graphs.text(seed=71))
+    frames = [graphs.H3PoolDecode(h3=h3, latent=latent)[0], 1]
+    first = graphs.values(latent, frames)
+    assert forwards_of(comfy) == 4
+    graphs.change(h3, video_vae=scaled_vae(comfy, "softer.safetensors", 0.9))
+    second = graphs.values(latent, frames)
+    assert forwards_of(comfy) == 0 and "4 forward passes were kept" in graphs.job.warnings
+    assert difference(second[0], first[0]) == 0 and difference(second[1], first[1]) > 0.01
+
+    graphs.change(h3, video_vae=scaled_vae(comfy, "harder.safetensors", 1.1))
+    graphs.change(model, strength_model=0.5)
+    assert difference(graphs.values(latent)[0], first[0]) > 0.01 and forwards_of(comfy) == 4
+
+
+def test_a_stock_sampler_goes_on_after_another_nodes_error_and_after_a_failed_decode(
+    comfy, graphs, single_files, tmp_path
+):
+    failing = tmp_path / "failing"
+    failing.touch()
+    loader = graphs.H3PoolUNETLoader(unet_name=single_files["model"].name, weight_dtype="default", devices="cpu,cpu")
+    model = graphs.TestPatchModel(model=loader, how="fail", path=str(failing))
+    latent = graphs.custom(model, graphs.simple(model), "res_multistep", graphs.text(seed=72))
+    vae = graphs.H3PoolVAELoader(vae_name=scaled_vae(comfy, "broken.safetensors", torch.nan))
+    frames = graphs.VAEDecode(samples=latent, vae=vae)
+    assert "Another pack's node" in graphs.error(frames) and forwards_of(comfy) == 3
+    failing.unlink()
+    assert "NaN" in graphs.error(frames) and forwards_of(comfy) == 1
+
+    graphs.change(vae, vae_name=single_files["video_vae"].name)
+    graphs.change(loader, memory="1GiB")
+    resumed, _ = graphs.values(latent, frames)
+    assert forwards_of(comfy) == 0
+    graphs.change(loader, memory="2GiB")  # nothing has failed since
+    assert difference(graphs.values(latent)[0], resumed) == 0 and forwards_of(comfy) == 4

@@ -147,3 +147,31 @@ def test_choosing_demo_on_the_drop_in_loader_is_enough(graphs):
         graphs.VAEDecode(samples=latent, vae=video_vae), graphs.VAEDecodeAudio(samples=latent, vae=audio_vae)
     )
     assert frames.shape == (22, 64, 96, 3) and audio["waveform"].shape[:2] == (1, 2)
+
+
+@pytest.mark.parametrize("loader", ["H3PoolVAELoader", "VAELoader"])
+def test_swapped_vaes_are_refused_before_a_stock_sampler_starts(graphs, single_files, loader):
+    h3 = graphs.h3(memory="7GiB")  # a setting of its own, so that ComfyUI has not cached the node
+    model = graphs.H3PoolModel(h3=h3)
+    latent = graphs.custom(model, graphs.simple(model), conditioning=graphs.text(seed=73))
+    video_vae, audio_vae = (
+        getattr(graphs, loader)(vae_name=single_files[role].name) for role in ("video_vae", "audio_vae")
+    )
+    decoded = graphs.VAEDecode(samples=latent, vae=audio_vae), graphs.VAEDecodeAudio(samples=latent, vae=video_vae)
+    # ComfyUI begins with the nodes nearest to an output, and its own loader cannot load the small VAEs.
+    graphs.queue(h3, *(graphs.TestWait(value=value, path=str(ROOT)) for value in decoded))
+    [error] = graphs.job.data("execution_error")
+    assert all(f"Connect the {kind} VAE" in error["exception_message"] for kind in ("video", "audio")), error
+    assert not graphs.job.data("progress")
+
+
+def test_frames_that_a_stock_decoder_cannot_hold_are_refused_before_a_stock_sampler_starts(graphs, single_files):
+    clips = (psutil.virtual_memory().total + psutil.swap_memory().total) // (124 * 512 * 512 * 12) + 1
+    if clips > 256:
+        pytest.skip("this machine has room for the largest batch")
+    h3 = graphs.h3()
+    encoded = graphs.H3PoolTextEncode(h3=h3, prompt="Cats", width=512, height=512, frames=124, batch_size=clips)
+    model = graphs.H3PoolModel(h3=h3)
+    latent = graphs.custom(model, graphs.simple(model), conditioning=encoded, latent=[encoded[0], 1])
+    vae = graphs.H3PoolVAELoader(vae_name=single_files["video_vae"].name)
+    assert "GiB of RAM" in graphs.error(graphs.VAEDecode(samples=latent, vae=vae))

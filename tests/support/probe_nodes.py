@@ -125,6 +125,14 @@ class PatchModel:
                 return apply(arguments["input"], arguments["timestep"], **arguments["c"])
 
             model.set_model_unet_function_wrapper(crowd)
+        elif how == "fail":  # late in the run, for as long as the file exists
+
+            def fail(apply, arguments):
+                if arguments["timestep"][0] < 0.9 and os.path.exists(path):
+                    raise RuntimeError("Another pack's node has failed.")
+                return apply(arguments["input"], arguments["timestep"], **arguments["c"])
+
+            model.set_model_unet_function_wrapper(fail)
         elif how == "slice":  # k alone, as ComfyUI maps a diffusers LoRA
             up = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
             adapter = comfy.weight_adapter.LoRAAdapter(set(), (up, up[:64].T / 8, 2.0, None, None, None))
