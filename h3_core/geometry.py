@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import H3Error, positive_number, whole_number
@@ -39,6 +40,12 @@ def frames_in(latent_frames: int) -> int:
     return latent_frames * FRAMES_PER_LATENT - chunks * (FRAMES_PER_LATENT - 1)
 
 
+def token_grid(size: Sequence[int]) -> tuple[int, int, int]:
+    """Return the grid of tokens over video latents of `size`, (T, h, w). An odd side is padded."""
+    frames, height, width = size
+    return frames, math.ceil(height / PATCH), math.ceil(width / PATCH)
+
+
 def _audio_frames_for(frames: int) -> int:
     return round(frames / FPS * SAMPLE_RATE / AUDIO_HOP)
 
@@ -65,8 +72,7 @@ class ClipShape:
     @property
     def grid(self) -> tuple[int, int, int]:
         """The video tokens' (frames, height, width)."""
-        frames, height, width = self.latent_size
-        return frames, math.ceil(height / PATCH), math.ceil(width / PATCH)
+        return token_grid(self.latent_size)
 
     @property
     def audio_frames(self) -> int:

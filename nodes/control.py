@@ -17,7 +17,7 @@ from ..h3_core.media import video as video_io
 from ..h3_core.sampling.schedule import AUDIO_SHIFT, VIDEO_SHIFT, Schedule
 from .host.handle import Handle, engine
 from .host.media import from_video, video_input
-from .host.model_files import stamps
+from .host.model_files import fingerprint
 from .host.schema import CATEGORY, H3Socket, aliases, h3_input
 
 FOLDER = "model_patches"
@@ -84,10 +84,7 @@ class ControlNet(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str = "", **others: Any) -> object:
-        try:
-            return stamps(_path_of(file))
-        except H3Error:
-            return None  # running the node reports it
+        return fingerprint(_path_of, file)
 
     @classmethod
     def execute(

@@ -8,11 +8,10 @@ import folder_paths
 from comfy.cli_args import args
 from comfy_api.latest import io
 
-from ..h3_core.errors import H3Error
 from ..h3_core.geometry import ClipShape
 from ..h3_core.latents import LatentsFile
 from .host import latent_files
-from .host.model_files import stamps
+from .host.model_files import fingerprint
 from .host.schema import CATEGORY, aliases, tell
 
 
@@ -81,10 +80,7 @@ class LoadLatents(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str = "") -> object:
-        try:
-            return stamps(str(latent_files.path_of(file)))
-        except H3Error:
-            return None  # running the node reports it
+        return fingerprint(lambda name: str(latent_files.path_of(name)), file)
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from comfy_api.latest import io
@@ -10,8 +11,8 @@ from ..h3_core.architecture import Part
 from ..h3_core.cache.config import PRESETS, CacheConfig
 from ..h3_core.checkpoint import demo
 from .host.handle import Handle, engine
-from .host.loader_files import DEMO_VAES, file_names, file_path, fingerprint, vae_file
-from .host.model_files import choices
+from .host.loader_files import DEMO_VAES, file_names, file_path, vae_file
+from .host.model_files import choices, fingerprint
 from .host.pooled_network import PooledNetwork
 from .host.schema import CATEGORY, aliases, tell
 from .load import Load
@@ -80,7 +81,7 @@ class UNETLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **others: Any) -> object:
-        return fingerprint(Part.DIT, unet_name)
+        return fingerprint(partial(file_path, Part.DIT), unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = DEFAULT, cache: str = OFF, **inputs: Any) -> io.NodeOutput:
@@ -140,7 +141,7 @@ class CLIPLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, clip_name: str | None = None, **others: Any) -> object:
-        return fingerprint(Part.TEXT_ENCODER, clip_name)
+        return fingerprint(partial(file_path, Part.TEXT_ENCODER), clip_name)
 
     @classmethod
     def execute(cls, clip_name: str, type: str = "minimax", device: str = DEFAULT) -> io.NodeOutput:
@@ -173,7 +174,7 @@ class VAELoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None) -> object:
-        return fingerprint(Part.VIDEO_VAE, vae_name)
+        return fingerprint(partial(file_path, Part.VIDEO_VAE), vae_name)
 
     @classmethod
     def execute(cls, vae_name: str) -> io.NodeOutput:

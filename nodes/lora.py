@@ -6,10 +6,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..h3_core.checkpoint.loras import Lora, notices, open_loras, recipe_of
-from ..h3_core.errors import H3Error
 from ..h3_core.weights.component import QKV_LAYOUTS
 from .host.handle import Handle, engine
-from .host.model_files import lora_choices, lora_path, stamps
+from .host.model_files import fingerprint, lora_choices, lora_path
 from .host.schema import CATEGORY, H3Socket, aliases, h3_input, tell
 
 
@@ -68,10 +67,7 @@ class H3Lora(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, path: str = "", **others: Any) -> object:
-        try:
-            return stamps(lora_path(path))
-        except H3Error:
-            return None  # running the node reports it
+        return fingerprint(lora_path, path)
 
     @classmethod
     def execute(

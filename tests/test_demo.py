@@ -6,9 +6,10 @@ import torch
 from h3_core import Clip, Continuation, Keyframe, Shot
 from h3_core.checkpoint import demo
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.checkpoint.demo import COLOURS, RADIUS
 from h3_core.cli.doctor.demo_scene import watch
 from support import runs
-from training.scene import COLOURS, PERIOD, RADIUS, Ball
+from training.scene import PERIOD, Ball
 
 SMALL = {"width": 128, "height": 96, "steps": 8}
 BALL = Ball("blue", across=0.8, phase=0.6)  # it bounces 8.5 frames in, and then every 21.2

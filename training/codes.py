@@ -9,7 +9,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .scene import COLOURS, SAMPLE_RATE, Ball
+from h3_core.checkpoint.demo import COLOURS
+from h3_core.geometry import SAMPLE_RATE
+
+from .scene import Ball
 
 VIDEO_CHANNELS = 6  # a cell's mean red, green and blue, and the slopes of the ball's coverage in time, down and across
 AUDIO_CHANNELS = 2  # the tone's amplitude in each half of an audio latent

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from h3_core.checkpoint.demo import COLOURS
+
 from .audio_vae import LATENT_CHANNELS as AUDIO_CHANNELS
 from .official_names import DIT_NAMES, VAE_NAMES, to_native
-from .scene import COLOURS
 from .transformer import FREQUENCIES, HEAD_DIM, HEADS
 from .video_vae import DECODER_HEADS
 from .video_vae import LATENT_CHANNELS as VIDEO_CHANNELS

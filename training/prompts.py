@@ -7,7 +7,7 @@ is the token's embedding and a little noise. Only the embeddings are trained.
 import torch
 from torch import Tensor, nn
 
-from .scene import COLOURS
+from h3_core.checkpoint.demo import COLOURS
 
 WIDTH = 64
 BYTES = 256

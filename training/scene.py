@@ -6,13 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-FPS = 24
-SAMPLE_RATE = 32_000
+from h3_core.checkpoint.demo import COLOURS, RADIUS
+from h3_core.geometry import FPS, SAMPLE_RATE
 
-COLOURS = {"red": (1.0, 0.0, 0.0), "green": (0.0, 1.0, 0.0), "blue": (0.0, 0.35, 1.0), "yellow": (1.0, 1.0, 0.0)}
-
-# Lengths are in sides of a square that has the frame's area, which is how H3's RoPE measures a frame.
-RADIUS = 0.16
+# Like RADIUS, lengths are in sides of a square that has the frame's area, which is how H3's RoPE measures a frame.
 FLOOR = 0.36  # below the frame's centre: about the bottom of a 16:9 frame
 JUMP = 0.38
 

@@ -14,10 +14,13 @@ from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Prepa
 from einops import rearrange
 from torch import Tensor, nn
 
+from h3_core.checkpoint.demo import COLOURS
+from h3_core.geometry import FPS
+
 from . import codes
 from .optimise import minimise
 from .prompts import AUDIO_TAG, VIDEO_TAG, WIDTH, Prompts
-from .scene import COLOURS, FPS, Ball
+from .scene import Ball
 
 HIDDEN, HEADS, HEAD_DIM = 128, 8, 32
 FREQUENCIES = (1, 2, 3, 5)  # which of H3's 16 RoPE frequencies the narrow heads have

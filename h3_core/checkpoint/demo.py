@@ -25,6 +25,8 @@ NOTICE = 'The demo model is a toy that knows one scene. Try "A red ball bounces.
 WEIGHTS = Path(__file__).with_name("demo_weights.npz")  # `python -m training` writes it
 WEIGHTS_VERSION = 1
 LATENT_WHITE = 3.0  # the first three channels of its video latents are red, green and blue, from 0 to this
+COLOURS = {"red": (1.0, 0.0, 0.0), "green": (0.0, 1.0, 0.0), "blue": (0.0, 0.35, 1.0), "yellow": (1.0, 1.0, 0.0)}
+RADIUS = 0.16  # of the ball, in sides of a square that has the frame's area
 BYTE_TOKENS = 256
 SPECIAL_TOKENS = (*MARKS, *ADDED_TOKENS)
 

@@ -1,16 +1,15 @@
 """What the DiT is conditioned on: text states, keyframe and reference latents, and inpainting masks."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from torch import Tensor
 
 from ..architecture import DiTConfig
-from ..attention.pattern import Grid, Segment
+from ..attention.pattern import Segment
 from ..errors import H3Error
-from ..geometry import MAX_FRAMES, MAX_TOKENS, PATCH, PIXELS_PER_LATENT, ClipShape
+from ..geometry import MAX_FRAMES, MAX_TOKENS, PIXELS_PER_LATENT, ClipShape, token_grid
 
 
 class Modality(IntEnum):
@@ -160,12 +159,6 @@ def _check_keyframe(keyframe: KeyframeLatent, dit: DiTConfig, shape: ClipShape) 
     if keyframe.video is not None and token_grid(keyframe.video.shape[2:])[1:] != shape.grid[1:]:
         height, width = (side * PIXELS_PER_LATENT for side in keyframe.video.shape[3:])
         raise H3Error(f"{name} was not encoded for {shape}, but for {width}x{height}. Use the latent made with it.")
-
-
-def token_grid(size: Sequence[int]) -> Grid:
-    """Return the grid of tokens over video latents of `size`, (T, h, w). An odd side is padded."""
-    frames, height, width = size
-    return frames, math.ceil(height / PATCH), math.ceil(width / PATCH)
 
 
 def _token_count(latents: Tensor | None) -> int:

@@ -12,10 +12,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..geometry import CHUNK_LATENTS, PATCH, ClipShape, Latents
+from ..geometry import CHUNK_LATENTS, PATCH, ClipShape, Latents, token_grid
 from ..ops.adaln_index import AdaLNRun
 from ..runtime.memory import chunks
-from .conditioning import Conditioning, Modality, ReferenceLatent, TimestepIndex, token_grid
+from .conditioning import Conditioning, Modality, ReferenceLatent, TimestepIndex
 
 # RoPE's time axis counts in "ticks", one for each audio latent: 40 a second, against 24 video frames.
 TICKS_PER_FRAME = 5 / 3

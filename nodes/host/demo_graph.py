@@ -33,11 +33,11 @@ def fit_to_demo(request: dict[str, Any]) -> dict[str, Any]:
             case "H3PoolLoad" if _is_demo(node):
                 _use_demo_parts(node)
             case "H3PoolLora" if _leads_to_demo(node, "h3") and _is_for_real_model(node, "path", "loras"):
-                _leave_out(node, "h3", node.inputs["path"])
-            case "LoraLoaderModelOnly" if _leads_to_demo(node, "model") and _is_for_real_model(
+                _leave_out(node, node.inputs["path"], "h3")
+            case "LoraLoaderModelOnly" | "LoraLoader" if _leads_to_demo(node, "model") and _is_for_real_model(
                 node, "lora_name", "loras"
             ):
-                _leave_out(node, "model", node.inputs["lora_name"])
+                _leave_out(node, node.inputs["lora_name"], "model", "clip")
             case "H3PoolControl" if _leads_to_demo(node, "h3") and _is_for_real_model(node, "file", "model_patches"):
                 _replace(node, "file", demo.NAME)
             case "H3PoolCLIPLoader" if only_demo and isinstance(node.inputs.get("clip_name"), str):
@@ -55,7 +55,8 @@ def _is_demo(loader: Node) -> bool:
 
 
 def _leads_to_demo(node: Node, socket: str) -> bool:
-    return any(map(_is_demo, node.chain(socket)))
+    chain = node.chain(socket)
+    return any(map(_is_demo, [*chain, *(chain[-1].chain("h3") if chain else ())]))  # also through Use H3 as MODEL
 
 
 def _demo_replaces(part: Part, name: str) -> bool:
@@ -91,13 +92,14 @@ def _replace(node: Node, widget: str, name: str) -> None:
         node.inputs[widget] = name
 
 
-def _leave_out(node: Node, socket: str, file: str) -> None:
-    """Link whatever takes this node's output to the node before it."""
+def _leave_out(node: Node, file: str, *sockets: str) -> None:
+    """Link whatever takes this node's outputs to the nodes before it. `sockets` has the input for each output."""
     _say(node, f"{file} is left out, because the model is the demo.")
     for other in node.graph.values():
         for name, value in other.get("inputs", {}).items():
-            if value == [node.id, 0]:
-                other["inputs"][name] = node.inputs[socket]
+            for output, socket in enumerate(sockets):
+                if value == [node.id, output] and socket in node.inputs:
+                    other["inputs"][name] = node.inputs[socket]
 
 
 def _say(node: Node, text: str) -> None:

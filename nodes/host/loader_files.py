@@ -10,7 +10,7 @@ from ...h3_core.errors import H3Error
 from ...h3_core.weights.key_maps import networks_in
 from ...h3_core.weights.safetensors_file import read_tensors
 from .graph import Node
-from .model_files import AUTO, choices, path_of, stamps
+from .model_files import AUTO, choices, path_of
 from .part_files import named_after_h3, problem_with
 
 DEMO_VAES = {"demo_video": Part.VIDEO_VAE, "demo_audio": Part.AUDIO_VAE}
@@ -26,14 +26,6 @@ def file_names(part: Part) -> list[str]:
 def file_path(part: Part, name: str) -> str:
     """Return the path for a name on a loader's list, or the demo's name for one of the demo's networks."""
     return demo.NAME if name == demo.NAME or name in DEMO_VAES else str(path_of(part, name))
-
-
-def fingerprint(part: Part, name: str | None) -> object:
-    """Make ComfyUI load again when the file has been replaced. A name that comes over a link is None here."""
-    try:
-        return None if name is None else stamps(file_path(part, name))
-    except H3Error:
-        return None  # running the node reports it
 
 
 def vae_file(name: str) -> tuple[Part, str]:

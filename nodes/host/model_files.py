@@ -1,6 +1,7 @@
 """The files in ComfyUI's model folders. A name from a workflow is accepted only if it is on these lists."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import comfy.model_management
@@ -101,6 +102,17 @@ def stamps(*paths: str | None) -> tuple[Stamp, ...]:
             files += sorted(path.rglob("*")) if path.is_dir() else [path]
             files += vision_files_beside(path) if path.suffix.lower() == ".gguf" else []
     return tuple((str(file), file_stamp(file)) for file in files if file.suffix.lower() in (*SUFFIXES, ".json"))
+
+
+def fingerprint(find: Callable[[str], str | None], name: str | None) -> object:
+    """Return what makes ComfyUI run a node again when the file that `find` gives for a name has been replaced.
+
+    A name that comes over a link is None here.
+    """
+    try:
+        return None if name is None else stamps(find(name))
+    except H3Error:
+        return None  # running the node reports it
 
 
 def host_tokenizer() -> Path:

@@ -134,6 +134,15 @@ def test_choosing_demo_in_a_template_is_enough(comfy, downloaded):
     assert f"{name} is left out" in job.texts["7"] and "its own text encoder" in job.texts["1"]
 
 
+def test_choosing_demo_leaves_out_a_stock_lora_behind_use_as_model(graphs):
+    model = graphs.H3PoolModel(h3=graphs.H3PoolLoad(model="demo", devices="cpu,cpu"))
+    clip = graphs.H3PoolCLIPLoader(clip_name="demo", type="minimax")
+    lora = graphs.LoraLoader(model=model, clip=clip, lora_name="absent.safetensors", strength_model=1, strength_clip=1)
+    text = graphs.CLIPTextEncode(clip=[lora[0], 1], text="Cats")
+    [(video, _)] = graphs.values(graphs.custom(lora, graphs.simple(lora, steps=1), conditioning=text))
+    assert video.shape == (1, 24, 7, 4, 6) and "absent.safetensors is left out" in graphs.job.texts[lora[0]]
+
+
 def test_choosing_demo_on_the_drop_in_loader_is_enough(graphs):
     model = graphs.H3PoolUNETLoader(unet_name="demo", weight_dtype="default", devices="cpu,cpu")
     model = graphs.LoraLoaderModelOnly(model=model, lora_name="absent_turbo.safetensors", strength_model=1)

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...checkpoint.demo import COLOURS, RADIUS
 from ...geometry import FPS, SAMPLE_RATE
 
-COLOURS = {"red": (1.0, 0.0, 0.0), "green": (0.0, 1.0, 0.0), "blue": (0.0, 0.35, 1.0), "yellow": (1.0, 1.0, 0.0)}
-RADIUS = 0.16  # of the ball, in sides of a square that has the frame's area
 NEIGHBOURS = 7  # frames on each side of a bounce or a tone in which there is no other
 EDGE = 3  # frames at each end of a clip in which a bounce cannot be told from a ball that is about to bounce
 SYNC_FRAMES = 2  # how far a tone may be from its bounce
