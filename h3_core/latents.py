@@ -18,6 +18,8 @@ from .errors import H3Error, PathLike, as_path
 FORMAT_KEY = "h3_pool_latents"  # in the file's metadata; its value is the format's version
 FORMAT_VERSION = "1"
 RECIPE_NOTE = "recipe"  # also in the file's metadata
+SOUNDTRACK = "soundtrack"  # the name of a third tensor
+RATE_NOTE = "soundtrack_rate"
 
 
 class _Streams(NamedTuple):
@@ -28,17 +30,25 @@ class _Streams(NamedTuple):
 class Latents(_Streams):
     """A clip in the two VAEs' latent spaces. T counts latent video frames, and A latent audio frames."""
 
-    # What made them, if they are the result of a job. It is no field, so that they still unpack as a pair.
-    recipe: dict[str, Any] | None = None
+    # These two are no fields, so that latents still unpack as a pair.
+    recipe: dict[str, Any] | None = None  # what made them, if they are the result of a job
+    soundtrack: tuple[Tensor, int] | None = None  # the samples [channels, N] and the rate of a sound that they kept
 
     def with_recipe(self, recipe: dict[str, Any] | None) -> Latents:
-        """Return the same tensors with another recipe, or with none."""
+        """Return the same latents with another recipe, or with none."""
+        return self._with(recipe=recipe)
+
+    def with_soundtrack(self, soundtrack: tuple[Tensor, int] | None) -> Latents:
+        """Return the same latents with the original of their sound."""
+        return self._with(soundtrack=soundtrack)
+
+    def _with(self, **changes: object) -> Latents:
         latents = Latents(*self)
-        latents.recipe = recipe
+        vars(latents).update(vars(self) | changes)
         return latents
 
     def save(self, path: PathLike, notes: Mapping[str, str] | None = None) -> Path:
-        """Write one safetensors file, with the recipe and `notes` in its metadata, and return its path."""
+        """Write one safetensors file, with the recipe, any soundtrack and `notes`, and return its path."""
         return LatentsFile(self, dict(notes or {}), {}).write(path)
 
     @staticmethod
@@ -51,7 +61,7 @@ class LatentsFile(NamedTuple):
     """Everything in a file of latents. Its tensors are named `video` and `audio`, and the extras follow them."""
 
     latents: Latents
-    notes: dict[str, str]  # text. The latents' recipe is written beside it.
+    notes: dict[str, str]  # text, in the metadata
     extras: dict[str, Tensor]  # further tensors, such as a sampler's history
 
     def write(self, path: PathLike, partial: Path | None = None) -> Path:
@@ -62,11 +72,14 @@ class LatentsFile(NamedTuple):
         from safetensors.torch import save
 
         target = as_path("The path for the latents", path)
-        tensors = self.extras | self.latents._asdict()
+        tensors, notes = self.extras | self.latents._asdict(), self.notes | {FORMAT_KEY: FORMAT_VERSION}
+        if self.latents.recipe:
+            notes.setdefault(RECIPE_NOTE, json.dumps(self.latents.recipe))
+        if self.latents.soundtrack:
+            tensors[SOUNDTRACK], notes[RATE_NOTE] = self.latents.soundtrack[0], str(self.latents.soundtrack[1])
         # safetensors refuses tensors that share their memory or are not contiguous.
         copies = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-        recipe = {RECIPE_NOTE: json.dumps(self.latents.recipe)} if self.latents.recipe else {}
-        data = save(copies, recipe | self.notes | {FORMAT_KEY: FORMAT_VERSION})
+        data = save(copies, notes)
         partial = partial or target.parent / f".h3-{secrets.token_hex(4)}.partial"
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -111,6 +124,8 @@ class LatentsFile(NamedTuple):
         if not tensors.keys() >= set(Latents._fields):
             raise H3Error(f"{source} holds no H3 Pool latents. {remedy}")
         latents = Latents(tensors.pop("video"), tensors.pop("audio"))
+        if SOUNDTRACK in tensors and notes.get(RATE_NOTE, "").isdecimal():
+            latents = latents.with_soundtrack((tensors.pop(SOUNDTRACK), int(notes.pop(RATE_NOTE))))
         return LatentsFile(latents.with_recipe(_take_recipe(notes)), notes, tensors)
 
 

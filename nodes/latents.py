@@ -9,7 +9,7 @@ from comfy.cli_args import args
 from comfy_api.latest import io
 
 from ..h3_core.geometry import ClipShape
-from ..h3_core.latents import LatentsFile
+from ..h3_core.latents import Latents
 from .host import latent_files
 from .host.model_files import fingerprint
 from .host.schema import CATEGORY, aliases, tell
@@ -84,6 +84,6 @@ class LoadLatents(io.ComfyNode):
 
     @classmethod
     def execute(cls, file: str) -> io.NodeOutput:
-        contents = LatentsFile.read(latent_files.path_of(file))
-        tell(cls.hidden.unique_id, str(ClipShape.of(contents.latents)))
-        return io.NodeOutput(latent_files.as_latent(contents))
+        latents = Latents.load(latent_files.path_of(file))
+        tell(cls.hidden.unique_id, str(ClipShape.of(latents)))
+        return io.NodeOutput(latent_files.as_latent(latents))

@@ -9,14 +9,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..engine.progress import Progress, ResumeFile
+from ..engine.recorder import MEDIA_SETTINGS
 from ..errors import H3Error, as_path
 from ..film.script import read_shots
 from ..film.shots import DEFAULT_OVERLAP, Shot
 from ..film.takes import Take
 from ..pipeline import H3
 from . import flags
-from .generate import demo_defaults, refuse_replacing_input
+from .generate import demo_defaults
 from .options import generate_options, load_options
+from .overwriting import refuse_replacing_input
 from .rescue import other_places
 
 SUMMARY = "make a film of any length from a list of shots, and resume one that was stopped"
@@ -50,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = generate_options(arguments) | flags.given(arguments, FILM)
     options.pop("shot", None)
     for settings in (options, *(shot.settings for shot in shots if isinstance(shot, Shot))):
-        refuse_replacing_input(arguments.output, settings)
+        refuse_replacing_input(arguments, *map(settings.get, MEDIA_SETTINGS))
     # A film's soundtrack does not set its shots' length, as a clip's does.
     options |= demo_defaults(arguments.model, {name: options[name] for name in options.keys() - {"soundtrack"}})
     with H3.load(arguments.model, **load_options(arguments)) as h3, advising_to_resume():

@@ -2,20 +2,19 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint import demo
 from ..clip import Clip
 from ..engine.job import EDIT, NOT_FOR_STILLS
-from ..errors import H3Error, as_path
 from ..inputs.continuation import Continuation
 from ..inputs.references import Reference
 from ..media.output import checked_output
 from ..pipeline import H3
 from . import flags
 from .options import generate_options, load_options
+from .overwriting import refuse_replacing_input
 from .rescue import rescuing, resume_file_for
 
 SUMMARY = "make a clip with sound, or edit or continue one"
@@ -59,7 +58,9 @@ def run_image(arguments: argparse.Namespace) -> int:
 
 def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: dict[str, Any]) -> int:
     output = checked_output(arguments.output, arguments.quality, arguments.bit_depth)
-    refuse_replacing_input(arguments.output, options)
+    # Scripts may rely on a clip replacing its own reference video, which has always been allowed.
+    conditions = [item for item in options["conditions"] if method is H3.image or not isinstance(item, Reference)]
+    refuse_replacing_input(arguments, conditions, *map(options.get, (*EDIT, "controls")))
     resume = resume_file_for(output, arguments.resume)
     saving = flags.given(arguments, flags.OUTPUT) | {"output": output.path, "save_latents": arguments.save_latents}
     with H3.load(arguments.model, **load_options(arguments)) as h3, rescuing(arguments, output, resume):
@@ -67,19 +68,6 @@ def _make(method: Callable[..., Clip], arguments: argparse.Namespace, options: d
     print(json.dumps(clip.report))
     print(f"Saved {output.first_file(clip.shape.frames)}")
     return 0
-
-
-def refuse_replacing_input(output: str, options: dict[str, Any]) -> None:
-    """Raise if the output is a clip that is edited or continued, as it easily is when both have the default name."""
-    target = as_path("--output", output)
-    continued = [item.clip for item in options.get("conditions", ()) if isinstance(item, Continuation)]
-    hints = [clip for control in options.get("controls") or () for clip in (control.video, control.source)]
-    for clip in (*map(options.get, EDIT), *continued, *hints):
-        file = clip.source if isinstance(clip, Reference) else clip
-        if isinstance(file, (str, os.PathLike)) and target.exists():
-            path = as_path("The clip to start from", file)
-            if path.exists() and os.path.samefile(path, target):
-                raise H3Error(f"The output would replace {path}, which it starts from. Give --output another name.")
 
 
 def demo_defaults(model: str, options: dict[str, Any]) -> dict[str, int]:

@@ -5,6 +5,7 @@ import argparse
 from ..film.join import join_clips
 from ..film.shots import DEFAULT_OVERLAP
 from . import flags
+from .overwriting import refuse_replacing_input
 
 SUMMARY = "join a video and its continuations, showing each overlap once"
 
@@ -22,6 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    refuse_replacing_input(arguments, arguments.videos)
     saved = join_clips(arguments.videos, arguments.output, arguments.overlap, **flags.given(arguments, flags.OUTPUT))
     print(f"Saved {saved}")
     return 0

@@ -38,10 +38,12 @@ def deliver(
     audio: Tensor | None = None,
     soundtrack: Sound | None = None,
     on_frames: Callable[[int, int], None] = lambda done, total: None,
+    lazy: bool = False,
 ) -> Clip:
     """Decode a clip. With an `output`, each frame is written as it arrives and then dropped.
 
-    `audio` takes the place of the decoded sound. `on_frames` gets the progress in frames.
+    `audio` takes the place of the decoded sound. `on_frames` gets the progress in frames. The frames of a `lazy`
+    clip are decoded only when they are asked for.
     """
     shape = ClipShape.of(latents)
     stages.checkpoint.need(Part.VIDEO_VAE)  # before the sound takes any time
@@ -51,12 +53,13 @@ def deliver(
     with stages.pool.stage("decode", shape.frames):
         if audio is None:
             audio = stages.decode_audio(latents.audio) if shape.frames > 1 else torch.zeros(2, 0)
-        if output is None:
+        if output is None and not lazy:
             video = stages.decode_video(latents.video, lambda frames, done: on_frames(done, shape.frames))
             clip = Clip(video, audio, latents, report, soundtrack)
         else:
             frames = LazyFrames(shape, partial(LaterDecoder(stages).stream_video, latents.video))
             clip = Clip(frames, audio, latents, report, soundtrack)
+        if output is not None:
             try:
                 clip.write(output, on_frames)
             except SaveError as error:

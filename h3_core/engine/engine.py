@@ -106,7 +106,8 @@ class Engine(Stages):
             )
         report |= {"seconds": timings | report["seconds"], "restarts": self.pool.restarts - restarts}
         report["recipe"] = job.recipe
-        latents = latents.with_recipe(job.recipe)
+        soundtrack = job.inputs.soundtrack
+        latents = latents.with_recipe(job.recipe).with_soundtrack(soundtrack.original if soundtrack else None)
         if job.save_latents is not None:
             with keeping_work(lambda: _all_steps_done(latents, report)):
                 latents.save(job.save_latents)

@@ -8,7 +8,8 @@ from ..errors import H3Error
 from ..inputs.clips import LATENTS_SUFFIX
 from ..latents import Latents
 from ..media.tags import RECIPE_KEY, read_tag
-from .recipe import MODEL_PATHS, RECIPE_FORMAT, SECTIONS, is_whole
+from .recipe import MODEL_PATHS
+from .recipe_format import DECODED_WITH, IN_MEMORY, RECIPE_FORMAT, SECTIONS, is_whole
 
 
 def read_recipe(file: Path) -> dict[str, Any]:
@@ -53,6 +54,9 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
     found = [f"the weights of {part} are others" for part in changed("weights")]
     found += [f"{path} has changed" for path in changed("files")]
+    if _data_in(old["settings"]) - _data_in(new["settings"]):
+        found.append("an earlier clip came out otherwise. It had been edited, or these devices round differently")
+    found += [f"h3-pool decode gave it another {name}, {file}" for name, file in old.get(DECODED_WITH, {}).items()]
     for section in ("sampling", "model"):
         for name in changed(section):
             if section == "sampling" or name not in MODEL_PATHS:
@@ -60,3 +64,10 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if old.get("version") != new["version"]:
         found.append(f"it was made by H3 Pool {old.get('version')}, and this is {new['version']}")
     return found
+
+
+def _data_in(value: object) -> set[str]:
+    """Return the digests of the inputs in memory among a recipe's settings."""
+    if isinstance(value, dict):
+        return {str(value[IN_MEMORY])} if IN_MEMORY in value else _data_in(list(value.values()))
+    return set().union(*map(_data_in, value)) if isinstance(value, list) else set()

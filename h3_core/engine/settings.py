@@ -21,7 +21,7 @@ from ..inputs.control import Control
 from ..inputs.references import Reference
 from ..inputs.soundtrack import OF_SOURCE
 from .job import OUTPUT, SETTINGS
-from .recipe import IN_MEMORY
+from .recipe_format import IN_MEMORY
 
 JSON_SETTINGS = tuple(name for name in SETTINGS if name not in OUTPUT)
 LISTS = ("conditions", "loras", "controls")  # a job's own are added to the shared ones

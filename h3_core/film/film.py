@@ -19,7 +19,7 @@ from ..media.writer import ClipWriter, sample_at
 from .seams import joined_sound
 from .shots import Span
 from .soundtrack import FilmSoundtrack
-from .takes import SOUND, Take
+from .takes import Take
 
 OnFrames = Callable[[Tensor, int], object]  # gets a batch of frames, and the number that the film has so far
 
@@ -123,8 +123,8 @@ class Film:
 
 
 def _sound_of(stages: Stages, take: Take) -> Tensor:
-    file = take.load()
-    return file.extras[SOUND] if SOUND in file.extras else stages.decode_audio(file.latents.audio)
+    latents = take.latents
+    return latents.soundtrack[0] if latents.soundtrack else stages.decode_audio(latents.audio)
 
 
 def _stream_shot(stages: Stages, span: Span, take: Take, on_frames: OnFrames) -> None:

@@ -9,7 +9,8 @@ import torch
 
 from ..engine.engine import Engine
 from ..engine.job import OUTPUT, Job
-from ..engine.recipe import MADE_FROM, Recorder
+from ..engine.recipe_format import MADE_FROM
+from ..engine.recorder import Recorder
 from ..engine.settings import as_list, merged
 from ..errors import H3Error, whole_number
 from ..geometry import SIDE_STEP, ClipShape, Latents, resolve_shape

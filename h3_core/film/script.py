@@ -7,6 +7,8 @@ from ..engine.prompt_list import Entry, convert_all, parse_prompt_list, read_pro
 from ..engine.settings import JSON_SETTINGS, SettingsReader, check_keys
 from .shots import Shot
 
+SHOT_KEYS = ("prompt", "overlap", *JSON_SETTINGS)
+
 
 def read_shots(path: Path) -> list[Shot]:
     """Read a script file. Relative paths in it start from its folder."""
@@ -19,7 +21,7 @@ def parse_shots(text: str, folder: Path | None = None) -> list[Shot]:
 
 
 def shot_from_json(data: object, folder: Path | None) -> Shot:
-    settings: dict[str, Any] = check_keys("A shot", data, ("prompt", "overlap", *JSON_SETTINGS))
+    settings: dict[str, Any] = check_keys("A shot", data, SHOT_KEYS)
     return Shot(take_prompt(settings), **SettingsReader(folder).read(settings))
 
 

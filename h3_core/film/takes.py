@@ -11,11 +11,11 @@ from ..engine.job import Job
 from ..engine.progress import ResumeFile
 from ..engine.recipe import identity
 from ..errors import H3Error
+from ..geometry import SAMPLE_RATE
 from ..latents import Latents, LatentsFile
 
 log = logging.getLogger("h3_pool")
 
-SOUND = "soundtrack"  # the name of the extra tensor that holds a shot's pinned sound, at 32 kHz
 REPORT_NOTE = "report"
 
 
@@ -83,7 +83,9 @@ class TakeFolder:
         """Keep a shot. If the disk refuses it, the film goes on with the shot in memory."""
         report = {name: value for name, value in report.items() if name != "recipe"}
         notes = {REPORT_NOTE: json.dumps(report)}
-        file = LatentsFile(latents, notes, {SOUND: job.inputs.soundtrack.sound} if job.inputs.soundtrack else {})
+        if job.inputs.soundtrack:  # at the rate of the shots around it
+            latents = latents.with_soundtrack((job.inputs.soundtrack.sound, SAMPLE_RATE))
+        file = LatentsFile(latents, notes, {})
         if path := self._path(index, job):
             try:
                 file.write(path, path.with_name(f".{path.name}.partial"))  # a rerun replaces what a kill left of it

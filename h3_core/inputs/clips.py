@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..clip import Clip
 from ..errors import H3Error
-from ..geometry import FPS, SAMPLE_RATE, ClipShape, Latents
+from ..geometry import FPS, MAX_FRAMES, SAMPLE_RATE, ClipShape, Latents
 from ..media import audio, video
 from ..media.audio import Sound
 from ..media.images import PILLOW_ERRORS, Picture
@@ -89,7 +89,7 @@ def open_clip(name: str, given: object, poll: video.Poll, limit: int = video.ANY
         sound = given.soundtrack or Sound(given.audio, SAMPLE_RATE)
         return OwnClip(_checked(name, given.latents), sound if sound.waveform.numel() else None)
     if isinstance(given, Latents):
-        return OwnClip(_checked(name, given))
+        return OwnClip(_checked(name, given), _kept_sound(given))
     reference = _as_video(name, given)
     try:
         info = video.probe(reference.source, reference.rate, limit, poll)
@@ -105,6 +105,10 @@ def _checked(name: str, latents: Latents) -> Latents:
         raise H3Error(f"The latents of {name} are not all finite numbers. Give those of a finished clip.")
     ClipShape.of(latents)
     return Latents(latents.video.detach().cpu().float(), latents.audio.detach().cpu().float())
+
+
+def _kept_sound(latents: Latents) -> Sound | None:
+    return audio.original_of_waveform(*latents.soundtrack, MAX_FRAMES / FPS) if latents.soundtrack else None
 
 
 def _as_video(name: str, given: object) -> Reference:

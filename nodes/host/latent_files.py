@@ -7,14 +7,12 @@ import folder_paths
 
 from ...h3_core.errors import H3Error
 from ...h3_core.geometry import ClipShape
-from ...h3_core.latents import LatentsFile
+from ...h3_core.latents import Latents, LatentsFile
 from . import convert
 from .media import to_audio
 
 SUFFIX = ".safetensors"
 FOLDER = "latents"  # in ComfyUI's output folder
-SOUNDTRACK = "soundtrack"  # the name of the tensor that holds a soundtrack's own samples
-SOUNDTRACK_RATE = "soundtrack_rate"  # the key of their rate, in the file's metadata
 
 
 def choices() -> dict[str, Path]:
@@ -39,17 +37,16 @@ def as_files(latent: dict[str, Any], notes: dict[str, str]) -> list[LatentsFile]
     files = []
     for clip in convert.clips_of(convert.from_latent(latent)):
         ClipShape.of(clip)
-        if (audio := convert.soundtrack_of(latent, clip)) is None:
-            files.append(LatentsFile(clip, notes, {}))
-        else:
-            rate = {SOUNDTRACK_RATE: str(audio["sample_rate"])}
-            files.append(LatentsFile(clip, notes | rate, {SOUNDTRACK: audio["waveform"][0]}))
+        audio = convert.soundtrack_of(latent, clip)
+        soundtrack = None if audio is None else (audio["waveform"][0], int(audio["sample_rate"]))
+        files.append(LatentsFile(clip.with_soundtrack(soundtrack), notes, {}))
     return files
 
 
-def as_latent(file: LatentsFile) -> dict[str, Any]:
-    ClipShape.of(file.latents)
-    latent = convert.to_latent(file.latents)
-    if SOUNDTRACK not in file.extras:
+def as_latent(latents: Latents) -> dict[str, Any]:
+    ClipShape.of(latents)
+    latent = convert.to_latent(latents)
+    if latents.soundtrack is None:
         return latent
-    return convert.with_soundtrack(latent, to_audio(file.extras[SOUNDTRACK][None], int(file.notes[SOUNDTRACK_RATE])))
+    waveform, rate = latents.soundtrack
+    return convert.with_soundtrack(latent, to_audio(waveform[None], rate))

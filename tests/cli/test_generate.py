@@ -120,6 +120,11 @@ def test_the_flags_of_a_controlnet_and_of_a_loras_row_order_reach_generate(no_wo
         "generate --prompt a --source ./clip.mp4",
         "image --prompt a --source image.png",
         "film --shot a --continuation film.mp4",
+        "image --prompt a --reference-image image.png",
+        "generate --prompt a --soundtrack clip.mp4",
+        "generate --prompt a --source a.safetensors --save-latents a.safetensors --output b.mp4",
+        "decode a.safetensors --soundtrack clip.mp4",
+        "join clip.mp4 film.mp4 --output clip.mp4",
     ],
 )
 def test_the_default_output_does_not_replace_the_clip_that_it_starts_from(
@@ -128,7 +133,8 @@ def test_the_default_output_does_not_replace_the_clip_that_it_starts_from(
     monkeypatch.chdir(tmp_path)
     for name in ("clip.mp4", "image.png", "film.mp4"):
         Path(name).write_text("an earlier render")
-    assert cli.main([*words.split(), "--model", "demo"]) == 1
+    Latents(torch.zeros(1, 24, 2, 2, 2), torch.zeros(1, 32, 2, 8)).save("a.safetensors")
+    assert cli.main([*words.split(), *(() if words.startswith("join") else ("--model", "demo"))]) == 1
     assert "would replace" in capsys.readouterr().err
 
 

@@ -2,8 +2,10 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import av
 import pytest
 import torch
 from PIL import Image
@@ -14,7 +16,7 @@ from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.recipe import VERSION
 from h3_core.pipeline import ModelFiles
 from support import ROOT
-from support.media import read_mp4, tone, write_media
+from support.media import tone, write_media
 
 TINY = {"width": 32, "height": 32, "steps": 1}
 
@@ -122,10 +124,6 @@ def test_an_input_that_has_changed_is_named_and_one_that_was_in_memory_is_refuse
     assert code == 1 and "The keyframe was data in memory" in errors
 
 
-def same_media(one, other):
-    return all((a == b).all() for a, b in zip(read_mp4(one)[:2], read_mp4(other)[:2], strict=True))
-
-
 def test_saved_latents_hold_their_recipe_through_loading_and_saving_again(h3, command, tmp_path):
     clip = h3.generate("A cat", **TINY, frames=5, seed=3, output=tmp_path / "clip.mp4")
     copy = Latents.load(clip.latents.save(tmp_path / "a.safetensors")).save(tmp_path / "b.safetensors")
@@ -145,22 +143,26 @@ def test_a_joined_video_is_made_again_from_its_parts_or_else_from_their_recipes(
     assert (tmp_path / "joined.remade.mp4").read_bytes() == joined.read_bytes()
     assert not list(tmp_path.glob("*.sources"))
 
-    first.unlink()
-    second.unlink()
-    assert command("remake", joined, "--output", tmp_path / "again.mp4")[0] == 0
-    assert same_media(tmp_path / "again.mp4", joined) and "may differ" not in caplog.text
-    assert len(list((tmp_path / "again.sources").iterdir())) == 2 and not first.exists()
+    moved = tmp_path / "moved"
+    moved.mkdir()
+    for file in (first, second, joined):
+        file.rename(moved / file.name)
+    assert command("remake", moved / joined.name)[0] == 0 and not list(moved.glob("*.sources"))
+
+    (moved / second.name).unlink()
+    first.write_bytes((moved / joined.name).read_bytes())  # another video has taken its name
+    (moved / first.name).unlink()
+    assert command("remake", moved / joined.name, "--output", tmp_path / "again.mp4")[0] == 0
+    assert (tmp_path / "again.mp4").read_bytes() == (moved / joined.name).read_bytes()
+    assert "may differ" not in caplog.text and not second.exists()
 
 
-def test_clips_that_were_in_memory_are_made_first_and_only_once(h3, command, tmp_path, monkeypatch):
-    draft = h3.generate("In", **TINY, frames=22)
-    refined = h3.generate("In", source=draft, width=64, height=64, denoise=0.5, steps=1)
+def test_clips_that_were_in_memory_are_made_first_and_only_once(h3, command, tmp_path, monkeypatch, caplog):
+    voice = write_media(tmp_path / "voice.wav", sound=tone(48_000)[None])
+    draft = h3.generate("In", **TINY, frames=22, soundtrack=voice)
+    refined = h3.generate("In", source=draft, width=64, height=64, denoise=0.5, steps=1, soundtrack="source")
     more = h3.generate("On", frames=22, steps=1, conditions=[Continuation(refined.latents, 5)])
-    join_clips([refined, more], tmp_path / "joined.mp4", 5)
-    more.save(tmp_path / "more.mp4")
-    assert command("remake", tmp_path / "joined.mp4")[0] == 0
-    assert (read_mp4(tmp_path / "joined.remade.mp4")[0] == read_mp4(tmp_path / "joined.mp4")[0]).all()
-
+    joined = join_clips([refined, more], tmp_path / "joined.mkv", 5)
     sampled, run = [], H3.run
 
     def fail_the_second(self, job, **options):
@@ -170,10 +172,57 @@ def test_clips_that_were_in_memory_are_made_first_and_only_once(h3, command, tmp
         return run(self, job, **options)
 
     monkeypatch.setattr(H3, "run", fail_the_second)
-    assert "Cannot make an input that was in memory again" in command("remake", tmp_path / "more.mp4")[2]
-    assert command("remake", tmp_path / "more.mp4")[0] == 0
-    assert sampled == [("In", 32), ("In", 64), ("In", 64), ("On", 64)]
-    assert same_media(tmp_path / "more.remade.mp4", tmp_path / "more.mp4")
+    assert "Cannot make an input that was in memory again" in command("remake", joined)[2]
+    assert command("remake", joined)[0] == 0
+    assert sampled == [("In", 32), ("In", 64), ("In", 64), ("On", 64)] and "may differ" not in caplog.text
+    assert (tmp_path / "joined.remade.mkv").read_bytes() == joined.read_bytes()
+
+
+def test_a_source_that_was_made_from_a_changed_file_is_not_kept_for_the_original(h3, command, picture, tmp_path):
+    draft = h3.generate("In", **TINY, frames=5, conditions=[Keyframe(picture)], save_latents=tmp_path / "a.safetensors")
+    h3.generate("In", source=tmp_path / "a.safetensors", denoise=0.5, steps=1, output=tmp_path / "b.mkv")
+    Latents(-draft.latents.video, draft.latents.audio).save(tmp_path / "a.safetensors")
+    original = picture.read_bytes()
+    for contents, is_same in ((None, False), (original, True)):
+        picture.write_bytes(contents) if contents else Image.new("RGB", (32, 32), "red").save(picture)
+        assert command("remake", tmp_path / "b.mkv")[0] == 0
+        assert ((tmp_path / "b.remade.mkv").read_bytes() == (tmp_path / "b.mkv").read_bytes()) == is_same
+
+
+def test_an_edit_that_no_recipe_holds_gets_a_warning(h3, command, tmp_path, caplog):
+    clip = h3.generate("In", **TINY, frames=5, save_latents=tmp_path / "a.safetensors")
+    command("remake", join_clips([replace(clip, video=1 - clip.video), clip], tmp_path / "graded.mkv", 0))
+    assert "It had been edited" in caplog.text
+    voice = write_media(tmp_path / "voice.wav", sound=tone(48_000)[None])
+    dubbed = tmp_path / "dubbed.mkv"
+    command("decode", tmp_path / "a.safetensors", "--model", "demo", "--soundtrack", voice, "--output", dubbed)
+    command("remake", dubbed)
+    assert "decode gave it another soundtrack, voice.wav" in caplog.text
+
+
+def test_a_slip_in_an_edited_recipe_is_found_before_its_sources_are_made(h3, command, tmp_path):
+    recipe = h3.check("In", source=h3.generate("In", **TINY, frames=5), denoise=0.5).recipe
+    (tmp_path / "a.json").write_text(json.dumps(recipe | {"settings": recipe["settings"] | {"sed": 1}}))
+    assert "Did you mean seed?" in command("remake", tmp_path / "a.json")[2] and os.listdir(tmp_path) == ["a.json"]
+
+
+def test_a_remake_does_not_replace_its_own_input(h3, command, tmp_path):
+    first = h3.generate("In", **TINY, frames=5).save(tmp_path / "a.mp4")
+    h3.generate("In", source=first, denoise=0.5, steps=1, output=tmp_path / "b.mp4")
+    assert "would replace" in command("remake", tmp_path / "b.mp4", "--output", first)[2]
+
+
+def test_saved_latents_and_a_films_shots_decode_with_their_own_stretch_of_the_soundtrack(h3, command, tmp_path):
+    song = torch.cat([tone(32_000, 0.5, 300), tone(32_000, 2, 1200)]).expand(2, -1)
+    film = h3.film(["In", "On"], **TINY, frames=22, overlap=5, soundtrack=song, keep=tmp_path / "shots")
+    clip = h3.generate("In", **TINY, frames=22, soundtrack=(song, 48_000))
+    saved = clip.latents.save(tmp_path / "clip.safetensors")
+    for file, first_sample, rate in ((film.report["shots"][1]["file"], 22_667, 32_000), (saved, 0, 48_000)):
+        assert command("decode", file, "--model", "demo", "--output", tmp_path / "a.wav", "--bit-depth", 32)[0] == 0
+        with av.open(str(tmp_path / "a.wav")) as wav:
+            heard = torch.cat([torch.from_numpy(frame.to_ndarray()[0, ::2]) for frame in wav.decode(audio=0)])
+            assert wav.streams.audio[0].rate == rate
+        assert (heard[:20_000] - song[0, first_sample:][:20_000]).abs().max() < 1e-6
 
 
 def test_nothing_is_sampled_if_an_earlier_clip_lacks_an_input_of_its_own(h3, command, picture, tmp_path):

@@ -2,37 +2,47 @@
 
 import argparse
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...engine.fingerprints import data_fingerprint
+from ...engine.deliver import deliver
+from ...engine.fingerprints import DIGITS, data_fingerprint
 from ...engine.job import Job
 from ...engine.prompt_list import take_prompt
-from ...engine.recipe import MODEL_PATHS, identity
+from ...engine.recipe import MODEL_PATHS, identity, join_recipe
+from ...engine.recorder import StandIn
 from ...engine.saved_recipe import differences
 from ...engine.settings import JSON_SETTINGS, SettingsReader, as_list, check_keys
 from ...errors import H3Error
 from ...film.join import join_clips
 from ...film.making import make_film
 from ...film.plan import FilmPlan
-from ...film.script import shot_from_json
+from ...film.script import SHOT_KEYS, shot_from_json
+from ...film.shots import checked_overlap
 from ...inputs.clips import LATENTS_SUFFIX
-from ...inputs.soundtrack import OF_SOURCE
-from ...media.formats import LOSSLESS
+from ...latents import Latents
 from ...media.output import Output, checked_output
-from ...media.tags import SAVED_AS, Recipe, read_tag
+from ...media.tags import SAVED_AS, Recipe
 from ...pipeline import H3
 from .. import flags
 from ..film import advising_to_resume
 from ..options import load_options
 from ..rescue import keep_steps, rescuing, resume_file_for
-from .sources import LOSSLESS_SUFFIX, Source, sources_to_make, with_files
+from .sources import Source, Sources
 
 log = logging.getLogger("h3_pool")
 
 # The arguments of `H3.load` that a recipe may give. A file from someone else must not choose devices or addresses.
 MODEL_KEYS = (*MODEL_PATHS, "variant", "qkv_layout", "head_layout", "attention", "dtype")
+ONE_CLIP = ("clip", "image")
+SETTING_KEYS = dict.fromkeys(ONE_CLIP, ("prompt", *JSON_SETTINGS)) | {
+    "film": ("shots", "overlap", *JSON_SETTINGS),
+    "join": ("clips", "overlap"),
+}
 
+Settings = dict[str, Any]
 Made = tuple[dict[str, Any], Path]  # a report, and the file
 
 
@@ -56,21 +66,20 @@ class Remaker:
             self._loaded = None
 
     def remake(self, recipe: Recipe, output: Output) -> Made:
-        if self._arguments.resume is not None and recipe["kind"] in ("film", "join"):
+        if self._arguments.resume is not None and recipe["kind"] not in ONE_CLIP:
             raise H3Error("--resume is for one clip. A film resumes by itself, from the shots beside its output.")
-        files: dict[Source, Path] = {}
-        sources = sources_to_make(recipe)
-        for number, (source, origin) in enumerate(sources.items(), 1):
-            log.info("Making earlier clip %d of %d, in place of %s.", number, len(sources), source)
-            _warn_of_decoded_sound(source, origin, [recipe, *sources.values()])
-            files[source] = self._source(source, with_files(origin, files), output.path.with_suffix(".sources"))
-        recipe = with_files(recipe, files)
-        if recipe["kind"] == "film":
-            return self._film(recipe, output)
-        if recipe["kind"] == "join":
-            return self._join(recipe, output)
+        sources = Sources(recipe, self._folder)
+        for each in (recipe, *sources.to_make.values()):  # so that a slip in an edited recipe costs no sampling
+            _check_settings(each)
+        folder = output.path.with_suffix(".sources")
+        for number, (source, origin) in enumerate(sources.to_make.items(), 1):
+            log.info("Making earlier clip %d of %d, in the place of %s.", number, len(sources.to_make), source)
+            sources.at_hand[source] = self._source(source, origin, sources.filled_in(origin), folder)
+        settings = sources.filled_in(recipe)
+        if recipe["kind"] not in ONE_CLIP:
+            return self._several_clips(recipe, settings, output)[1](output)
 
-        h3, job = self._job(recipe, output)
+        h3, job = self._job(recipe, settings, output)
         resume = resume_file_for(output, self._arguments.resume)
         # The advice after a failure names the model, also where only the recipe gave it.
         arguments = argparse.Namespace(**vars(self._arguments) | {"model": self._options(recipe)["model"]})
@@ -79,61 +88,61 @@ class Remaker:
         resume.remove()
         return clip.report, output.first_file(clip.shape.frames)
 
-    def _source(self, source: Source, recipe: Recipe, folder: Path) -> Path:
-        """Return a file that stands for an earlier clip. Its name says what made it, so it is never made twice."""
-        model = {name: value for name, value in self._options(recipe).items() if name in MODEL_KEYS}
-        path = folder / f"{data_fingerprint([identity(recipe), saved_as(recipe), model])}{source.suffix}"
-        if path.exists():
-            log.info("It is already made, in %s.", path)
-            return path
-        as_latents = source.suffix == LATENTS_SUFFIX
-        if as_latents or source.path is None:
-            output = checked_output(path.with_suffix(LOSSLESS_SUFFIX), LOSSLESS)
-        else:
-            output = checked_output(path, **saved_as(recipe))
-        if recipe["kind"] in ("film", "join"):
-            return (self._film if recipe["kind"] == "film" else self._join)(recipe, output)[1]
+    def _source(self, source: Source, origin: Recipe, settings: Settings, folder: Path) -> object:
+        """Make what an earlier clip was given as: a file, latents or a `Clip`."""
+        suffix = Path(source.path or "").suffix.lower()
+        is_media = suffix not in ("", LATENTS_SUFFIX)
+        output = checked_output(folder / f"clip{suffix if is_media else '.mp4'}", **saved_as(origin))
+        if origin["kind"] not in ONE_CLIP:
+            todays_recipe, make = self._several_clips(origin, settings, output)
+            output = _named_after(todays_recipe, output)
+            if not output.path.exists():
+                make(output)
+            return StandIn(output.path, source.path or str(output.path))
 
-        h3, job = self._job(recipe, output)
-        resume = resume_file_for(output, None)
-        try:
-            latents, report = h3.run(job, resume=resume)
-            if as_latents:
-                latents.save(path)
-            else:
-                h3.finish(latents, report, output, job.inputs.soundtrack)
-        except H3Error as error:
-            kept = f" {keep_steps(error.progress, output)}" if error.progress else ""
-            raise H3Error(f"Cannot make {source} again. {error}{kept}") from None
-        resume.remove()
-        return path
+        h3, job = self._job(origin, settings, output)
+        latents_file = folder / f"{job.identity[:DIGITS]}{LATENTS_SUFFIX}"
+        latents = _sample_once(h3, job, latents_file, source)
+        report, soundtrack = {"recipe": job.recipe}, job.inputs.soundtrack
+        if source.path is None and not source.is_clip:
+            return latents
+        if source.path is None:
+            audio, original = (soundtrack.sound, soundtrack.original) if soundtrack else (None, None)
+            return deliver(h3, latents, report, audio=audio, soundtrack=original, lazy=True)
+        output = _named_after(job.recipe, output)
+        if is_media and not output.path.exists():
+            h3.finish(latents, report, output, soundtrack)
+        return StandIn(output.path if is_media else latents_file, source.path)
 
-    def _job(self, recipe: Recipe, output: Output) -> tuple[H3, Job]:
+    def _job(self, recipe: Recipe, settings: Settings, output: Output) -> tuple[H3, Job]:
         h3 = self._model(recipe)
-        settings = check_keys("The recipe", recipe["settings"], ("prompt", *JSON_SETTINGS))
         prompt = take_prompt(settings)
         job = h3.check(prompt, still=recipe["kind"] == "image", output=output.path, **self._reader.read(settings))
         _warn_of_differences(recipe, job.recipe)
         return h3, job
 
-    def _film(self, recipe: Recipe, output: Output) -> Made:
-        h3 = self._model(recipe)
-        settings = check_keys("The recipe", recipe["settings"], ("shots", "overlap", *JSON_SETTINGS))
-        shots = [shot_from_json(shot, self._folder) for shot in as_list(settings.pop("shots", None))]
-        plan = FilmPlan(h3, shots, settings.pop("overlap", None), self._reader.read(settings), output)
-        _warn_of_differences(recipe, plan.recipe)
-        with advising_to_resume():
-            film = make_film(h3, plan, output)
-        return film.report, output.first_file(film.shape.frames)
+    def _several_clips(
+        self, recipe: Recipe, settings: Settings, output: Output
+    ) -> tuple[Recipe, Callable[[Output], Made]]:
+        """Check a film or a join. Returns the recipe that it has today, and a function that makes it."""
+        overlap = settings.pop("overlap")
+        if recipe["kind"] == "join":
+            clips = [self._reader.media("clip to join", clip) for clip in as_list(settings.get("clips"))]
+            joined = join_recipe(clips, overlap)
+            _warn_of_differences(recipe, joined)
+            return joined, lambda target: ({"recipe": joined}, join_clips(clips, target, overlap))
 
-    def _join(self, recipe: Recipe, output: Output) -> Made:
-        settings = check_keys("The recipe", recipe["settings"], ("clips", "overlap"))
-        clips = [self._reader.media("clip to join", clip) for clip in as_list(settings.pop("clips", None))]
-        path = join_clips(clips, output, **settings)
-        written = read_tag(path)
-        assert written is not None
-        _warn_of_differences(recipe, written)
-        return {"recipe": written}, path
+        h3 = self._model(recipe)
+        shots = [shot_from_json(shot, self._folder) for shot in as_list(settings.pop("shots", None))]
+        plan = FilmPlan(h3, shots, overlap, self._reader.read(settings), output)
+        _warn_of_differences(recipe, plan.recipe)
+
+        def make(target: Output) -> Made:
+            with advising_to_resume():
+                film = make_film(h3, plan, target)
+            return film.report, target.first_file(film.shape.frames)
+
+        return plan.recipe, make
 
     def _options(self, recipe: Recipe) -> dict[str, Any]:
         options = check_keys("The recipe's model", recipe["model"], MODEL_KEYS) | load_options(self._arguments)
@@ -152,8 +161,29 @@ def _warn_of_differences(old: Recipe, new: Recipe) -> None:
         log.warning("The result may differ from the original: %s.", difference)
 
 
-def _warn_of_decoded_sound(source: Source, origin: Recipe, recipes: list[Recipe]) -> None:
-    """A `Clip` carries its soundtrack's own samples, and the latents that stand for it do not."""
-    is_kept = any(recipe["settings"].get("soundtrack") == OF_SOURCE for recipe in recipes)
-    if source.path is None and "soundtrack" in origin["settings"] and is_kept:
-        log.warning("The result may differ from the original: a kept soundtrack may be decoded from its latents.")
+def _check_settings(recipe: Recipe) -> None:
+    settings = check_keys("The recipe", recipe["settings"], SETTING_KEYS[recipe["kind"]])
+    if recipe["kind"] not in ONE_CLIP:
+        checked_overlap(settings.get("overlap"))
+    for shot in as_list(settings.get("shots")):
+        check_keys("A shot", shot, SHOT_KEYS)
+
+
+def _named_after(recipe: Recipe, output: Output) -> Output:
+    """Name a source's file after all that decides it today, so that it is made once, and never taken for another."""
+    return replace(output, path=output.path.with_stem(data_fingerprint([identity(recipe), output.settings])))
+
+
+def _sample_once(h3: H3, job: Job, file: Path, source: Source) -> Latents:
+    if file.exists():
+        log.info("It is already sampled, in %s.", file)
+        return Latents.load(file).with_recipe(job.recipe)
+    named = Output.of(file.with_suffix(".mp4"))  # only for the name of the file that keeps its steps
+    resume = resume_file_for(named, None)
+    try:
+        latents, _ = h3.run(replace(job, save_latents=file), resume=resume)
+    except H3Error as error:
+        kept = f" {keep_steps(error.progress, named)}" if error.progress else ""
+        raise H3Error(f"Cannot make {source} again. {error}{kept}") from None
+    resume.remove()
+    return latents

@@ -1,69 +1,85 @@
-"""The inputs of a recipe that are gone, or were never files, and the recipes that make them again."""
+"""The inputs of a recipe that are not at hand, and the recipes that make them again."""
 
 import os
 from collections.abc import Callable, Mapping
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...engine.recipe import IN_MEMORY, MADE_FROM, is_whole
+from ...engine.recipe_format import IN_MEMORY, IS_CLIP, MADE_FROM, is_whole
+from ...engine.recorder import identify_file
 from ...errors import H3Error
-from ...inputs.clips import LATENTS_SUFFIX
 from ...media.tags import Recipe
-
-LOSSLESS_SUFFIX = ".mkv"
 
 
 class Source(NamedTuple):
-    """An input that is not at hand."""
+    """An input of a recipe: a file, or data that was in memory."""
 
     digest: str
-    path: str | None  # as the recipe has it, or None for data in memory
-    suffix: str  # of the file that takes its place
+    path: str | None  # as the recipe has it
+    is_clip: bool = False
 
     def __str__(self) -> str:
         return self.path or "an input that was in memory"
 
 
-def sources_to_make(recipe: Recipe) -> dict[Source, Recipe]:
-    """Return the earlier clips that must be made first, each after those that it needs itself."""
-    needed = _missing(recipe)
-    found: dict[Source, Recipe] = {}
-    for digest, origin in reversed(recipe.get(MADE_FROM, {}).items()):
-        sources = [source for source in needed if source.digest == digest]
-        if sources and is_whole(origin):
-            found |= dict.fromkeys(sources, origin)
-            needed = [source for source in needed if source not in sources] + _missing(origin)
-    if found and needed:  # without `found`, the job's own check names the setting
-        raise H3Error(
-            f"This needs {needed[0]}, which is gone and has no recipe. Put it back, or give it again from Python."
-        )
-    return dict(reversed(found.items()))
+class Sources:
+    """What a recipe needs before it can be followed. `folder` is that of the file which holds it."""
+
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        self._origins = {digest: origin for digest, origin in recipe.get(MADE_FROM, {}).items() if is_whole(origin)}
+        self._folder = folder
+        self.at_hand: dict[Source, object] = {}  # what takes the place of each source that was found or made
+        self.to_make = self._plan(recipe)  # each after those that it needs itself
+
+    def filled_in(self, recipe: Recipe) -> dict[str, Any]:
+        """Return a recipe's settings with what is at hand in the place of its sources."""
+        settings: dict[str, Any] = _replaced(recipe["settings"], recipe["files"], self.at_hand.get)
+        return settings
+
+    def _plan(self, recipe: Recipe) -> dict[Source, Recipe]:
+        needs: dict[Source, list[Source]] = {}
+        waiting = self._missing(recipe)
+        while waiting:
+            source = waiting.pop()
+            if source not in needs:
+                needs[source] = self._missing(self._origins[source.digest]) if source.digest in self._origins else []
+                waiting += needs[source]
+        lost = [source for source in needs if source.digest not in self._origins]
+        if len(lost) == len(needs):
+            return {}  # the job's own check names the setting
+        if lost:
+            raise H3Error(
+                f"This needs {lost[0]}, which is gone and has no recipe. Put it back, or give it again from Python."
+            )
+        try:
+            return {source: self._origins[source.digest] for source in TopologicalSorter(needs).static_order()}
+        except CycleError:
+            raise H3Error("The recipe says that a clip was made from itself. Give the original file.") from None
+
+    def _missing(self, recipe: Recipe) -> list[Source]:
+        sources: list[Source] = []
+        _replaced(recipe["settings"], recipe["files"], lambda source, as_recorded: sources.append(source))
+        return [source for source in sources if not self._find(source)]
+
+    def _find(self, source: Source) -> bool:
+        """Look for a file in its place, and then beside the recipe, since a project's folder may have moved."""
+        if source.path is None:
+            return False
+        path = Path(os.path.expanduser(source.path))
+        for candidate in (path, self._folder / path.name):
+            if os.path.isfile(candidate) and identify_file(candidate)[0] == source.digest:
+                self.at_hand[source] = source.path if candidate == path else str(candidate)
+                return True
+        return os.path.exists(path) and source.digest not in self._origins  # it has changed, and gets a warning
 
 
-def with_files(recipe: Recipe, files: Mapping[Source, Path]) -> Recipe:
-    """Return a recipe whose settings name these files in place of their sources."""
-
-    def file_for(source: Source, as_recorded: Any) -> Any:
-        return str(files[source]) if source in files else as_recorded
-
-    return recipe | {"settings": _replaced(recipe["settings"], recipe, file_for)}
-
-
-def _missing(recipe: Recipe) -> list[Source]:
-    sources: list[Source] = []
-    _replaced(recipe["settings"], recipe, lambda source, as_recorded: sources.append(source))
-    return sources
-
-
-def _replaced(value: Any, recipe: Recipe, replace: Callable[[Source, Any], Any]) -> Any:
-    """Copy a part of a recipe's settings, with the result of `replace` for each input that is not at hand."""
+def _replaced(value: Any, files: Mapping[str, object], replace: Callable[[Source, Any], object]) -> Any:
+    """Copy a part of a recipe's settings. `replace` gets each input, also as it is recorded, and gives its value."""
     if isinstance(value, dict) and IN_MEMORY in value:
-        suffix = LOSSLESS_SUFFIX if recipe["kind"] == "join" else LATENTS_SUFFIX  # joining decodes nothing
-        return replace(Source(str(value[IN_MEMORY]), None, suffix), value)
+        return replace(Source(str(value[IN_MEMORY]), None, IS_CLIP in value), value)
     if isinstance(value, dict):
-        return {name: _replaced(item, recipe, replace) for name, item in value.items()}
+        return {name: _replaced(item, files, replace) for name, item in value.items()}
     if isinstance(value, list):
-        return [_replaced(item, recipe, replace) for item in value]
-    if isinstance(value, str) and value in recipe["files"] and not os.path.exists(os.path.expanduser(value)):
-        return replace(Source(str(recipe["files"][value]), value, Path(value).suffix.lower()), value)
-    return value
+        return [_replaced(item, files, replace) for item in value]
+    return replace(Source(str(files[value]), value), value) if isinstance(value, str) and value in files else value
