@@ -1,10 +1,13 @@
 """Decoded frames as a player shows them: tone-mapped, with square pixels, turned and mirrored, by FFmpeg's filters."""
 
 import struct
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from PIL import Image
+
+from ..errors import H3Error
 
 Filter = tuple[str, str]  # an FFmpeg filter's name and its arguments
 
@@ -17,7 +20,15 @@ class HDRCurve(NamedTuple):
     white: float  # 203 nits, which ITU-R BT.2408 equates with SDR's white
 
 
+UNSPECIFIED = 2  # FFmpeg's code, for each colour tag
 HDR_CURVES = {16: HDRCurve("PQ", 0.5, 0.58), 18: HDRCurve("HLG", 0.6, 0.75)}  # by FFmpeg's code for the transfer
+
+
+def colour_tags(stream: Any) -> dict[str, int]:
+    """Return those of a video stream's colour tags that are set, as FFmpeg's codes."""
+    codec = stream.codec_context
+    tags = {"color_trc": codec.color_trc, "color_primaries": codec.color_primaries, "colorspace": codec.colorspace}
+    return {name: int(code) for name, code in tags.items() if code != UNSPECIFIED}
 
 
 class _Orientation(NamedTuple):
@@ -29,10 +40,15 @@ class _Orientation(NamedTuple):
 
 
 class Display:
-    """Converts the frames of one video stream to RGB pictures. Make it once the stream's first frame is decoded."""
+    """Converts the frames of one video stream to RGB pictures. Make it once the stream's first frame is decoded.
 
-    def __init__(self, stream: Any) -> None:
-        self.hdr = HDR_CURVES.get(stream.codec_context.color_trc)  # PyAV 16's frames do not have this
+    `container_tags` are the stream's `colour_tags` from before that, since the frames' own then take their place.
+    """
+
+    def __init__(self, stream: Any, container_tags: Mapping[str, int]) -> None:
+        self._tags = {**container_tags, **colour_tags(stream)}  # PyAV 16's frames do not have them all
+        self.hdr = HDR_CURVES.get(self._tags.get("color_trc", UNSPECIFIED))
+        self._name = stream.container.name.removeprefix("file:")
         self._pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
         self._graphs: dict[object, Any] = {}  # a stream may change its format part of the way through
 
@@ -43,6 +59,17 @@ class Display:
 
     def picture(self, frame: Any) -> Image.Image:
         """Return a frame as it is shown."""
+        import av
+
+        try:
+            return self._converted(frame)
+        except av.FFmpegError as error:
+            raise H3Error(
+                f"FFmpeg cannot convert the colours of {self._name}, which has the format {frame.format.name} and the "
+                f"colour matrix {int(frame.colorspace)} ({error.strerror}). Export it again in BT.709."
+            ) from None
+
+    def _converted(self, frame: Any) -> Image.Image:
         if filters := self._filters(frame):
             key = _source_arguments(frame), filters
             if key not in self._graphs:
@@ -58,7 +85,8 @@ class Display:
 
     def _filters(self, frame: Any) -> tuple[Filter, ...]:
         filters = []
-        if self.hdr:
+        if self.hdr:  # the frames themselves may have no tags
+            filters.append(("setparams", ":".join(f"{name}={code}" for name, code in self._tags.items())))
             filters += _tone_mapping(self.hdr)
         width, height = self._with_square_pixels(frame)
         if width != frame.width:

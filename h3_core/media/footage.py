@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import H3Error, as_path
 from ..geometry import FPS
 from .containers import opened
-from .display import Display
+from .display import Display, colour_tags
 from .images import PILLOW_ERRORS, Picture, rgb
 
 File = str | os.PathLike[str]
@@ -72,7 +72,7 @@ def opened_footage(footage: Footage, fps: float | None, needed_from: float = 0.0
 def start_time(path: File) -> float:
     """Return the timestamp of a video file's first frame, in seconds."""
     with opened(path) as container:
-        _, first, _ = _start_decoding(path, container)
+        _, _, first, _ = _start_decoding(path, container)
         return first.time or 0.0
 
 
@@ -96,29 +96,29 @@ def _from_animation(animation: Image.Image, fps: float | None) -> Source:
     return Source(rgb(animation).size, 1 / seconds_shown(animation), frames())
 
 
-def _start_decoding(path: File, container: Any) -> tuple[Any, Any, Iterator[Any]]:
-    """Return a file's video stream, its first frame and its other frames."""
+def _start_decoding(path: File, container: Any) -> tuple[Any, Display, Any, Iterator[Any]]:
+    """Return a file's video stream, how it is shown, its first frame and its other frames."""
     stream = container.streams.best("video")
     if stream is None:
         raise H3Error(f"{path} has no picture. Give it as an audio reference instead.")
     if stream.codec_context is None:
         raise H3Error(f"FFmpeg has no decoder for the picture of {path}. Convert it to H.264.")
     stream.codec_context.thread_type = "AUTO"
+    container_tags = colour_tags(stream)
     frames = container.decode(stream)
     first = next(frames, None)
     if first is None:
         raise H3Error(f"{path} has no frames. Give a whole video file.")
-    return stream, first, frames
+    return stream, Display(stream, container_tags), first, frames
 
 
 def _from_container(path: File, container: Any, fps: float | None, needed_from: float) -> Source:
-    stream, first, others = _start_decoding(path, container)
+    stream, display, first, others = _start_decoding(path, container)
     frames: Iterator[Any] = chain([first], others)
     # Only MP4 and Matroska have an index of their keyframes. In other containers a seek may land anywhere.
     is_indexed = container.format.name.startswith(("mov", "matroska"))
     if needed_from and is_indexed and not fps and first.time is not None:
         frames = _frames_from(container, stream, first.time, first.time + needed_from)
-    display = Display(stream)
     rate = float(fps or stream.average_rate or stream.guessed_rate or FPS)
     timed = _with_end_times(frames, first.time or 0.0, rate, use_timestamps=not fps)
     return Source(

@@ -41,4 +41,4 @@ def _read_with_pyav(path: Path) -> Image.Image:
                 f"{path} is a HEIC photo made of tiles, which PyAV cannot join. Run `pip install pillow-heif` in this "
                 "Python, or save the photo as a JPEG."
             )
-        return Display(photos[0]).picture(frame)
+        return Display(photos[0], {}).picture(frame)

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
-from ..architecture import Part
+from ..architecture import PUBLISHED_DIT, Part
 from ..errors import H3Error
 from .files import SUFFIXES, is_main_file, read_weights
 from .key_maps import networks_in
+from .safetensors_file import Stored
 from .variants import FL2VA, REF2VA, variants_in_name
 
 log = logging.getLogger("h3_pool")
@@ -59,22 +60,31 @@ def _candidates(models: Path, part: Part, variant: str) -> list[Path]:
         return [default]
     other_variant = FL2VA if variant == REF2VA else REF2VA
     unreadable: list[H3Error] = []
+    other_sizes: list[Path] = []
     for suffix in SUFFIXES:  # a GGUF file counts only where there is no safetensors file
         files = sorted((models / subfolder(part)).rglob(f"*{suffix}"))
         files = [file for file in files if other_variant not in variants_in_name(file.name) and is_main_file(file.name)]
-        if found := [file for file in files if _holds_part(file, part, unreadable)]:
-            return found
+        found = {file: tensors for file in files if part in networks_in(tensors := _tensors_of(file, unreadable))}
+        if likely := [file for file, tensors in found.items() if not _is_smaller_qwen(tensors)]:
+            return likely
+        other_sizes = other_sizes or list(found)
     for problem in unreadable:  # one of them may be the file that the user means
         log.warning("H3's %s was not found, and one file had to be passed over: %s", part.title, problem)
-    return []
+    return other_sizes
 
 
-def _holds_part(file: Path, part: Part, unreadable: list[H3Error]) -> bool:
-    """Return whether a file has this network. If that cannot be told, add the reason to `unreadable`."""
+def _tensors_of(file: Path, unreadable: list[H3Error]) -> dict[str, Stored]:
+    """Return a file's tensors. If it cannot be read, add the reason to `unreadable`."""
     try:
-        return part in networks_in(read_weights(file).tensors)
+        return read_weights(file).tensors
     except H3Error as error:
         if "minimax_h3" in file.name.lower().replace("-", "_"):
             raise
         unreadable.append(error)  # a broken file of some other model must not stop H3 from loading
-        return False
+        return {}
+
+
+def _is_smaller_qwen(tensors: dict[str, Stored]) -> bool:
+    """Return whether these are of a language model that is narrower than H3's. Other image models use such ones."""
+    norms = [stored for name, stored in tensors.items() if name.endswith("layers.0.input_layernorm.weight")]
+    return any(norm.shape[0] < PUBLISHED_DIT.text_dim for norm in norms)

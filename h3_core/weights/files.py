@@ -13,6 +13,8 @@ SUFFIXES = (".safetensors", ".gguf")
 def is_main_file(name: str) -> bool:
     """Return whether a file's name is one to offer as a network. Vision files and later pieces are found from it."""
     name = Path(name).name.lower()
+    if name.startswith("._"):  # macOS puts one beside each file that it copies to another system's disk
+        return False
     if name.endswith(".gguf"):
         return VISION_FILE_MARK not in name and not re.search(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", name)
     return name.endswith(SUFFIXES)

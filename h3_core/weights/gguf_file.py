@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import H3Error
-from .safetensors_file import DTYPES, Header, Stored, file_stamp
+from .safetensors_file import DTYPES, Header, Stored, file_stamp, read_header
 
 MAGIC = b"GGUF"
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")  # as llama.cpp names the pieces of a large file
@@ -85,6 +85,9 @@ def read_gguf(path: Path) -> Header:
 
 @functools.lru_cache(8)
 def _read_piece(path: Path, stamp: object) -> Header:
+    if not is_gguf(path):
+        read_header(path)  # which names a web page or a Git LFS pointer for what it is
+        raise H3Error(f"{path} is a safetensors file, whatever its name. Give a GGUF file.")
     try:
         gguf = importlib.import_module("gguf")
     except ImportError:

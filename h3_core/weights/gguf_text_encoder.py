@@ -18,6 +18,7 @@ from .gguf_file import read_gguf
 from .safetensors_file import Header, Stored
 
 VISION_FILE_MARK = "mmproj"  # in the name of every vision file that llama.cpp writes
+TEXT_ONLY_ARCHITECTURES = ("qwen3", "qwen3moe", "gemma3")  # other models, which have norms of q like Qwen3-VL's
 PATCH_EMBEDDING = "visual.patch_embed.proj.weight"
 
 _RENAMES = (
@@ -71,6 +72,8 @@ def as_text_encoder(path: Path, header: Header) -> Header:
     if not norms or not any(name.endswith("layers.0.self_attn.q_norm.weight") for name in tensors):
         return header
     metadata, notices = header.metadata, header.notices
+    if not has_vision and metadata.get("general.architecture") in TEXT_ONLY_ARCHITECTURES:
+        return header
     if not has_vision:
         vision_file, notices = _find_vision_file(path, norms[0].shape)
         vision = read_gguf(vision_file)

@@ -59,10 +59,14 @@ def decide_qkv_order(naming: Naming, path: Path, header: Header, settings: Setti
     return _from_metadata(path, header) or _from_surroundings(path, header, settings)
 
 
+def order_meant_by(declared: str) -> FusedOrder | None:
+    """Return the order that a file's own words stand for, or None if they are unknown."""
+    return next((order for word, order in _ORDER_BY_WORD.items() if declared.lower().startswith(word)), None)
+
+
 def _order_named(declared: str, path: Path) -> FusedOrder:
-    for word, order in _ORDER_BY_WORD.items():
-        if declared.lower().startswith(word):
-            return order
+    if order := order_meant_by(declared):
+        return order
     raise H3Error(f"{path} declares an unknown qkv_layout, {declared!r:.40}. Set qkv_layout to stacked or interleaved.")
 
 
@@ -74,6 +78,9 @@ def _from_metadata(path: Path, header: Header) -> Decision | None:
         # WanGP's converter stacks the rows as it quantises, and keeps all that its source's metadata says.
         return Decision(STACKED, "as WanGP's int8 converter writes them", is_guess=declared is INTERLEAVED)
     if declared is not None:
+        is_for_comfyui = _is_quantised_for_comfyui(header) or _was_written_by_comfyui(header) or is_gguf(path)
+        if declared is INTERLEAVED and is_for_comfyui:
+            return Decision(declared, "from its metadata, though ComfyUI would read it as stacked", is_guess=True)
         return Decision(declared, "from its metadata")
     if not {"repo_id", "partition"} <= metadata.keys():
         return None

@@ -177,6 +177,8 @@ def read_header(path: Path) -> Header:
 
 def _describe_other_file(opening: bytes) -> str:
     """Say what a file that is not safetensors seems to be, and what to do about it, from its first bytes."""
+    if not opening:
+        return "empty. Download it again"
     start = opening.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for magic, description in _OTHER_FILE_TYPES:
         if start.startswith(magic):

@@ -159,7 +159,8 @@ def _resolve(request: SamplingParams, stock_loras: Sequence[Lora], call: Call, h
     def without_temporary_path(message: str) -> str:
         """The path of a file that we wrote would mean nothing to the user."""
         path = rf"({re.escape(str(h3.pool.scratch))}.)?from-comfyui-\w+\.safetensors"
-        return re.sub(path, "A LoRA from ComfyUI's loader", message)
+        message, found = re.subn(path, "A LoRA from ComfyUI's loader", message)
+        return f"{message} That setting is on the node H3 LoRA." if found and "qkv_layout" in message else message
 
     request = replace(request, loras=(*(request.loras or ()), *stock_loras))
     try:

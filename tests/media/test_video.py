@@ -73,14 +73,14 @@ def hdr_signal(nits, curve):
     return np.where(light <= 1 / 12, np.sqrt(3 * light), logarithmic)
 
 
-def write_hdr(path, signal, transfer):
+def write_hdr(path, signal, transfer, codec="ffv1", matrix=9):
     luma = signal @ [0.2627, 0.6780, 0.0593]
     planes = 64 + 876 * luma, 512 + 896 * (signal[..., 2] - luma) / 1.8814, 512 + 896 * (signal[..., 0] - luma) / 1.4746
     with av.open(str(path), "w") as file:
-        stream = file.add_stream("ffv1", rate=24)
+        stream = file.add_stream(codec, rate=24)
         codec = stream.codec_context
         codec.height, codec.width, codec.pix_fmt = *luma.shape, "yuv444p10le"
-        codec.color_primaries, codec.color_trc, codec.colorspace, codec.color_range = 9, transfer, 9, 1
+        codec.color_primaries, codec.color_trc, codec.colorspace, codec.color_range = 9, transfer, matrix, 1
         frame = av.VideoFrame(codec.width, codec.height, codec.pix_fmt)
         for plane, values in zip(frame.planes, planes, strict=True):
             plane.update(np.pad(values.round(), ((0, 0), (0, plane.line_size // 2 - plane.width))).astype("<u2"))
@@ -99,6 +99,19 @@ def test_hdr_keeps_its_midtones_and_the_order_of_its_highlights(tmp_path, curve,
     highlights = frame[0, :4, 1]
     assert (np.diff(highlights) > 3).all() and highlights[1] > 230
     assert f"phone.mkv is HDR ({curve})" in read.notices[0]
+
+
+def test_hdr_that_only_the_container_declares_is_tone_mapped_too(tmp_path):
+    """ProRes has tags of its own in each frame, which this encoder leaves unspecified."""
+    [sdr] = scene(1)
+    read = shown(write_hdr(tmp_path / "camera.mov", hdr_signal(203 * (sdr / 255) ** 2.4, "HLG"), 18, "prores_ks"))
+    assert np.abs(read.frames[0].numpy().astype(float) - sdr).mean() < 1.5 and "is HDR (HLG)" in read.notices[0]
+
+
+def test_a_whole_video_in_colours_that_ffmpeg_cannot_convert_is_not_called_damaged(tmp_path):
+    ictcp = 14
+    with pytest.raises(H3Error, match=r"cannot convert the colours of .*a\.mkv.*Export it again in BT\.709"):
+        shown(write_hdr(tmp_path / "a.mkv", np.full((64, 96, 3), 0.5), 16, matrix=ictcp))
 
 
 def numbered(count):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from h3_core import H3Error, Keyframe
 from h3_core.architecture import Part
 from h3_core.checkpoint.checkpoint import open_checkpoint
+from h3_core.weights.comfy_folders import find_set
 from h3_core.weights.component import open_component
 from h3_core.weights.files import read_weights
 from h3_core.weights.key_maps import NAMINGS
@@ -170,6 +171,20 @@ def test_a_truncated_vision_file_is_named_only_if_it_may_be_the_one_that_is_mean
     vision.write_bytes(half)
     with pytest.raises(H3Error, match=r"Q8_0\.gguf is cut short"):
         open_component(Part.TEXT_ENCODER, path)
+    vision.write_text("<html>Not found</html>")
+    with pytest.raises(H3Error, match=r"Q8_0\.gguf is a web page"):
+        open_component(Part.TEXT_ENCODER, path)
+
+
+def test_other_models_files_in_a_models_folder_do_not_hide_h3s(single_files, tmp_path):
+    (tmp_path / "diffusion_models").mkdir()
+    shutil.copy(single_files["model"], tmp_path / "diffusion_models")
+    (tmp_path / "diffusion_models" / "._minimax_h3_fl2va.safetensors").write_bytes(bytes(4096))
+    smaller = load_file(single_files["text_encoder"])
+    layouts.save(tmp_path / "text_encoders" / "qwen3vl_8b.safetensors", smaller)
+    ours = tmp_path / "text_encoders" / "qwen3vl_32b.gguf"
+    write_as_one_file(smaller | {"model.layers.0.input_layernorm.weight": torch.ones(5120)}, ours, None)
+    assert find_set(tmp_path, "auto", ())[Part.TEXT_ENCODER] == ours
 
 
 def test_the_vision_file_is_chosen_by_its_width_its_name_and_its_precision(single_files, tmp_path):

@@ -33,7 +33,7 @@ def load(model, **options):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (b"", "not a safetensors file"),
+        (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>Sign in</html>", "a web page"),
         (b"GGUF\x03\0\0\0" + bytes(99), "is not MiniMax-H3's transformer"),

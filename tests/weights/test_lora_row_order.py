@@ -61,7 +61,18 @@ def read(path, factors, order, keys, metadata=None):
 @pytest.mark.parametrize("order", ["stacked", "interleaved"])
 @pytest.mark.parametrize(("keys", "metadata"), [(DIFFSYNTH, None), (DIFFSYNTH, STALE), (COMFYUI, STALE)])
 def test_a_file_that_claims_to_be_interleaved_is_read_as_it_was_trained(trained, tmp_path, order, keys, metadata):
-    assert read(tmp_path / "a.safetensors", trained, order, keys, metadata) == (order, "")
+    found, warning = read(tmp_path / "a.safetensors", trained, order, keys, metadata)
+    assert found == order and bool(warning) == (order == "stacked" or keys == COMFYUI)
+
+
+@pytest.mark.parametrize("order", ["stacked", "interleaved"])
+@pytest.mark.parametrize(
+    "kept",
+    [torch.arange(RANK) > 0, (torch.arange(3 * HEADS * HEAD) // (HEADS * HEAD))[:, None] == torch.arange(RANK) % 3],
+    ids=["a rank of zeros", "block diagonal"],
+)
+def test_zeros_do_not_hide_the_order(trained, tmp_path, order, kept):
+    assert read(tmp_path / "a.safetensors", (trained[0], trained[1] * kept), order, DIFFSYNTH, STALE)[0] == order
 
 
 def test_a_file_that_claims_nothing_is_read_as_comfyui_does_with_a_warning_if_that_looks_wrong(trained, tmp_path):

@@ -40,7 +40,7 @@ def check(checkpoint, order, is_guess):
         ("int8", "MiniMax-H3-FL2VA_int8_convrot", WANGP_INT8, "stacked", SURE),
         ("int8", "mine", WANGP_INT8 | {"qkv_layout": "interleaved"}, "stacked", GUESS),
         ("int8", "mine", MERGE, "stacked", GUESS),
-        ("int8", "mine", {"qkv_layout": "grouped"}, "interleaved", SURE),
+        ("int8", "mine", {"qkv_layout": "grouped"}, "interleaved", GUESS),
         ("plain", "mine", MERGE | {"qkv_layout": "contiguous [Q;K;V]"}, "stacked", SURE),
         ("plain", "mine", MERGE | {"h3_qkv_layout": "contiguous"}, "stacked", SURE),
         ("plain", "minimax_h3_fl2va_bf16", {"h3_qkv_layout": "interleaved"}, "interleaved", SURE),

@@ -89,7 +89,7 @@ def open_adapter(path: Path, address: LoraAddress, dit: DiTConfig, shapes: Shape
     keys = [entry.key for entries in layers.values() for entry in entries.values()]
     own_keys = [key for key in keys if f"{key.layer}.weight" in shapes]  # and not a text encoder's, say
     metadata = LoraMetadata(path, file_name(address.path), header.metadata, address.variant)
-    trained = trained_order(_fused_ups(layers, shapes), dit.heads, stamp)
+    trained = None if metadata.qkv_is_block_diagonal else trained_order(_fused_ups(layers, shapes), dit.heads, stamp)
     orders = RowOrders(metadata, own_keys, address.qkv_layout, trained)
     scaling = AlphaScaling(metadata, own_keys, address.alpha, trusted=orders.follows_metadata)
     basis_width = 0 if address.time_basis is None else address.time_basis.shape[1]

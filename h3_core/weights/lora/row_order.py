@@ -6,13 +6,13 @@ from typing import Any
 from ...errors import H3Error
 from ..json_config import Settings
 from ..key_maps import FusedOrder
+from ..qkv_order import order_meant_by
 from .key_formats import Key
 from .metadata import LoraMetadata
 
 STACKED, INTERLEAVED = FusedOrder.STACKED, FusedOrder.INTERLEAVED
 
 _QKV_KEYS = ("qkv_layout", "h3_qkv_layout")
-_QKV_ORDERS = {"stacked": STACKED, "contiguous": STACKED, "interleaved": INTERLEAVED, "grouped": INTERLEAVED}
 _FLASHGEN = "minimax-h3-native"  # its key_format. Its own files have PEFT's keys and interleaved rows.
 
 
@@ -27,7 +27,7 @@ class RowOrders:
         self.notices: list[str] = []  # each is to follow the file's name
         fused = [key for key in keys if key.layer.endswith("qkv_proj")]
         was_converted = metadata.qkv_is_block_diagonal or self._is_converted_flashgen(fused)
-        is_stale = was_converted or trained not in (None, _QKV_ORDERS.get(self._stated or ""))
+        is_stale = was_converted or trained not in (None, order_meant_by(self._stated or ""))
         # It states an order that is believed, so it describes the file as it is now.
         self.follows_metadata = bool(fused) and self._stated is not None and not is_stale
         self._qkv = STACKED
@@ -51,22 +51,22 @@ class RowOrders:
         if self._metadata.qkv_is_block_diagonal:
             return STACKED
         stated = self._stated
-        if stated is not None and stated not in _QKV_ORDERS:
+        if stated is not None and order_meant_by(stated) is None:
             raise H3Error(
                 f"{self._metadata.path} declares an unknown qkv_layout, {stated!r:.40}. Set the LoRA's qkv_layout to "
                 "stacked or interleaved."
             )
         is_peft_dump = any(key.is_peft_dump for key in fused)
-        claims_interleaved = is_peft_dump if stated is None else _QKV_ORDERS[stated] is INTERLEAVED
+        claims_interleaved = is_peft_dump if stated is None else order_meant_by(stated) is INTERLEAVED
         if not claims_interleaved:
             if trained is INTERLEAVED:
                 return self._guess(STACKED, "ComfyUI reads it so, though its values look interleaved")
             return STACKED
-        if trained is not None:
-            return trained
-        if stated is None:  # DiffSynth trains on the official files or on ComfyUI's, under the same keys
-            return self._guess(INTERLEAVED, "its keys are DiffSynth's")
-        if self._is_converted_flashgen(fused):
+        if trained is STACKED:  # DiffSynth trains on the official files or on ComfyUI's, under the same keys
+            return self._guess(STACKED, "its values look so, though its keys or its metadata say otherwise")
+        if stated is None:
+            return trained or self._guess(INTERLEAVED, "its keys are DiffSynth's")
+        if trained is None and self._is_converted_flashgen(fused):
             return self._guess(STACKED, "it has ComfyUI's keys, though FlashGen's metadata")
         if _has_comfyuis_keys(fused):
             return self._guess(INTERLEAVED, f"its metadata says {stated}, though ComfyUI would read it as stacked")

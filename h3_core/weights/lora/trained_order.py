@@ -27,8 +27,11 @@ def trained_order(ups: tuple[Stored, ...], heads: int, stamp: object) -> FusedOr
 
     `stamp` is their file's, so that the cache notices a change.
     """
-    mapper = Mapper()
-    for order, layers in Counter(_order_of(mapper.view(up), heads) for up in ups).items():
+    mapper, votes = Mapper(), Counter[FusedOrder | None]()
+    for up in ups:
+        votes[_order_of(mapper.view(up), heads)] += 1
+        mapper.forget(up)
+    for order, layers in votes.items():
         if layers > len(ups) / 2 and layers >= FEWEST_LAYERS:
             return order
     return None
@@ -36,11 +39,11 @@ def trained_order(ups: tuple[Stored, ...], heads: int, stamp: object) -> FusedOr
 
 def _order_of(up: Tensor, heads: int) -> FusedOrder | None:
     squares = up[:, :RANKS_READ].to(torch.float32).square()
-    sizes = reduce(squares, "(group channel) rank -> group rank", "mean", group=3 * heads).log()
+    sizes = reduce(squares, "(group channel) rank -> group rank", "mean", group=3 * heads).clamp_min(1e-30).log()
     clear = [
         order
         for order, groups in _GROUPS.items()
-        if _f_ratio(rearrange(sizes, f"{groups} rank -> part head rank", part=3)) >= CLEAR_RATIO  # never, for NaN
+        if _f_ratio(rearrange(sizes, f"{groups} rank -> part head rank", part=3)) >= CLEAR_RATIO
     ]
     return clear[0] if len(clear) == 1 else None
 
