@@ -64,10 +64,11 @@ class LatentsFile(NamedTuple):
     notes: dict[str, str]  # text, in the metadata
     extras: dict[str, Tensor]  # further tensors, such as a sampler's history
 
-    def write(self, path: PathLike, partial: Path | None = None) -> Path:
+    def write(self, path: PathLike, partial: Path | None = None, sync: bool = True) -> Path:
         """Write the file, and return its path. An earlier file is replaced only when the new one is on the disk.
 
-        Until then the new one is called `partial`, or by default has a random name.
+        Until then the new one is called `partial`, or by default has a random name. A file that need not outlive a
+        loss of power is written sooner without `sync`.
         """
         from safetensors.torch import save
 
@@ -85,8 +86,9 @@ class LatentsFile(NamedTuple):
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(target)
         except OSError as error:
             raise H3Error(

@@ -15,7 +15,6 @@ from ..h3_core.errors import H3Error
 from ..h3_core.geometry import FPS, SAMPLE_RATE, ClipShape, Latents
 from .host import convert, latent_files
 from .host.handle import Handle, acquire_engine
-from .host.kept_work import decoding
 from .host.media import to_audio, to_video
 from .host.schema import CATEGORY, aliases, h3_input
 
@@ -52,8 +51,7 @@ class Decode(io.ComfyNode):
         clips = convert.clips_of(convert.from_latent(latent))
         ClipShape.of(clips[0])
         try:
-            with decoding():
-                frames, waveforms = _decode(h3, clips)
+            frames, waveforms = _decode(h3, clips)
         except Exception as error:
             whereabouts = _rescue(latent)
             if isinstance(error, H3Error):

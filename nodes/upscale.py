@@ -9,7 +9,6 @@ from ..h3_core.geometry import ClipShape, nearest_side
 from ..h3_core.sampling.upscale import resize_latents
 from .host import convert
 from .host.handle import Handle, acquire_engine
-from .host.kept_work import decoding
 from .host.schema import CATEGORY, H3Socket, aliases, tell
 from .host.size import pixels_input
 
@@ -70,7 +69,6 @@ class Upscale(io.ComfyNode):
         if h3 is None:
             resized = [resize_latents(clip, *size) for clip in clips]
         else:
-            with decoding():
-                resized = [acquire_engine(h3).resize(clip, *size) for clip in clips]
+            resized = [acquire_engine(h3).resize(clip, *size) for clip in clips]
         tell(cls.hidden.unique_id, str(ClipShape.of(resized[0])))
         return io.NodeOutput(convert.with_new_size(latent, convert.batch_of(resized)))

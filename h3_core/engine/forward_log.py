@@ -5,21 +5,20 @@ them at once, and so arrives where it was, whatever its method.
 """
 
 import logging
-import os
+import secrets
 import shutil
-import tempfile
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ..cache.decision import Decision
-from ..geometry import Latents
+from ..errors import H3Error
+from ..latents import Latents, LatentsFile
 from ..model.conditioning import Conditioning
 from .fingerprints import data_fingerprint
 from .sampling_loop import remembered_steps
@@ -42,46 +41,50 @@ class Question(NamedTuple):
 class ForwardLog:
     """The predictions of one run, by the digests of their inputs.
 
-    They are kept in a nameless file in `folder`, because decoding may need all the RAM. It goes when this object does.
+    They are kept in files, because decoding may need all the RAM. These are in a folder of their own in `parent`, which
+    goes when this object does. `make_room` is called if that disk is nearly full.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._file: IO[bytes] | None = None
-        self._entries: dict[str, tuple[int, Decision]] = {}  # where each lies in the file, and what the cache did
+    def __init__(self, parent: Path, make_room: Callable[[], object] = lambda: None) -> None:
+        self.nbytes = 0
+        self.latest_input: Latents | None = None  # the sampler's latents at the last forward that it asked for
+        self._folder = parent / f"h3_pool_steps_{secrets.token_hex(8)}"
+        self._make_room = make_room
+        self._decisions: dict[str, Decision] = {}  # what the cache did in each
         self._has_warned = False
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._decisions)
 
     def find(self, key: str) -> tuple[Latents, Decision] | None:
-        if self._file is None or key not in self._entries:
+        if key not in self._decisions:
             return None
-        offset, decision = self._entries[key]
-        self._file.seek(offset)
-        return Latents(*(torch.from_numpy(np.load(self._file)) for _ in Latents._fields)), decision
+        try:
+            return Latents.load(self._folder / key), self._decisions[key]
+        except H3Error as error:
+            log.warning("The run is computed again from here, because a kept step is gone. %s", error)
+            return None
 
     def add(self, key: str, velocity: Latents, decision: Decision) -> None:
         """Keep a prediction. If the disk refuses it, the run goes on."""
         try:
-            self._entries[key] = self._append(velocity), decision
-        except OSError as error:
+            self._require_room()
+            LatentsFile(velocity, {}, {}).write(self._folder / key, sync=False)
+        except (H3Error, OSError) as error:
             if not self._has_warned:
-                reason = error.strerror or error
-                log.warning("Sampling goes on, but its steps cannot be kept in %s: %s.", self._folder, reason)
+                log.warning("Sampling goes on, but its steps cannot be kept. %s", error)
             self._has_warned = True
+        else:
+            self._decisions[key] = decision
+            self.nbytes += sum(stream.nbytes for stream in velocity)
 
-    def _append(self, velocity: Latents) -> int:
+    def _require_room(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(self._folder).free < RESERVED_BYTES:
-            raise OSError("its disk is nearly full")
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        offset = self._file.seek(0, os.SEEK_END)
-        for stream in velocity:
-            np.save(self._file, stream.numpy())
-        return offset
+            self._make_room()
+        if shutil.disk_usage(self._folder).free < RESERVED_BYTES:
+            raise H3Error(f"The disk of {self._folder.parent} is nearly full.")
 
 
 class LoggedSession:
@@ -100,6 +103,7 @@ class LoggedSession:
         self._cache_inputs = defaultdict[Hashable, deque[Question]](lambda: deque(maxlen=depth))
 
     def predict(self, question: Question) -> Latents:
+        self._forwards.latest_input = question.x
         if self._is_recalling:
             if found := self._forwards.find(self._key(question)):
                 return self._recall(question, *found)
@@ -117,8 +121,7 @@ class LoggedSession:
         return data_fingerprint([self._settings, question])
 
     def _recall(self, question: Question, velocity: Latents, decision: Decision) -> Latents:
-        if (step := self.session.sampling.schedule.step_at(question.sigma)) is not None:
-            self.session.decisions.setdefault(step, decision)
+        self.session.skip(*question, decision)
         if not decision.reused:
             self._cache_inputs[question.batch_item].append(question._replace(x=Latents(*map(torch.clone, question.x))))
         return velocity

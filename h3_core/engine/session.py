@@ -116,17 +116,8 @@ class Session:
         replay: bool = False,
     ) -> Latents:
         """Do the same for latents in the form of the DiT's tokens. The next call overwrites the result."""
-        schedule = self.sampling.schedule
-        step = schedule.step_at(video_sigma)
-        is_planned = step is not None
-        if step is None:  # a second-order sampler is between two steps
-            step = max(0, sum(sigma > video_sigma for sigma in schedule.sigmas[:-1]) - 1)
-        else:
-            video_sigma = schedule.sigmas[step]  # to the last bit, so that its modulation is found in the table
-            self._pool.activity.advance(step)
-        sequence = self._sequence(conditioning, shape, batch_item, step)
-        self._check_order(replay or (is_planned and sequence.last_steps.get(batch_item) in (None, step - 1)))
-        times = conditioning.timesteps(video_sigma, audio_sigma or schedule.audio_sigma(video_sigma))
+        sequence, step, video_sigma = self._place(conditioning, shape, video_sigma, batch_item, replay)
+        times = conditioning.timesteps(video_sigma, audio_sigma or self.sampling.schedule.audio_sigma(video_sigma))
         attempt = partial(self._predict, sequence, with_fresh_padding(x, shape), Timestep(step, video_sigma, times))
         try:
             velocity, self.last_decision = self._pool.run_with_restarts(attempt, self._restart_history)
@@ -142,6 +133,30 @@ class Session:
             self.decisions.setdefault(step, self.last_decision)
             sequence.last_steps[batch_item] = step
         return velocity
+
+    def skip(
+        self, conditioning: Conditioning, x: Latents, sigma: float, batch_item: Hashable, decision: Decision
+    ) -> None:
+        """Count a prediction that an earlier attempt made, with what its cache decided, as if this run had made it."""
+        sequence, step, _ = self._place(conditioning, ClipShape.of(x), sigma, batch_item, replay=False)
+        self.decisions.setdefault(step, decision)
+        sequence.last_steps[batch_item] = step
+
+    def _place(
+        self, conditioning: Conditioning, shape: ClipShape, video_sigma: float, batch_item: Hashable, replay: bool
+    ) -> tuple[PackedSequence, int, float]:
+        """Return a call's sequence, its step and its exact sigma, or raise if it comes out of order."""
+        schedule = self.sampling.schedule
+        step = schedule.step_at(video_sigma)
+        is_planned = step is not None
+        if step is None:  # a second-order sampler is between two steps
+            step = max(0, sum(sigma > video_sigma for sigma in schedule.sigmas[:-1]) - 1)
+        else:
+            video_sigma = schedule.sigmas[step]  # to the last bit, so that its modulation is found in the table
+            self._pool.activity.advance(step)
+        sequence = self._sequence(conditioning, shape, batch_item, step)
+        self._check_order(replay or (is_planned and sequence.last_steps.get(batch_item) in (None, step - 1)))
+        return sequence, step, video_sigma
 
     def report(self) -> dict[str, Any]:
         assert self._run is not None

@@ -52,6 +52,17 @@ class Node:
             node = node.source(name)
         return list(chain.values())
 
+    def with_sources(self) -> dict[str, Any]:
+        """Return the part of the graph that decides this node's result: each node's type and inputs, by its ID."""
+        found: dict[str, Any] = {}
+        waiting = [self]
+        while waiting:
+            node = waiting.pop()
+            if node.id not in found:
+                found[node.id] = {"class_type": node.type, "inputs": node.inputs}
+                waiting += filter(None, map(node.source, node.inputs))
+        return found
+
     def loader(self) -> "Node | None":
         """Return the Load H3 that this node's `h3` comes from, or None if it passes a node such as a switch."""
         chain = self.chain("h3")
@@ -60,14 +71,26 @@ class Node:
 
 def nodes_that_will_run() -> list[Node]:
     """List the nodes that the running prompt is sure to need, whether they have run yet or not."""
+    graph, outputs = _running_graph()
+    return _with_ancestors(Node(output, graph) for output in sorted(outputs))
+
+
+def running_node() -> Node | None:
+    """Return the node that is calling, unless it is in no queued graph, like one that a loop has added."""
+    context, (graph, _) = get_executing_context(), _running_graph()
+    return Node(context.node_id, graph) if context and context.node_id in graph else None
+
+
+def _running_graph() -> tuple[dict[str, Any], list[str]]:
+    """Return the running prompt's graph, and the IDs of the outputs that it asks for."""
     context = get_executing_context()
     if context is None:
-        return []  # a script is using our MODEL, with no server
+        return {}, []  # a script is using our MODEL, with no server
     running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
     for _, prompt_id, graph, _, outputs, *_ in running:
         if prompt_id == context.prompt_id:
-            return _with_ancestors(Node(output, graph) for output in sorted(outputs))
-    return []  # another program runs the nodes, without ComfyUI's queue
+            return graph, outputs
+    return {}, []  # another program runs the nodes, without ComfyUI's queue
 
 
 def _with_ancestors(outputs: Iterable[Node]) -> list[Node]:

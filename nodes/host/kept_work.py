@@ -4,12 +4,12 @@ ComfyUI runs every node after Load H3 again when any of its widgets changes, eve
 A kept result is used again in two cases, provided that the node's inputs and its own networks are the same:
 
 - Only other networks' files have changed, such as a VAE.
-- Sampling or decoding has failed since. Then the pool's settings may differ too: a change of them may be the remedy.
+- The last prompt that used it failed or was cancelled. Then the pool's settings may differ too: a change of them may be
+  the remedy. After a prompt that finished, such a change asks for a new run, as when someone compares two layouts.
 """
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -17,23 +17,34 @@ from typing import Any
 from ...h3_core.architecture import Part
 from ...h3_core.checkpoint import demo
 from ...h3_core.engine.fingerprints import data_fingerprint
+from ...h3_core.engine.forward_log import ForwardLog
 from ...h3_core.engine.params import ResolvedParams
 from ...h3_core.weights.component import Component
 from ...h3_core.weights.safetensors_file import file_stamp
+from .graph import running_node
 from .handle import Handle
-from .prompts import running_prompt_id
+from .prompts import outcome_of_last_with
 
 MAX_KEPT = 8
-STEPS_ARE_KEPT = "The finished steps are kept: queue it again with the same seed to go on."
+MAX_LOG_BYTES = 4 * 2**30  # on disk, in all the logs of ComfyUI's samplers except the latest
+STEPS_ARE_KEPT = "The finished steps are kept, for a run with the same seed and the same sampler."
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Kept:
     result: Any
     files: object  # of all the networks
     pool_settings: object
-    failure_followed: bool = False
-    mended_in: str | None = None  # the ID of the first prompt that has decoded something since that failure
+    nodes: dict[str, Any]  # the node that last used it and all those before it, in the API's form
+
+    @property
+    def outcome(self) -> str | None:
+        """How the last prompt that used it ended, also if that had it from ComfyUI's cache. None if that is unknown."""
+        return outcome_of_last_with(self.nodes)
+
+    @property
+    def log_bytes(self) -> int:
+        return self.result.nbytes if isinstance(self.result, ForwardLog) else 0
 
 
 _kept: dict[str, _Kept] = {}  # the latest comes last
@@ -54,15 +65,32 @@ class Work:
         kept = _kept.get(self._key)
         if kept is None:
             return None
-        only_files_changed = kept.files != self._files and kept.pool_settings == self._pool_settings
-        is_being_mended = kept.failure_followed and kept.mended_in in (None, running_prompt_id())
-        return kept.result if is_being_mended or only_files_changed else None
+        outcome = kept.outcome  # unknown if the user has cleared ComfyUI's history
+        is_same_pool = kept.pool_settings == self._pool_settings
+        is_wanted = outcome in ("failed", "cancelled") or (is_same_pool and (kept.files != self._files or not outcome))
+        return kept.result if is_wanted else None
 
     def keep(self, result: object) -> None:
+        node = running_node()
         _kept.pop(self._key, None)
-        _kept[self._key] = _Kept(result, self._files, self._pool_settings)
-        if len(_kept) > MAX_KEPT:
-            del _kept[next(iter(_kept))]
+        others = _least_needed_first()
+        _kept[self._key] = _Kept(result, self._files, self._pool_settings, node.with_sources() if node else {})
+        while len(_kept) > MAX_KEPT:
+            del _kept[others.pop(0)]
+        logs = [key for key in others if _kept[key].log_bytes]
+        while sum(_kept[key].log_bytes for key in logs) > MAX_LOG_BYTES:
+            del _kept[logs.pop(0)]
+
+
+def drop_finished_logs() -> None:
+    """Make room on the disk, by forgetting the logs of ComfyUI's samplers whose clips have been delivered."""
+    for key in [key for key, kept in _kept.items() if kept.log_bytes and kept.outcome == "finished"]:
+        del _kept[key]
+
+
+def _least_needed_first() -> list[str]:
+    """List the keys, oldest first. Those of finished prompts come before all others, so a failure outlasts a queue."""
+    return sorted(_kept, key=lambda key: _kept[key].outcome != "finished")
 
 
 def sampling_work(h3: Handle, sampling: ResolvedParams, *inputs: object) -> Work:
@@ -70,27 +98,6 @@ def sampling_work(h3: Handle, sampling: ResolvedParams, *inputs: object) -> Work
     parts = [Part.DIT, Part.VIDEO_VAE] if h3.controls else [Part.DIT]  # a ControlNet's hint is encoded during the run
     networks = [network for part, network in sampling.checkpoint.components.items() if part in parts]
     return Work(h3, networks, h3.execution.attention, sampling.checkpoint.variant, h3.head_layout, *inputs)
-
-
-def record_failure() -> None:
-    """Let the next run use the kept results, whatever it changes about the pool."""
-    for kept in _kept.values():
-        kept.failure_followed, kept.mended_in = True, None
-
-
-@contextmanager
-def decoding() -> Iterator[None]:
-    """Record a failure if the block raises or is cancelled.
-
-    If it ends well, earlier failures count as mended once this prompt is over. A later sampler may still need its work.
-    """
-    try:
-        yield
-    except BaseException:
-        record_failure()
-        raise
-    for kept in _kept.values():
-        kept.mended_in = kept.mended_in or running_prompt_id()
 
 
 def digest_of(*values: object) -> str:

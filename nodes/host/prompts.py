@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from .graph import Node
+
 HISTORY_DEPTH = 50  # how many finished prompts are searched for one that used the pool
 ENDINGS = {"execution_success": "finished", "execution_interrupted": "cancelled", "execution_error": "failed"}
 
@@ -53,7 +55,27 @@ def latest_outcome() -> str | None:
     for entry in reversed(PromptServer.instance.prompt_queue.get_history(max_items=HISTORY_DEPTH).values()):
         prompt = _prompt_of(entry["prompt"])
         if prompt.uses_pool and entry["status"]:
-            outcome = next((ENDINGS[event] for event, _ in entry["status"]["messages"] if event in ENDINGS), None)
+            outcome = _outcome_of(entry)
             # A node whose workers are stopped under it ends with an error.
             return "cancelled" if outcome == "failed" and prompt.id == _stopped_prompt else outcome
     return None
+
+
+def outcome_of_last_with(nodes: dict[str, Any]) -> str | None:
+    """Return how the last prompt ended that needed these nodes with these inputs, or None if the history has none."""
+
+    def needs_nodes(queue_item: tuple[Any, ...]) -> bool:
+        _, _, graph, _, outputs, *_ = queue_item
+        if not all(node.items() <= graph.get(node_id, {}).items() for node_id, node in nodes.items()):
+            return False
+        return any(nodes.keys() <= Node(output, graph).with_sources().keys() for output in outputs)
+
+    if not nodes:
+        return None
+    history = PromptServer.instance.prompt_queue.get_history().values()
+    return next((_outcome_of(entry) for entry in reversed(history) if needs_nodes(entry["prompt"])), None)
+
+
+def _outcome_of(entry: dict[str, Any]) -> str | None:
+    messages = entry["status"]["messages"] if entry["status"] else ()
+    return next((ENDINGS[event] for event, _ in messages if event in ENDINGS), None)

@@ -22,7 +22,7 @@ from ...h3_core.sampling.guidance import Guidance
 from ...h3_core.sampling.step_output import StepOutput
 from . import convert
 from .handle import Handle, acquire_engine
-from .kept_work import STEPS_ARE_KEPT, record_failure, sampling_work
+from .kept_work import STEPS_ARE_KEPT, sampling_work
 from .preflight import check_graph, check_room_to_decode
 
 log = logging.getLogger("h3_pool")
@@ -90,11 +90,10 @@ def sample_latent(
             latents, report = model.sample(
                 prompt, shape, sampling, noise, partial(show_step, index), source, guidance, progress.get(index)
             )
-        except Exception as error:  # Cancel is no Exception: the next run then starts afresh
+        except Exception as error:  # Cancel is no Exception, and adds nothing to what is kept
             if latest := vars(error).get("progress"):  # the core puts it on any error after the first step
                 progress[index] = latest
             work.keep(progress)
-            record_failure()
             if progress and isinstance(error, H3Error):
                 raise H3Error(f"{error} {STEPS_ARE_KEPT}") from error
             raise

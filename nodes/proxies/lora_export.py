@@ -2,6 +2,7 @@
 
 import secrets
 import weakref
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,6 +70,11 @@ def as_loras(patches: Mapping[str, Sequence[Any]], weights: Mapping[str, Tensor]
     return [Lora(_file_of(list(file.patches.values()), folder), file.strength) for file in files if file.strength]
 
 
+def checksum_of(lora: Lora) -> str:
+    """Return the checksum of all the values of one of these LoRAs, which is the same on every pool."""
+    return Path(lora.path).stem.rpartition("_")[2]
+
+
 def _file_for(files: list[_File], key: str, strength: float, earliest: int) -> int:
     """Return the number of the first file from `earliest` on that has room for a patch. It adds one if none has."""
     for number in range(earliest, len(files)):
@@ -124,11 +130,14 @@ def _write(patches: Sequence[_Patch], folder: Path) -> Path:
     storages = set()
     for patch in patches:
         for name, value in patch.entries.items():
-            tensor = _padded(name, torch.as_tensor(value).cpu(), patch).contiguous()
+            tensor = _padded(name, torch.as_tensor(value).detach().cpu(), patch).contiguous()
             storage = tensor.untyped_storage().data_ptr()
             tensors[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared storage
             storages.add(storage)
-    path = folder / f"from-comfyui-{secrets.token_hex(4)}.safetensors"
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), checksum))
+    path = folder / f"from-comfyui-{secrets.token_hex(4)}_{checksum:08x}.safetensors"
     return write_tensors(path, tensors, "LoRA", "use H3 LoRA, which reads the file in place")
 
 

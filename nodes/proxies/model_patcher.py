@@ -17,11 +17,11 @@ from ...h3_core.geometry import PIXELS_PER_LATENT, ClipShape, Latents, frames_in
 from ...h3_core.sampling.noise import latent_shapes
 from ..host import convert
 from ..host.handle import Handle
-from ..host.kept_work import record_failure
 from ..host.preflight import check_room_to_decode
 from .compatibility import WRAPPER_KEY, check_model
 from .controlnet import is_control_wrapper
 from .diffusion_model import Call, PooledTransformer, outside_sampler
+from .kept_forwards import keeping_forwards
 from .sampler_run import SamplerRun
 from .stock_patches import read_patches
 from .weightless import CPU, WeightlessPatcher
@@ -85,7 +85,7 @@ class PooledModel(WeightlessPatcher):
 
 
 def _around_sampling(executor: Any, noise: Any, latent: Any, sampler: Any, *arguments: Any, **options: Any) -> Any:
-    """Wrap ComfyUI's whole sampling call, to check the MODEL, and to note the sampler's name and any failure.
+    """Wrap ComfyUI's whole sampling call, to check the MODEL, note the sampler's name and keep its work.
 
     `pre_run` would be too late. ComfyUI applies patches as it loads the MODEL, and one that ours cannot take would fail
     there with a message that names no cause.
@@ -98,11 +98,8 @@ def _around_sampling(executor: Any, noise: Any, latent: Any, sampler: Any, *argu
             check_room_to_decode(shape, clips)
     function = getattr(sampler, "sampler_function", sampler)
     patcher.model.h3_sampler = getattr(function, "__name__", type(function).__name__).removeprefix("sample_")
-    try:
+    with keeping_forwards():
         return executor(noise, latent, sampler, *arguments, **options)
-    except Exception:  # Cancel is no Exception: the next run then starts afresh
-        record_failure()
-        raise
 
 
 def build(handle: Handle, dit: DiTConfig, shifts: tuple[float, float]) -> PooledModel:

@@ -1,18 +1,14 @@
 """What happens between the start and the end of a ComfyUI sampler's run: one session on the pool."""
 
-import logging
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
-import folder_paths
 from comfy.context_windows import ContextSchedules
 
 from ...h3_core.checkpoint.loras import Lora
-from ...h3_core.engine.fingerprints import file_fingerprint
 from ...h3_core.engine.forward_log import ForwardLog, LoggedSession, Question
 from ...h3_core.engine.params import ResolvedParams, SamplingParams
 from ...h3_core.errors import H3Error
@@ -20,16 +16,15 @@ from ...h3_core.geometry import Latents
 from ...h3_core.inputs.control import EncodedControl
 from ...h3_core.pipeline import H3
 from ..host.handle import Handle, acquire_engine, engine
-from ..host.kept_work import STEPS_ARE_KEPT, digest_of, sampling_work
+from ..host.kept_work import digest_of
 from ..host.preflight import check_graph
 from ..host.schema import tell
 from .attention_nodes import with_attention_nodes
 from .compatibility import refusal
 from .controlnet import encode_hint, encoded_controls
 from .diffusion_model import Call
-from .lora_export import as_loras
-
-log = logging.getLogger("h3_pool")
+from .kept_forwards import log_for
+from .lora_export import as_loras, checksum_of
 
 MOVING_WINDOWS = (ContextSchedules.UNIFORM_STANDARD, ContextSchedules.UNIFORM_LOOPED)
 
@@ -53,14 +48,6 @@ class SamplerRun:
         self._opened_for: object = None  # the shifts and patches of the call that opened the session
 
     def __call__(self, call: Call) -> Latents:
-        try:
-            return self._predict(call)
-        except H3Error as error:
-            if self._forwards:
-                error.args, error.latents = (f"{error} {STEPS_ARE_KEPT}",), call.x
-            raise
-
-    def _predict(self, call: Call) -> Latents:
         settings = call.shifts, call.patches
         current = SamplerRun.current
         if current is not None and (current is not self or self._opened_for != settings):
@@ -91,21 +78,10 @@ class SamplerRun:
         stock_loras = as_loras(self._patcher.patches, self._patcher.model.state_dict(), h3.pool.scratch)
         sampling = with_attention_nodes(_resolve(request, stock_loras, call, h3), call.patches, h3)
         self._check_context_windows(sampling, has_controls=bool(controls or self._handle.controls))
-        # A stock LoRA counts by its contents, because its file gets a new name on another pool.
-        contents = [(file_fingerprint(Path(lora.path)), lora.strength) for lora in stock_loras]
-        settings = digest_of(request, contents, sampling.attention)
+        settings = digest_of(request, [(checksum_of(lora), lora.strength) for lora in stock_loras], sampling.attention)
         if self._forwards is None:
-            self._forwards = self._log_for(sampling, settings, call)
+            self._forwards = log_for(self._handle, sampling, settings, _question(call))
         return LoggedSession(self._session_context.enter_context(h3.session(sampling)), self._forwards, settings)
-
-    def _log_for(self, sampling: ResolvedParams, settings: str, first_call: Call) -> ForwardLog:
-        """Return the log of an earlier run that began in the same way and is to be used again, or else a new one."""
-        work = sampling_work(self._handle, sampling, settings, _question(first_call))
-        forwards: ForwardLog = work.recall() or ForwardLog(Path(folder_paths.get_temp_directory()))
-        work.keep(forwards)
-        if forwards:
-            log.warning("The last run's %d forward passes were kept. None of them is computed again.", len(forwards))
-        return forwards
 
     def _stock_controls(self, call: Call) -> list[EncodedControl]:
         """Return the ControlNets of ComfyUI's own nodes.

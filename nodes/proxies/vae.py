@@ -23,7 +23,6 @@ from ...h3_core.geometry import (
     TAIL_LATENTS,
     frames_in,
 )
-from ..host.kept_work import decoding
 from ..host.pooled_network import PooledNetwork
 from .weightless import CPU, WeightlessModule, WeightlessPatcher
 
@@ -69,7 +68,7 @@ class _PooledVAE(comfy.sd.VAE, ABC):
         return self.encode(pixel_samples)
 
     def decode_tiled(self, samples: Tensor, *arguments: object, **options: object) -> Tensor:
-        return self.decode(samples)
+        return self.decode(samples.unbind()[0] if samples.is_nested else samples)  # ComfyUI 0.30 passes both streams
 
     def clone(self) -> "_PooledVAE":
         return copy.copy(self)
@@ -116,7 +115,7 @@ class _VideoVAE(_PooledVAE):
         def show_progress(frames: Tensor, done: int) -> None:
             bar.update(len(frames))
 
-        with decoding(), self._network.stages() as stages:
+        with self._network.stages() as stages:
             return self._batch([stages.decode_video(clip, show_progress)[None] for clip in samples_in.split(1)])
 
 
@@ -147,7 +146,7 @@ class _AudioVAE(_PooledVAE):
         """Decode latents [B, 32, 2, A] to sound [B, N, 2]."""
         if samples_in.ndim == 5:
             raise self._wrong_input("a video latent", Part.VIDEO_VAE)
-        with decoding(), self._network.stages() as stages:
+        with self._network.stages() as stages:
             return self._batch([stages.decode_audio(clip).T[None].clone() for clip in samples_in.split(1)])
 
 

@@ -147,3 +147,54 @@ def test_a_stock_sampler_goes_on_after_another_nodes_error_and_after_a_failed_de
     assert forwards_of(comfy) == 0
     graphs.change(loader, memory="2GiB")  # nothing has failed since
     assert difference(graphs.values(latent)[0], resumed) == 0 and forwards_of(comfy) == 4
+
+
+def test_a_failed_runs_work_outlasts_other_prompts_and_a_cancel_and_no_other_run_is_reused(comfy, graphs, tmp_path):
+    failing, waiting = tmp_path / "failing", tmp_path / "waiting"
+    failing.touch()
+    h3, other_h3 = graphs.h3(), graphs.h3(memory="3GiB")
+    model = graphs.TestPatchModel(model=graphs.H3PoolModel(h3=h3), how="fail", path=str(failing))
+    latent = graphs.custom(model, graphs.simple(model), conditioning=graphs.text(seed=74))
+    other_model = graphs.H3PoolModel(h3=other_h3)
+
+    def other_clip(seed):
+        sampled = graphs.custom(other_model, graphs.simple(other_model, steps=1), conditioning=graphs.text(seed))
+        return [graphs.H3PoolDecode(h3=other_h3, latent=sampled)[0], 1]
+
+    delivered = other_clip(100)
+    graphs.values(delivered)
+    assert "Another pack's node" in graphs.error(latent) and forwards_of(comfy) == 3
+    graphs.change(other_h3, memory="4GiB")
+    graphs.values(delivered)
+    assert forwards_of(comfy) == 1
+    for seed in range(101, 110):  # more than are kept
+        graphs.values(other_clip(seed))
+
+    failing.unlink()
+    graph = graphs.prompt(graphs.TestWait(value=latent, path=str(waiting)))
+
+    def cancel_after_sampling(event):
+        if event["type"] == "executing" and str(event["data"]["node"]).startswith("TestWait"):
+            comfy.call("/interrupt", {})
+            waiting.touch()
+
+    assert comfy.queue(graph, cancel_after_sampling).ending == "execution_interrupted" and forwards_of(comfy) == 1
+    graphs.change(h3, memory="5GiB")
+    graphs.values(latent)
+    assert "4 forward passes were kept" in graphs.job.warnings
+
+
+def test_two_samplers_that_begin_alike_both_outlast_the_failure_of_a_node_that_is_not_ours(comfy, graphs, tmp_path):
+    h3 = graphs.h3()
+    model, text, negative = graphs.H3PoolModel(h3=h3), graphs.text(seed=75), graphs.text(seed=76)
+    settings = {"seed": 1, "steps": 2, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+    latents = [
+        graphs.KSampler(model=model, positive=text, negative=negative, latent_image=graphs.empty(), cfg=cfg, **settings)
+        for cfg in (2, 3)
+    ]
+    both = graphs.LatentAdd(samples1=latents[0], samples2=latents[1])
+    failed = comfy.queue(graphs.prompt(both, folder=tmp_path / "absent"))
+    assert failed.ending == "execution_error"
+    graphs.change(h3, memory="6GiB")
+    graphs.values(*latents)
+    assert graphs.job.warnings.count("4 forward passes were kept") == 2 and forwards_of(comfy) == 0

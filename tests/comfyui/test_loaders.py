@@ -239,6 +239,12 @@ def test_a_wrong_file_or_link_is_reported_with_its_remedy(comfy, graphs, ours):
         assert remedy in graphs.error(output)
 
 
+def test_the_tiled_decoder_takes_a_samplers_latent(graphs, ours):
+    latent, tiles = graphs.empty(), {"tile_size": 64, "overlap": 0, "temporal_size": 8, "temporal_overlap": 4}
+    decoders = graphs.VAEDecodeTiled(samples=latent, vae=ours.vae, **tiles), decoded(graphs, ours, latent)[0]
+    assert difference(*graphs.values(*decoders)) == 0
+
+
 def test_a_damaged_vae_is_found_before_sampling(comfy, graphs, ours, single_files):
     tensors = load_file(single_files["audio_vae"])
     del tensors["dec_in_proj.bias"]

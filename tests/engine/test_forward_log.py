@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from h3_core import CacheConfig, Latents
+from h3_core import CacheConfig, H3Error, Latents
 from h3_core.engine.forward_log import ForwardLog, LoggedSession, Question
 from h3_core.sampling.noise import initial_noise
 from support import difference, runs
@@ -75,11 +75,33 @@ def test_a_nearly_full_disk_is_left_alone_and_the_run_goes_on(h3, tmp_path, monk
     forwards = ForwardLog(tmp_path)
     assert sample(h3, forwards, stop_at=4)[1].forwards == 4 and len(forwards) == 0
     assert caplog.text.count("steps cannot be kept") == 1
+    forwards = ForwardLog(tmp_path, make_room=monkeypatch.undo)
+    sample(h3, forwards, stop_at=4)
+    assert len(forwards) == 4
 
 
-def test_the_logs_file_goes_with_it(tmp_path):
+def test_a_log_whose_files_were_removed_is_computed_again(h3, tmp_path):
+    forwards = ForwardLog(tmp_path / "temp")
+    expected, _ = sample(h3, forwards, stop_at=4)
+    shutil.rmtree(tmp_path / "temp")
+    latents, session = sample(h3, forwards, stop_at=4)
+    assert difference(latents, expected) == 0 and session.forwards == 4
+
+
+def test_a_sampler_that_the_cache_refuses_is_refused_again_at_the_same_call(h3, tmp_path):
+    forwards, sampling = ForwardLog(tmp_path), runs.settled(h3, steps=STEPS, cache=CacheConfig(warmup=2))
+    prompt, x = runs.conditioning(h3.checkpoint, 131), initial_noise(h3.checkpoint.dit, runs.SHAPE, 1)
+    for _ in range(2):
+        with h3.session(sampling) as session:
+            logged = LoggedSession(session, forwards, "")
+            logged.predict(Question(prompt, x, 1.0, 0))
+            with pytest.raises(H3Error, match="once a step"):
+                logged.predict(Question(prompt, Latents(-x.video, x.audio), 1.0, 0))
+
+
+def test_the_logs_files_go_with_it(tmp_path):
     forwards = ForwardLog(tmp_path / "temp")
     forwards.add("a", Latents(torch.ones(2), torch.ones(3)), None)
-    file = forwards._file
+    assert len(list(tmp_path.glob("temp/*/*"))) == 1
     del forwards
-    assert file.closed and not os.listdir(tmp_path / "temp")
+    assert not os.listdir(tmp_path / "temp")

@@ -53,13 +53,18 @@ class Graphs:
     def simple(self, model, steps=4, denoise=1.0):
         return self.BasicScheduler(model=model, scheduler="simple", steps=steps, denoise=denoise)
 
-    def queue(self, *outputs):
-        paths = [self.file(None) for _ in outputs]
-        savers = [self.TestSaveValue(value=own, path=path)[0] for own, path in zip(outputs, paths, strict=True)]
-        self.job = self._comfy.queue(dict(self._nodes))
+    def prompt(self, *outputs, folder=None):
+        """The graph so far, with a node that saves each of these outputs."""
+        self._paths = [str((folder or self._folder) / f"value {next(self._numbers)}") for _ in outputs]
+        savers = [self.TestSaveValue(value=own, path=path)[0] for own, path in zip(outputs, self._paths, strict=True)]
+        graph = dict(self._nodes)
         for name in savers:
             del self._nodes[name]
-        return paths
+        return graph
+
+    def queue(self, *outputs):
+        self.job = self._comfy.queue(self.prompt(*outputs))
+        return self._paths
 
     def values(self, *outputs):
         paths = self.queue(*outputs)
