@@ -171,7 +171,8 @@ class Engine(Stages):
         shape = resized_shape(latents, width, height)
         if shape == ClipShape.of(latents):
             return latents
-        return Latents(self.encode.resized(latents.video, shape).clone(), latents.audio)
+        video = self.encode.resized(latents.video, shape).clone()
+        return Latents(video, latents.audio).with_soundtrack(latents.soundtrack)
 
     def resize_keyframes(self, conditioning: Conditioning, shape: ClipShape) -> Conditioning:
         """Return the conditioning with its keyframes at the size of `shape`, through the video VAE if there is one."""

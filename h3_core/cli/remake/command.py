@@ -12,7 +12,6 @@ from ...media.formats import FORMATS
 from ...media.output import Output, checked_output
 from ...media.tags import Recipe
 from .. import flags
-from ..overwriting import refuse_replacing_input
 from .remaker import Remaker, saved_as
 
 SUMMARY = "make a saved clip or film again, from the recipe in its file"
@@ -34,7 +33,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(recipe, indent=2, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
         return 0
     output = _output(arguments, file, recipe)
-    refuse_replacing_input(arguments, list(recipe["files"]))
     with closing(Remaker(arguments, file.parent)) as remaker:
         report, path = remaker.remake(recipe, output)
     print(json.dumps(report))

@@ -29,6 +29,7 @@ from ...pipeline import H3
 from .. import flags
 from ..film import advising_to_resume
 from ..options import load_options
+from ..overwriting import refuse_replacing_input
 from ..rescue import keep_steps, rescuing, resume_file_for
 from .sources import Source, Sources
 
@@ -69,6 +70,7 @@ class Remaker:
         if self._arguments.resume is not None and recipe["kind"] not in ONE_CLIP:
             raise H3Error("--resume is for one clip. A film resumes by itself, from the shots beside its output.")
         sources = Sources(recipe, self._folder)
+        refuse_replacing_input(self._arguments, *recipe["files"], *sources.at_hand.values())
         for each in (recipe, *sources.to_make.values()):  # so that a slip in an edited recipe costs no sampling
             _check_settings(each)
         folder = output.path.with_suffix(".sources")
