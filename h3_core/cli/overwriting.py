@@ -24,6 +24,8 @@ def refuse_replacing_input(arguments: argparse.Namespace, *inputs: object) -> No
 def _paths_in(value: object) -> Iterator[str]:
     if isinstance(value, (str, os.PathLike)):
         yield os.path.expanduser(value)
-    elif is_dataclass(value) or isinstance(value, (list, tuple)):
-        for item in value if isinstance(value, (list, tuple)) else vars(value).values():
+    elif is_dataclass(value):
+        yield from _paths_in(list(vars(value).values()))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
             yield from _paths_in(item)

@@ -127,14 +127,22 @@ class Engine(Stages):
             return conditioning, self.encode_source(inputs), guidance
 
     def finish(
-        self, latents: Latents, report: Report, output: Output | None = None, soundtrack: Soundtrack | None = None
+        self,
+        latents: Latents,
+        report: Report,
+        output: Output | None = None,
+        soundtrack: Soundtrack | None = None,
+        lazy: bool = False,
     ) -> Clip:
-        """Decode latents to a clip. With `output`, frames go to the file as they arrive, and are not kept."""
+        """Decode latents to a clip. With `output`, frames go to the file as they arrive, and are not kept.
+
+        With `lazy`, they are decoded only when they are asked for.
+        """
         restarts = self.pool.restarts
         with keeping_work(lambda: _all_steps_done(latents, report)):
             check_channels(latents, self.checkpoint.dit)
             audio, original = (soundtrack.sound, soundtrack.original) if soundtrack else (None, None)
-            clip = deliver(self, latents, report, output, audio=audio, soundtrack=original)
+            clip = deliver(self, latents, report, output, audio=audio, soundtrack=original, lazy=lazy)
         clip.report["restarts"] = report.get("restarts", 0) + self.pool.restarts - restarts
         return clip
 

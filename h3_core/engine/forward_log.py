@@ -29,7 +29,7 @@ log = logging.getLogger("h3_pool")
 RESERVED_BYTES = 2**30  # the log leaves this much of its disk free, for the clip itself
 
 
-class Question(NamedTuple):
+class ForwardInput(NamedTuple):
     """The arguments of `Session.predict`."""
 
     conditioning: Conditioning
@@ -90,7 +90,7 @@ class ForwardLog:
 class LoggedSession:
     """A session that answers from a log for as long as it can, and then computes and adds to the log.
 
-    `settings` is a digest of all that decides a prediction besides its `Question`.
+    `settings` is a digest of all that decides a prediction besides its `ForwardInput`.
     """
 
     def __init__(self, session: Session, forwards: ForwardLog, settings: str) -> None:
@@ -100,28 +100,28 @@ class LoggedSession:
         self._is_recalling = bool(forwards)
         depth = remembered_steps(session.sampling.working_cache)
         # For each batch item, the last recalled forwards that its cache had computed.
-        self._cache_inputs = defaultdict[Hashable, deque[Question]](lambda: deque(maxlen=depth))
+        self._cache_inputs = defaultdict[Hashable, deque[ForwardInput]](lambda: deque(maxlen=depth))
 
-    def predict(self, question: Question) -> Latents:
-        self._forwards.latest_input = question.x
+    def predict(self, forward: ForwardInput) -> Latents:
+        self._forwards.latest_input = forward.x
         if self._is_recalling:
-            if found := self._forwards.find(self._key(question)):
-                return self._recall(question, *found)
+            if found := self._forwards.find(self._key(forward)):
+                return self._recall(forward, *found)
             self._is_recalling = False
             for inputs in self._cache_inputs.values():  # the cache was the workers', so it has to be rebuilt
                 while inputs:
                     self.session.predict(*inputs.popleft(), replay=True)
         with ThreadPoolExecutor(1) as hasher:  # so that hashing takes no time from the step
-            key = hasher.submit(self._key, question)
-            velocity = self.session.predict(*question)
+            key = hasher.submit(self._key, forward)
+            velocity = self.session.predict(*forward)
         self._forwards.add(key.result(), velocity, self.session.last_decision)
         return velocity
 
-    def _key(self, question: Question) -> str:
-        return data_fingerprint([self._settings, question])
+    def _key(self, forward: ForwardInput) -> str:
+        return data_fingerprint([self._settings, forward])
 
-    def _recall(self, question: Question, velocity: Latents, decision: Decision) -> Latents:
-        self.session.skip(*question, decision)
+    def _recall(self, forward: ForwardInput, velocity: Latents, decision: Decision) -> Latents:
+        self.session.skip(*forward, decision)
         if not decision.reused:
-            self._cache_inputs[question.batch_item].append(question._replace(x=Latents(*map(torch.clone, question.x))))
+            self._cache_inputs[forward.batch_item].append(forward._replace(x=Latents(*map(torch.clone, forward.x))))
         return velocity

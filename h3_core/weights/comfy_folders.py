@@ -7,6 +7,7 @@ from pathlib import Path
 from ..architecture import PUBLISHED_DIT, Part
 from ..errors import H3Error
 from .files import SUFFIXES, is_main_file, read_weights
+from .gguf_text_encoder import language_model_width
 from .key_maps import networks_in
 from .safetensors_file import Stored
 from .variants import FL2VA, REF2VA, variants_in_name
@@ -86,5 +87,5 @@ def _tensors_of(file: Path, unreadable: list[H3Error]) -> dict[str, Stored]:
 
 def _is_smaller_qwen(tensors: dict[str, Stored]) -> bool:
     """Return whether these are of a language model that is narrower than H3's. Other image models use such ones."""
-    norms = [stored for name, stored in tensors.items() if name.endswith("layers.0.input_layernorm.weight")]
-    return any(norm.shape[0] < PUBLISHED_DIT.text_dim for norm in norms)
+    width = language_model_width(tensors)
+    return width is not None and width < PUBLISHED_DIT.text_dim

@@ -4,6 +4,7 @@ All of it is translated to what ComfyUI's single file has, so that the rest of t
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -63,23 +64,29 @@ class _StackedFrames(Stored):
 def as_text_encoder(path: Path, header: Header) -> Header:
     """Return a GGUF file's header as that of a whole text encoder. Any other network's is returned as it is."""
     tensors = _renamed(header.tensors)
-    norms = [stored for name, stored in tensors.items() if name.endswith("layers.0.input_layernorm.weight")]
+    width = language_model_width(tensors)
     has_vision = any(name.endswith(PATCH_EMBEDDING) for name in tensors)
-    if has_vision and not norms:
+    if has_vision and not width:
         raise H3Error(
             f"{path} holds only a vision tower. Choose the language model's GGUF file, and keep both together."
         )
-    if not norms or not any(name.endswith("layers.0.self_attn.q_norm.weight") for name in tensors):
+    if not width or not any(name.endswith("layers.0.self_attn.q_norm.weight") for name in tensors):
         return header
     metadata, notices = header.metadata, header.notices
-    if not has_vision and metadata.get("general.architecture") in TEXT_ONLY_ARCHITECTURES:
-        return header
     if not has_vision:
-        vision_file, notices = _find_vision_file(path, norms[0].shape)
+        if metadata.get("general.architecture") in TEXT_ONLY_ARCHITECTURES:
+            return header
+        vision_file, notices = _find_vision_file(path, (width,))
         vision = read_gguf(vision_file)
         tensors |= _renamed(vision.tensors)
         metadata = vision.metadata | metadata
     return Header(_with_whole_patch_embedding(tensors), metadata, _settings(metadata), notices)
+
+
+def language_model_width(tensors: dict[str, Stored]) -> int | None:
+    """Return the width of the language model among tensors with transformers' names, or None if there is none."""
+    norms = (stored for name, stored in tensors.items() if name.endswith("layers.0.input_layernorm.weight"))
+    return next((math.prod(norm.shape) for norm in norms), None)
 
 
 def _renamed(tensors: dict[str, Stored]) -> dict[str, Stored]:

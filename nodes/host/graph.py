@@ -1,6 +1,6 @@
 """Reading the graph that ComfyUI is running, or is about to queue, in its API form."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,14 +54,8 @@ class Node:
 
     def with_sources(self) -> dict[str, Any]:
         """Return the part of the graph that decides this node's result: each node's type and inputs, by its ID."""
-        found: dict[str, Any] = {}
-        waiting = [self]
-        while waiting:
-            node = waiting.pop()
-            if node.id not in found:
-                found[node.id] = {"class_type": node.type, "inputs": node.inputs}
-                waiting += filter(None, map(node.source, node.inputs))
-        return found
+        nodes = _with_ancestors([self], lambda node: filter(None, map(node.source, node.inputs)))
+        return {node.id: {"class_type": node.type, "inputs": node.inputs} for node in nodes}
 
     def loader(self) -> "Node | None":
         """Return the Load H3 that this node's `h3` comes from, or None if it passes a node such as a switch."""
@@ -72,7 +66,7 @@ class Node:
 def nodes_that_will_run() -> list[Node]:
     """List the nodes that the running prompt is sure to need, whether they have run yet or not."""
     graph, outputs = _running_graph()
-    return _with_ancestors(Node(output, graph) for output in sorted(outputs))
+    return _with_ancestors((Node(output, graph) for output in sorted(outputs)), _certain_sources)
 
 
 def running_node() -> Node | None:
@@ -93,14 +87,14 @@ def _running_graph() -> tuple[dict[str, Any], list[str]]:
     return {}, []  # another program runs the nodes, without ComfyUI's queue
 
 
-def _with_ancestors(outputs: Iterable[Node]) -> list[Node]:
+def _with_ancestors(outputs: Iterable[Node], sources_of: Callable[[Node], Iterable[Node]]) -> list[Node]:
     found: dict[str, Node] = {}
     waiting = list(outputs)
     while waiting:
         node = waiting.pop()
         if node.id not in found:
             found[node.id] = node
-            waiting += _certain_sources(node)
+            waiting += sources_of(node)
     return list(found.values())
 
 

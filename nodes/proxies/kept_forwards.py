@@ -8,7 +8,7 @@ from pathlib import Path
 import folder_paths
 from comfy_execution.utils import get_executing_context
 
-from ...h3_core.engine.forward_log import ForwardLog, Question
+from ...h3_core.engine.forward_log import ForwardInput, ForwardLog
 from ...h3_core.engine.params import ResolvedParams
 from ...h3_core.errors import H3Error
 from ..host.handle import Handle
@@ -19,7 +19,7 @@ log = logging.getLogger("h3_pool")
 _in_use: list[tuple[Work, ForwardLog]] = []  # by the running sampler, one for each of its MODELs
 
 
-def log_for(handle: Handle, sampling: ResolvedParams, settings: str, first: Question) -> ForwardLog:
+def log_for(handle: Handle, sampling: ResolvedParams, settings: str, first: ForwardInput) -> ForwardLog:
     """Return the log of an earlier run that began in the same way and is to be used again, or else a new one."""
     context = get_executing_context()
     # Two samplers may begin alike, and part only after the first forward, as they do with different cfgs.
@@ -35,23 +35,24 @@ def log_for(handle: Handle, sampling: ResolvedParams, settings: str, first: Ques
 def keeping_forwards() -> Iterator[None]:
     """Keep the logs of the sampler in this block once it ends or fails. A cancel leaves what was kept as it is."""
     earlier = len(_in_use)  # a sampler may run another from its callback
-
-    def keep() -> list[ForwardLog]:
-        for work, forwards in _in_use[earlier:]:
-            work.keep(forwards)
-        return [forwards for _, forwards in _in_use[earlier:]]
-
     try:
         yield
     except Exception as error:
-        for forwards in filter(None, keep()):
-            vars(error)["latents"] = forwards.latest_input
-            if isinstance(error, H3Error) and STEPS_ARE_KEPT not in str(error):
-                error.args = (f"{error} {STEPS_ARE_KEPT}",)
+        for work, forwards in _in_use[earlier:]:
+            work.keep(forwards)
+            if forwards:
+                _note_on(error, forwards)
         raise
     else:
-        keep()
-        for _, forwards in _in_use[earlier:]:
-            forwards.latest_input = None
+        for work, forwards in _in_use[earlier:]:
+            forwards.latest_input = None  # only an error needs it
+            work.keep(forwards)
     finally:
         del _in_use[earlier:]
+
+
+def _note_on(error: Exception, forwards: ForwardLog) -> None:
+    """Give an error the latest latents, and if it is for the user, the news that no step is lost."""
+    vars(error)["latents"] = forwards.latest_input
+    if isinstance(error, H3Error) and STEPS_ARE_KEPT not in str(error):
+        error.args = (f"{error} {STEPS_ARE_KEPT}",)

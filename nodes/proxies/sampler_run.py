@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from comfy.context_windows import ContextSchedules
 
 from ...h3_core.checkpoint.loras import Lora
-from ...h3_core.engine.forward_log import ForwardLog, LoggedSession, Question
+from ...h3_core.engine.forward_log import ForwardInput, ForwardLog, LoggedSession
 from ...h3_core.engine.params import ResolvedParams, SamplingParams
 from ...h3_core.errors import H3Error
 from ...h3_core.geometry import Latents
@@ -56,7 +56,7 @@ class SamplerRun:
             self._session = self._open(call)
             self._opened_for = settings
             SamplerRun.current = self
-        return self._session.predict(_question(call))
+        return self._session.predict(_input_of(call))
 
     def close(self) -> None:
         """End the session if one is open, and show on the cache's node what the cache did."""
@@ -80,7 +80,7 @@ class SamplerRun:
         self._check_context_windows(sampling, has_controls=bool(controls or self._handle.controls))
         settings = digest_of(request, [(checksum_of(lora), lora.strength) for lora in stock_loras], sampling.attention)
         if self._forwards is None:
-            self._forwards = log_for(self._handle, sampling, settings, _question(call))
+            self._forwards = log_for(self._handle, sampling, settings, _input_of(call))
         return LoggedSession(self._session_context.enter_context(h3.session(sampling)), self._forwards, settings)
 
     def _stock_controls(self, call: Call) -> list[EncodedControl]:
@@ -125,8 +125,8 @@ class SamplerRun:
                     )
 
 
-def _question(call: Call) -> Question:
-    return Question(call.conditioning, call.x, call.sigma, call.batch_item)
+def _input_of(call: Call) -> ForwardInput:
+    return ForwardInput(call.conditioning, call.x, call.sigma, call.batch_item)
 
 
 def _resolve(request: SamplingParams, stock_loras: Sequence[Lora], call: Call, h3: H3) -> ResolvedParams:

@@ -183,8 +183,9 @@ def test_a_source_that_was_made_from_a_changed_file_is_not_kept_for_the_original
     h3.generate("In", source=tmp_path / "a.safetensors", denoise=0.5, steps=1, output=tmp_path / "b.mkv")
     Latents(-draft.latents.video, draft.latents.audio).save(tmp_path / "a.safetensors")
     original = picture.read_bytes()
-    for contents, is_same in ((None, False), (original, True)):
-        picture.write_bytes(contents) if contents else Image.new("RGB", (32, 32), "red").save(picture)
+    Image.new("RGB", (32, 32), "red").save(picture)
+    for contents, is_same in ((picture.read_bytes(), False), (original, True)):
+        picture.write_bytes(contents)
         assert command("remake", tmp_path / "b.mkv")[0] == 0
         assert ((tmp_path / "b.remade.mkv").read_bytes() == (tmp_path / "b.mkv").read_bytes()) == is_same
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from h3_core import CacheConfig, H3Error, Latents
-from h3_core.engine.forward_log import ForwardLog, LoggedSession, Question
+from h3_core.engine.forward_log import ForwardInput, ForwardLog, LoggedSession
 from h3_core.sampling.noise import initial_noise
 from support import difference, runs
 
@@ -20,7 +20,7 @@ class StopError(Exception):
 
 
 def sample(h3, forwards, cache=None, stop_at=None, seed=1, settings=""):
-    """A guided sampler with noise of its own, stopped before a call. Returns its latents and its report."""
+    """A guided sampler with noise of its own, stopped before a call. Returns its latents and its session."""
     sampling = runs.settled(h3, steps=STEPS, cache=cache)
     prompts = [runs.conditioning(h3.checkpoint, tokens) for tokens in (131, 133)]
     x, generator = initial_noise(h3.checkpoint.dit, runs.SHAPE, 1), torch.Generator().manual_seed(seed)
@@ -31,7 +31,7 @@ def sample(h3, forwards, cache=None, stop_at=None, seed=1, settings=""):
             for item, prompt in enumerate(prompts):
                 if 2 * step + item == stop_at:
                     raise StopError
-                velocities.append(logged.predict(Question(prompt, x, sigma, item)))
+                velocities.append(logged.predict(ForwardInput(prompt, x, sigma, item)))
             for stream, wanted, avoided in zip(x, *velocities, strict=True):  # in place, as a sampler may
                 stream += (2 * wanted - avoided) / STEPS + 0.01 * torch.randn(stream.shape, generator=generator)
     return x, session
@@ -62,7 +62,7 @@ def test_a_run_that_stopped_within_a_step_computes_only_the_rest(h3, tmp_path, c
     assert difference(latents, expected) == 0 and session.forwards == 0
 
 
-def test_only_the_same_question_under_the_same_settings_is_answered_from_the_log(h3, tmp_path):
+def test_only_the_same_input_under_the_same_settings_is_answered_from_the_log(h3, tmp_path):
     forwards = ForwardLog(tmp_path)
     sample(h3, forwards, stop_at=6)
     assert sample(h3, forwards, stop_at=6, seed=2)[1].forwards == 4  # its first step is the same
@@ -94,9 +94,9 @@ def test_a_sampler_that_the_cache_refuses_is_refused_again_at_the_same_call(h3, 
     for _ in range(2):
         with h3.session(sampling) as session:
             logged = LoggedSession(session, forwards, "")
-            logged.predict(Question(prompt, x, 1.0, 0))
+            logged.predict(ForwardInput(prompt, x, 1.0, 0))
             with pytest.raises(H3Error, match="once a step"):
-                logged.predict(Question(prompt, Latents(-x.video, x.audio), 1.0, 0))
+                logged.predict(ForwardInput(prompt, Latents(-x.video, x.audio), 1.0, 0))
 
 
 def test_the_logs_files_go_with_it(tmp_path):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...engine.deliver import deliver
 from ...engine.fingerprints import DIGITS, data_fingerprint
 from ...engine.job import Job
 from ...engine.prompt_list import take_prompt
@@ -109,8 +108,7 @@ class Remaker:
         if source.path is None and not source.is_clip:
             return latents
         if source.path is None:
-            audio, original = (soundtrack.sound, soundtrack.original) if soundtrack else (None, None)
-            return deliver(h3, latents, report, audio=audio, soundtrack=original, lazy=True)
+            return h3.finish(latents, report, soundtrack=soundtrack, lazy=True)
         output = _named_after(job.recipe, output)
         if is_media and not output.path.exists():
             h3.finish(latents, report, output, soundtrack)
