@@ -20,6 +20,7 @@ FORMAT_VERSION = "1"
 RECIPE_NOTE = "recipe"  # also in the file's metadata
 SOUNDTRACK = "soundtrack"  # the name of a third tensor
 RATE_NOTE = "soundtrack_rate"
+H3_RATE = "32000"  # of a soundtrack whose file states none
 
 
 class _Streams(NamedTuple):
@@ -126,8 +127,8 @@ class LatentsFile(NamedTuple):
         if not tensors.keys() >= set(Latents._fields):
             raise H3Error(f"{source} holds no H3 Pool latents. {remedy}")
         latents = Latents(tensors.pop("video"), tensors.pop("audio"))
-        if SOUNDTRACK in tensors and notes.get(RATE_NOTE, "").isdecimal():
-            latents = latents.with_soundtrack((tensors.pop(SOUNDTRACK), int(notes.pop(RATE_NOTE))))
+        if SOUNDTRACK in tensors and (rate := notes.pop(RATE_NOTE, H3_RATE)).isdecimal():
+            latents = latents.with_soundtrack((tensors.pop(SOUNDTRACK), int(rate)))
         return LatentsFile(latents.with_recipe(_take_recipe(notes)), notes, tensors)
 
 

@@ -32,6 +32,13 @@ def test_a_file_of_version_1_loads_and_may_then_be_replaced(tmp_path):
     assert saved.notes == {"a": "b"} and saved.extras["x"].tolist() == [1, 1]
 
 
+def test_a_soundtrack_without_a_rate_is_at_h3s_own(tmp_path):
+    tensors = {"video": VIDEO.contiguous(), "audio": AUDIO, "soundtrack": torch.ones(2, 3)}
+    save_file(tensors, tmp_path / "shot.safetensors", {"h3_pool_latents": "1"})
+    waveform, rate = Latents.load(tmp_path / "shot.safetensors").soundtrack
+    assert waveform.equal(torch.ones(2, 3)) and rate == 32_000
+
+
 def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
     path = Latents(VIDEO, AUDIO).save(tmp_path / "cats.safetensors")
 

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     if recipe is None and (file.latents.recipe is not None or RECIPE_NOTE in file.notes):
         log.warning("The recipe in %s is damaged or of a newer format, so the clip is saved without it.", path)
     notices: list[str] = []
-    sound = arguments.soundtrack or file.latents.soundtrack
+    sound = file.latents.soundtrack if arguments.soundtrack is None else arguments.soundtrack
     soundtrack = None if sound is None else fit_soundtrack(open_soundtrack(sound), shape, notices)
     if soundtrack is None and recipe and "soundtrack" in recipe["settings"]:
         notices.append("This clip had a soundtrack. Give it with --soundtrack to save its original samples.")

@@ -24,13 +24,8 @@ SAVERS = (
     *("SaveVideo", "SaveWEBM", "SaveAnimatedWEBP", "SaveAnimatedPNG", "SaveImage", "SaveImageAdvanced"),
     *("SaveAudio", "SaveAudioMP3", "SaveAudioOpus", "SaveAudioAdvanced", "H3PoolSaveLatents"),
 )
-# The nodes that hand on a whole clip, with the input at which it arrives.
-LATENT_INPUTS = {
-    **dict.fromkeys(("H3PoolSampler", "H3PoolUpscale", "H3PoolSaveLatents", "H3PoolDecode"), "latent"),
-    **dict.fromkeys(("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced"), "latent_image"),
-    **dict.fromkeys(VIDEO_DECODERS, "samples"),
-    "LTXVSeparateAVLatent": "av_latent",
-}
+# The nodes that take a whole clip at an input called neither `latent` nor `latent_image`. Others may cut it there.
+LATENT_INPUTS = dict.fromkeys(VIDEO_DECODERS, "samples") | {"LTXVSeparateAVLatent": "av_latent"}
 STILL_SOURCES = ("EmptyLatentImage", "H3PoolLoadLatents")  # the latent that these give may be a still's
 
 
@@ -55,7 +50,7 @@ def check_room_to_decode(shape: ClipShape, clips: int) -> None:
 
 def _latent_sources(node: Node) -> Iterator[Node]:
     """Yield the nodes through which a clip comes to this one, the nearest first."""
-    while node.type in LATENT_INPUTS and (source := node.source(LATENT_INPUTS[node.type])):
+    while source := node.source(LATENT_INPUTS.get(node.type, "latent")) or node.source("latent_image"):
         yield source
         node = source
 
@@ -110,12 +105,7 @@ def _parts_needed(node: Node) -> set[Part]:
 
 def _may_be_still(decode: Node) -> bool:
     """Return whether the latent that reaches a node may be a still's, which has no sound to decode."""
-    node: Node | None = decode
-    while node is not None:
-        if node.inputs.get("still") or node.type in STILL_SOURCES:
-            return True
-        node = node.source("latent") or node.source("latent_image")
-    return False
+    return any(node.inputs.get("still") or node.type in STILL_SOURCES for node in _latent_sources(decode))
 
 
 def _vaes_for_media(node: Node) -> set[Part]:
