@@ -85,9 +85,8 @@ class Display:
 
     def _filters(self, frame: Any) -> tuple[Filter, ...]:
         filters = []
-        if self.hdr:  # the frames themselves may have no tags
-            filters.append(("setparams", ":".join(f"{name}={code}" for name, code in self._tags.items())))
-            filters += _tone_mapping(self.hdr)
+        if self.hdr:
+            filters += _tone_mapping(self._tags)
         width, height = self._with_square_pixels(frame)
         if width != frame.width:
             filters.append(("scale", f"w={width}:h={height}:flags=lanczos"))
@@ -96,15 +95,32 @@ class Display:
         return tuple(filters)
 
 
-def _tone_mapping(curve: HDRCurve) -> list[Filter]:
-    """Return the filters from HDR to SDR in BT.709.
+def tone_mapped(picture: Image.Image, transfer: int, primaries: int) -> Image.Image:
+    """Return a photo in SDR, given FFmpeg's codes for its colours. One that is not HDR is returned as it is."""
+    if transfer not in HDR_CURVES:
+        return picture
+    import av
+
+    frame = av.VideoFrame.from_image(picture)
+    graph = _graph(
+        _source_arguments(frame), tuple(_tone_mapping({"color_trc": transfer, "color_primaries": primaries}))
+    )
+    graph.push(frame)
+    converted: Image.Image = graph.pull().to_image()
+    return converted
+
+
+def _tone_mapping(tags: Mapping[str, int]) -> list[Filter]:
+    """Return the filters from HDR with these colour tags to SDR in BT.709.
 
     FFmpeg's colorimetric conversion keeps every colour that SDR has, but clips what is brighter than SDR's white. So
     the highlights are first rolled off towards that white. Its perceptual conversion would darken the whole picture.
     """
+    curve = HDR_CURVES[tags["color_trc"]]
     knee, room = curve.knee * 65535, (curve.white - curve.knee) * 65535
     roll_off = f"'min(val,{knee})+{room}*tanh(max(val-{knee},0)/{room})'"
     return [
+        ("setparams", ":".join(f"{name}={code}" for name, code in tags.items())),  # the frames may have none
         ("format", "rgb48le"),
         ("lutrgb", f"r={roll_off}:g={roll_off}:b={roll_off}"),
         ("scale", "out_primaries=bt709:out_transfer=bt709:intent=relative_colorimetric"),

@@ -6,7 +6,7 @@ from PIL import Image
 
 from ..errors import H3Error
 from .containers import opened
-from .display import Display
+from .display import Display, tone_mapped
 
 # What follows the first 4 bytes of such a file: the name of its first box, and its brand.
 SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1", b"ftyphevc", b"ftypavif")
@@ -24,9 +24,12 @@ def read_heif(path: Path) -> Image.Image:
     except ImportError:
         return _read_with_pyav(path)
     try:
-        return pillow_heif.open_heif(path).to_pillow()
+        photo = pillow_heif.open_heif(path)
+        picture = photo.to_pillow()
     except (RuntimeError, EOFError) as error:
         raise H3Error(f"Cannot read the picture {path}: {error}. Save it as a JPEG or PNG.") from None
+    colours = photo.info.get("nclx_profile")
+    return tone_mapped(picture, colours["transfer_characteristics"], colours["color_primaries"]) if colours else picture
 
 
 def _read_with_pyav(path: Path) -> Image.Image:

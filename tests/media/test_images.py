@@ -47,6 +47,16 @@ def test_a_heic_made_of_tiles_is_joined_by_the_plug_in_or_asks_for_it(tmp_path, 
         rgb(path)
 
 
+def test_an_hdr_heic_is_tone_mapped_with_the_plug_in_and_without(tmp_path, without_plug_in):
+    """Grey at 50 nits, which BT.2100's PQ curve stores as 0.4403, and which is 142 where 203 nits are white."""
+    pixels = np.full((64, 96, 3), round(0.4403 * 65535), np.uint16)
+    tags = {"transfer_characteristics": 16, "color_primaries": 9, "matrix_coefficients": 9, "save_nclx_profile": True}
+    pillow_heif.from_bytes("RGB;16", (96, 64), pixels.tobytes()).save(tmp_path / "a.heic", **tags)
+    for _ in range(2):
+        assert np.abs(np.asarray(rgb(tmp_path / "a.heic"), float) - 255 * (50 / 203) ** (1 / 2.4)).max() < 3
+        without_plug_in()
+
+
 def test_a_heic_that_is_cut_short_is_named(tmp_path, without_plug_in):
     path = write_heic(tmp_path / "IMG_0001.HEIC")
     path.write_bytes(path.read_bytes()[:200])
