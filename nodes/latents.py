@@ -8,6 +8,7 @@ import folder_paths
 from comfy.cli_args import args
 from comfy_api.latest import io
 
+from ..h3_core.engine.recipe import VERSION
 from ..h3_core.geometry import ClipShape
 from ..h3_core.latents import Latents
 from .host import latent_files
@@ -43,7 +44,8 @@ class SaveLatents(io.ComfyNode):
     def execute(cls, latent: dict[str, Any], filename_prefix: str = f"{latent_files.FOLDER}/h3") -> io.NodeOutput:
         # With the workflow in its metadata, the file opens that workflow when it is dropped on the canvas.
         workflow = {} if args.disable_metadata else {"prompt": cls.hidden.prompt, **(cls.hidden.extra_pnginfo or {})}
-        files = latent_files.as_files(latent, {name: json.dumps(value) for name, value in workflow.items()})
+        notes = {name: json.dumps(value) for name, value in workflow.items()} | {"h3_pool_version": VERSION}
+        files = latent_files.as_files(latent, notes)
         shape = ClipShape.of(files[0].latents)
         folder, name, first_number, subfolder, _ = folder_paths.get_save_image_path(
             filename_prefix, folder_paths.get_output_directory(), shape.width, shape.height

@@ -38,6 +38,7 @@ from .execution import ExecutionConfig
 from .job import Job, check_channels, check_job, resume_path
 from .params import ResolvedParams, SamplingParams, resolve_params
 from .progress import Progress, ResumeFile, keeping_work
+from .recipe import resize_recipe
 from .sampling_loop import SamplingLoop
 from .session import Session
 from .stages import Stages
@@ -180,7 +181,9 @@ class Engine(Stages):
         if shape == ClipShape.of(latents):
             return latents
         video = self.encode.resized(latents.video, shape).clone()
-        return Latents(video, latents.audio).with_soundtrack(latents.soundtrack)
+        return (
+            Latents(video, latents.audio).with_soundtrack(latents.soundtrack).with_recipe(resize_recipe(latents, shape))
+        )
 
     def resize_keyframes(self, conditioning: Conditioning, shape: ClipShape) -> Conditioning:
         """Return the conditioning with its keyframes at the size of `shape`, through the video VAE if there is one."""

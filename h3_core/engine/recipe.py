@@ -11,11 +11,11 @@ from typing import Any
 from ..architecture import Part
 from ..checkpoint import demo
 from ..errors import as_path, is_number
-from ..geometry import ClipShape
+from ..geometry import ClipShape, Latents
 from ..media.tags import RECIPE_KEY, Recipe
 from .execution import ExecutionConfig
 from .params import ResolvedParams
-from .recipe_format import RECIPE_FORMAT, SECTIONS
+from .recipe_format import RECIPE_FORMAT, SECTIONS, is_whole
 from .recorder import Recorder, recorded_path
 
 VERSION = "0.1.0"  # of H3 Pool; a test holds it to pyproject.toml's
@@ -60,8 +60,27 @@ def clip_recipe(
 def join_recipe(clips: Iterable[object], overlap: int) -> Recipe:
     """Describe the joining of some videos. No model takes part, so the prompts are in the videos' own recipes."""
     recorder = Recorder(reads_frames=True)
-    settings = {"clips": [recorder.media("A clip", clip) for clip in clips], "overlap": overlap}
-    heading = {RECIPE_KEY: RECIPE_FORMAT, "version": VERSION, "kind": "join"}
+    return _recipe("join", {"clips": [recorder.media("A clip", clip) for clip in clips], "overlap": overlap}, recorder)
+
+
+def resize_recipe(latents: Latents, shape: ClipShape) -> Recipe | None:
+    """Describe the resizing of latents, with the model that made them. Without a recipe of theirs there is none."""
+    if not is_whole(latents.recipe):
+        return None
+    recorder = Recorder()
+    settings = recorder.settings({"source": latents, "width": shape.width, "height": shape.height})
+    return _recipe("resize", settings, recorder) | {"model": latents.recipe["model"]}
+
+
+def excerpt_recipe(soundtrack: object, first: int, end: int) -> Recipe:
+    """Describe the stretch of a film's soundtrack that lies under the frames from `first` up to `end`."""
+    recorder = Recorder()
+    return _recipe("excerpt", recorder.settings({"soundtrack": soundtrack, "first": first, "end": end}), recorder)
+
+
+def _recipe(kind: str, settings: dict[str, Any], recorder: Recorder) -> Recipe:
+    """Return the recipe of a step that samples nothing."""
+    heading = {RECIPE_KEY: RECIPE_FORMAT, "version": VERSION, "kind": kind}
     return heading | {section: {} for section in SECTIONS} | {"settings": settings} | recorder.inputs()
 
 

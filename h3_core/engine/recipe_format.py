@@ -9,7 +9,7 @@ IN_MEMORY = "in_memory"  # the key that stands for an input that was given as da
 IS_CLIP = "is_clip"  # beside that key, if the data was a `Clip` and not only its latents
 MADE_FROM = "made_from"  # the key of the recipes of the inputs that H3 Pool made, by those inputs' digests
 DECODED_WITH = "decoded_with"  # the key of what `h3-pool decode` put in the place of the recipe's own
-KINDS = ("clip", "image", "film", "join")
+KINDS = ("clip", "image", "film", "join", "resize", "excerpt")
 SECTIONS = ("settings", "model", "sampling", "weights", "files")
 
 

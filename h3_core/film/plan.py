@@ -9,7 +9,8 @@ import torch
 
 from ..engine.engine import Engine
 from ..engine.job import OUTPUT, Job
-from ..engine.recipe_format import MADE_FROM
+from ..engine.recipe import excerpt_recipe
+from ..engine.recipe_format import IN_MEMORY, MADE_FROM
 from ..engine.recorder import Recorder
 from ..engine.settings import as_list, merged
 from ..errors import H3Error, whole_number
@@ -77,7 +78,11 @@ class FilmPlan:
                 settings["conditions"].append(Continuation(previous, span.overlap))
             # The job writes no file. With one, its check knows that the frames need not all fit in memory.
             output = self._output.path if self._output else None
-            return self._engine.check(shot.prompt, poll=self._poll, output=output, **settings)
+            job = self._engine.check(shot.prompt, poll=self._poll, output=output, **settings)
+        if self.soundtrack is not None and self.soundtrack.path is not None:  # the job saw only its samples
+            digest = job.recipe["settings"]["soundtrack"][IN_MEMORY]
+            job.recipe.setdefault(MADE_FROM, {})[digest] = excerpt_recipe(self.soundtrack.path, span.start, span.end)
+        return job
 
     def _lay_out(self) -> list[Span]:
         spans: list[Span] = []

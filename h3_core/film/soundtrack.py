@@ -24,9 +24,9 @@ class FilmSoundtrack:
                 f'The film\'s soundtrack is "{OF_SOURCE}", but only a shot has a source. Give it to the Shot.'
             )
         reference = open_soundtrack(given)
-        self._path = reference.source if is_file(reference.source) else None
+        self.path = reference.source if is_file(reference.source) else None
         # Of a file, only enough is read here to learn its rate. A waveform is in memory anyway.
-        self._start = read_sound(reference, 1 / FPS if self._path else LONGEST_SECONDS)
+        self._start = read_sound(reference, 1 / FPS if self.path else LONGEST_SECONDS)
         self.rate = self._start.rate
 
     def under(self, first: int, end: int) -> Sound:
@@ -46,7 +46,7 @@ class FilmSoundtrack:
         return []
 
     def _read(self, first_sample: int, samples: int) -> torch.Tensor:
-        if self._path is None:
+        if self.path is None:
             return self._start.waveform[:, first_sample : first_sample + samples]
-        sound = audio.original_of_file(self._path, (samples + 1) / self.rate, skip=first_sample)
+        sound = audio.original_of_file(self.path, (samples + 1) / self.rate, skip=first_sample)
         return torch.empty(2, 0) if sound is None else sound.waveform[:, :samples]

@@ -16,7 +16,7 @@ from h3_core.engine.execution import ExecutionConfig
 from h3_core.engine.recipe import VERSION
 from h3_core.pipeline import ModelFiles
 from support import ROOT
-from support.media import tone, write_media
+from support.media import read_mp4, tone, write_media
 
 TINY = {"width": 32, "height": 32, "steps": 1}
 
@@ -199,6 +199,30 @@ def test_an_edit_that_no_recipe_holds_gets_a_warning(h3, command, tmp_path, capl
     command("decode", tmp_path / "a.safetensors", "--model", "demo", "--soundtrack", voice, "--output", dubbed)
     command("remake", dubbed)
     assert "decode gave it another soundtrack, voice.wav" in caplog.text
+
+
+def test_resized_latents_and_a_clip_that_starts_from_them_are_made_again(h3, command, tmp_path, caplog):
+    resized = h3.resize(h3.generate("In", **TINY, frames=5).latents, 64, 64)
+    saved, decoded = resized.save(tmp_path / "a.safetensors"), tmp_path / "a.mkv"
+    command("decode", saved, "--model", "demo", "--output", decoded)
+    for name, source in {"b": resized, "c": saved, "d": decoded}.items():
+        h3.generate("In", source=source, denoise=0.5, steps=1, output=tmp_path / f"{name}.mkv")
+    saved.unlink()
+    for name in "abcd":
+        assert command("remake", tmp_path / f"{name}.mkv")[0] == 0
+        assert (tmp_path / f"{name}.remade.mkv").read_bytes() == (tmp_path / f"{name}.mkv").read_bytes()
+        (tmp_path / f"{name}.mkv").unlink()
+        (tmp_path / f"{name}.remade.mkv").unlink()
+    assert "may differ" not in caplog.text
+
+
+def test_a_kept_shot_is_made_again_under_its_own_stretch_of_the_films_soundtrack(h3, command, tmp_path, caplog):
+    song = write_media(tmp_path / "song.wav", sound=torch.cat([tone(32_000, 0.5, 300), tone(32_000, 2, 1200)])[None])
+    film = h3.film(["In", "On"], **TINY, frames=22, overlap=5, soundtrack=song, keep=tmp_path / "shots")
+    shot, decoded, remade = film.report["shots"][1]["file"], tmp_path / "a.mp4", tmp_path / "b.mp4"
+    command("decode", shot, "--model", "demo", "--output", decoded)
+    assert command("remake", shot, "--output", remade)[0] == 0 and "may differ" not in caplog.text
+    assert read_mp4(remade)[0].equal(read_mp4(decoded)[0])
 
 
 def test_a_slip_in_an_edited_recipe_is_found_before_its_sources_are_made(h3, command, tmp_path):
